@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from phasetrace.integrations.callback import MeasureCallback
     from phasetrace.measures.ablation import Ablation
     from phasetrace.measures.accuracy import Accuracy
+    from phasetrace.measures.alignment import Alignment
     from phasetrace.measures.geometry import Geometry
     from phasetrace.measures.grading import grade
     from phasetrace.measures.loss import Loss
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from phasetrace.models.lm import LM
     from phasetrace.models.scratch import Scratch
     from phasetrace.models.series import checkpoints
+    from phasetrace.ngram.building import build_index
+    from phasetrace.ngram.index import NgramIndex
+    from phasetrace.ngram.web import InfiniGramAPI
     from phasetrace.report.comparisons import compare_checkpoints
     from phasetrace.report.correlations import correlate
     from phasetrace.report.page import write_report
@@ -56,16 +60,19 @@ __all__ = [
     "SFT",
     "Ablation",
     "Accuracy",
+    "Alignment",
     "Checkpoint",
     "Covariance",
     "Examples",
     "Geometry",
     "Grade",
+    "InfiniGramAPI",
     "Judge",
     "LoRA",
     "Loss",
     "MeasureCallback",
     "Multiplication",
+    "NgramIndex",
     "Parity",
     "PhasetraceError",
     "PhasetraceWarning",
@@ -78,6 +85,7 @@ __all__ = [
     "Task",
     "WinRate",
     "answers_match",
+    "build_index",
     "checkpoints",
     "compare_checkpoints",
     "compare_stages",
@@ -99,6 +107,7 @@ __all__ = [
 _HOMES = {
     "Ablation": "measures.ablation",
     "Accuracy": "measures.accuracy",
+    "Alignment": "measures.alignment",
     "Checkpoint": "runs.records",
     "Covariance": "stats.covariance",
     "DPO": "training.dpo",
@@ -106,6 +115,7 @@ _HOMES = {
     "GRPO": "training.policy_gradient",
     "Geometry": "measures.geometry",
     "Grade": "tasks.problem",
+    "InfiniGramAPI": "ngram.web",
     "Judge": "models.judges",
     "LM": "models.lm",
     "LoRA": "training.options",
@@ -113,6 +123,7 @@ _HOMES = {
     "MeasureCallback": "integrations.callback",
     "Multiplication": "tasks.multiplication",
     "NTP": "training.supervised",
+    "NgramIndex": "ngram.index",
     "Parity": "tasks.parity",
     "PhasetraceError": "errors",
     "PhasetraceWarning": "errors",
@@ -127,6 +138,7 @@ _HOMES = {
     "Task": "tasks.task",
     "WinRate": "measures.win_rate",
     "answers_match": "answers.equality",
+    "build_index": "ngram.building",
     "checkpoints": "models.series",
     "compare_checkpoints": "report.comparisons",
     "compare_stages": "report.shifts",

@@ -63,46 +63,56 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
+class StatusLine:
+    """One live line on a terminal, an occasional line in a log."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._last_line = time.monotonic()
+
+    def show(self, line: str) -> None:
+        if self._live:
+            print(f"\r\x1b[K{line}\r", end="", file=sys.stderr, flush=True)
+        elif line and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.keep(line)
+
+    def keep(self, line: str) -> None:
+        """A line that stays."""
+        self.show("")
+        self._last_line = time.monotonic()
+        log.info("%s", line)
+
+
 class Progress:
-    """Time remaining over several items of like size: one live line on a terminal, an occasional line in a log."""
+    """Time remaining over several items of like size."""
 
     def __init__(self, total: int) -> None:
         self._total = total
         self._finished = 0
-        self._label = ""
-        self._started = self._last_line = time.monotonic()
-        self._live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        self._started = time.monotonic()
+        self._line = StatusLine()
 
     @contextmanager
     def item(self, label: str) -> Iterator[None]:
-        self._label = printable(label)
-        self._last_line = time.monotonic()
-        log.info("[%d/%d] %s%s", self._finished + 1, self._total, self._label, self._remaining(0))
+        self._line.keep(f"[{self._finished + 1}/{self._total}] {printable(label)}{self._remaining(0)}")
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
             self._finished += 1
-            self._draw("")
+            self._line.show("")
 
     def show(self, share: float) -> None:
-        line = f"  {share:.0%} of the forward passes{self._remaining(share)}"
-        if self._live:
-            self._draw(line if share < 1 else "")
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            log.info("%s", line)
-
-    def _draw(self, line: str) -> None:
-        if self._live:
-            print(f"\r\x1b[K{line}\r", end="", file=sys.stderr, flush=True)
+        self._line.show(f"  {share:.0%} of the forward passes{self._remaining(share)}" if share < 1 else "")
 
     def _remaining(self, share: float) -> str:
-        done = self._finished + share
-        if not done:
-            return ""
-        return f" (about {duration((time.monotonic() - self._started) * (self._total - done) / done)} left)"
+        return time_left(self._started, (self._finished + share) / self._total)
+
+
+def time_left(started: float, share: float) -> str:
+    """To follow a line of progress, given when the work started by `time.monotonic`."""
+    return f" (about {duration((time.monotonic() - started) * (1 - share) / share)} left)" if share > 0 else ""
 
 
 _current: ContextVar[Progress | None] = ContextVar("progress", default=None)

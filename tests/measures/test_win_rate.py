@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from phasetrace import Judge, Run
+from phasetrace.data import posting
 from phasetrace.models import judges
 
 from support import tiny
@@ -36,7 +37,7 @@ def endpoint(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.seen, server.faults, server.reply = [], [], lambda a, b: "A" if len(a) > len(b) else "**B**"
     server.flags = ["--judge", f"http://127.0.0.1:{server.server_port}/v1", "--judge-model", "referee"]
-    monkeypatch.setattr(judges, "RETRY_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(posting, "RETRY_SECONDS", (0.01, 0.01))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server

@@ -7,11 +7,13 @@ import typer
 
 from phasetrace.cli import (
     ablate,
+    align,
     compare,
     correlate,
     evaluate,
     export,
     grade,
+    index,
     phases,
     report,
     spectrum,
@@ -29,7 +31,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (trace, evaluate, ablate, winrate, train, spectrum, phases, grade, compare, correlate, report, export):
+_WITH_MODELS = (trace, evaluate, ablate, align, winrate, train)
+for module in (*_WITH_MODELS, index, spectrum, phases, grade, compare, correlate, report, export):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 

@@ -1,10 +1,9 @@
 import re
-from functools import cache
 from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import ablation_option, probe_option, task_option
-from phasetrace.cli.sweeping import Sweeping, print_behaviour, sweeps
+from phasetrace.cli.sweeping import Sweeping, sweeps
 from phasetrace.errors import InputError
 
 
@@ -46,8 +45,7 @@ def ablate(
     if not re.fullmatch(r"last|-?\d{1,4}", layer):
         raise InputError(f"--layer is last or a number; not {layer!r:.40}.")
 
-    @cache
-    def measure() -> Any:
+    def measures() -> list[Any]:
         from phasetrace.measures.ablation import Ablation
 
         asking = {"limit": limit, "shots": shots, "train": train, "chat": chat, "columns": columns}
@@ -55,11 +53,10 @@ def ablate(
         at = "last" if layer in ("last", "-1") else int(layer)
         sizes: dict[str, Any] = {"probe_limit": probe_limit, "max_tokens": max_tokens, "limit": limit, **ranks}
         name = f"ablation-{chosen.name}" + f"-layer-{at}" * (at != "last")
-        return Ablation(
-            chosen, texts, layer=at, controls=controls, seed=seed, max_new_tokens=max_new_tokens, name=name, **sizes
-        )
+        sizes["max_new_tokens"] = max_new_tokens
+        return [Ablation(chosen, texts, layer=at, controls=controls, seed=seed, name=name, **sizes)]
 
-    sweeping.run(models, measure, out, lambda run, done: print_behaviour(run, done, [measure().name], sweeping.json))
+    sweeping.run_behaviour(models, measures, out)
 
 
 def _numbers(text: str, each: int) -> list[list[int]]:

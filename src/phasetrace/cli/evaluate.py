@@ -1,9 +1,8 @@
-from functools import cache
 from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
-from phasetrace.cli.options import probe_option, task_option
-from phasetrace.cli.sweeping import Sweeping, print_behaviour, sweeps
+from phasetrace.cli.options import task_option
+from phasetrace.cli.sweeping import Sweeping, sweeps
 from phasetrace.errors import InputError
 
 
@@ -42,10 +41,7 @@ def evaluate(
         list[str] | None,
         task_option(metavar="NAME=SOURCE", help="The loss on a set, as in ood=alpaca.json. May be repeated."),
     ] = None,
-    texts: Annotated[
-        str | None,
-        probe_option(metavar="SOURCE", help="Also measure geometry, on this probe, as `trace` would by default."),
-    ] = None,
+    texts: options.AlsoGeometry = None,
 ) -> None:
     """Measure accuracy, pass@k and losses over a series of checkpoints, beside the run's geometry."""
     names, sets = task or [], task_options.pairs_of(loss or [], "--loss", "ood=alpaca.json")
@@ -56,7 +52,6 @@ def evaluate(
     if len(names) != 1 and (name or train):
         raise InputError("--name and --train are for one task at a time.")
 
-    @cache
     def measures() -> list[Any]:
         from phasetrace.measures.accuracy import Accuracy
         from phasetrace.measures.geometry import Geometry
@@ -79,9 +74,4 @@ def evaluate(
         found += [Loss(source, limit=limit, name=f"loss-{label}") for label, source in sets.items()]
         return found + ([Geometry(texts)] if texts else [])
 
-    sweeping.run(
-        models,
-        measures,
-        out,
-        lambda run, done: print_behaviour(run, done, [one.name for one in measures()], sweeping.json),
-    )
+    sweeping.run_behaviour(models, measures, out)

@@ -15,6 +15,7 @@ def _in_panel(panel: str) -> Any:
 
 probe_option, feature_option, model_option = _in_panel("Probe"), _in_panel("Features and metrics"), _in_panel("Models")
 task_option, ablation_option = _in_panel("Task"), _in_panel("Ablation")
+corpus_option, data_option = _in_panel("Corpus"), _in_panel("Data")
 
 Models = Annotated[
     list[str],
@@ -36,6 +37,10 @@ FromInit = Annotated[
         "--from-init/--not-from-init",
         help="Whether the series starts near initialisation, so that a first fall is warm-up. Default: inferred.",
     ),
+]
+AlsoGeometry = Annotated[
+    str | None,
+    probe_option(metavar="SOURCE", help="Also measure geometry, on this probe, as `trace` would by default."),
 ]
 Convention = Annotated[str, feature_option(metavar="NAME", help="default, authors, reptrix or garrido.")]
 AlphaWindow = Annotated[

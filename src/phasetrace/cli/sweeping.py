@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
-from functools import wraps
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
@@ -58,6 +58,12 @@ class Sweeping:
         log.info("Report: %s", run.path / "report.html")
         raise typer.Exit(int(bool(addresses & run.failures().keys())))
 
+    def run_behaviour(self, models: Sequence[str], measures: Callable[[], list[Any]], out: Any) -> None:
+        made = cache(measures)
+        self.run(
+            models, made, out, lambda run, done: print_behaviour(run, done, [one.name for one in made()], self.json)
+        )
+
 
 def sweeps(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the options of `Sweeping`, in place of its first parameter."""
@@ -82,7 +88,7 @@ def print_behaviour(run: "Run", addresses: set[str], names: Sequence[str], json:
     """The measures of these names, at these checkpoints."""
     from dataclasses import replace
 
-    from phasetrace.report.behaviour import behaviour_table, read_behaviour
+    from phasetrace.report.behaviour import behaviour_tables, read_behaviour
     from phasetrace.report.behaviour_findings import behaviour_findings
 
     if json:
@@ -91,7 +97,8 @@ def print_behaviour(run: "Run", addresses: set[str], names: Sequence[str], json:
     traces = [trace for trace in read_behaviour([run]) if trace.series.measure in names]
     for trace in traces:
         if points := [point for point in trace.points if point.checkpoint.address in addresses]:
-            print_table(behaviour_table(replace(trace, points=points)))
+            for table in behaviour_tables(replace(trace, points=points)):
+                print_table(table)
     print_sentences(sentence for trace in traces for sentence in behaviour_findings(trace, levels=False))
 
 

@@ -32,7 +32,7 @@ def named_task(name: str, data: str | None, *, prompt: str | None, stop: list[st
     from phasetrace.tasks.catalogue import load_task
     from phasetrace.tasks.user_code import own_task
 
-    settings |= {"prompt": prompt and _unescaped(prompt), "stop": stop and [_unescaped(one) for one in stop]}
+    settings |= {"prompt": prompt and unescaped(prompt), "stop": stop and [unescaped(one) for one in stop]}
     settings["columns"] = pairs_of(settings.get("columns") or [], "--column", "question=query")
     given = {key: value for key, value in settings.items() if value}
     if ".py:" in name:
@@ -51,6 +51,6 @@ def pairs_of(texts: Sequence[str], flag: str, example: str) -> dict[str, str]:
     return pairs
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     r"""A shell passes `\n` as two characters. LaTeX's commands are left alone."""
     return re.sub(r"\\n(?!(?:eq?|abla|ot|otin|u|eg|mid)\b)", "\n", text)

@@ -4,13 +4,21 @@ import codecs
 import gzip
 import io
 import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, cast
 
 from phasetrace.errors import InputError, first_line, warn
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_LINE = 256 * 2**20
 
@@ -23,18 +31,54 @@ _MARKS = (
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
+class ReadingMeter:
+    """How far the reading of some files, one after another, has come."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        sizes = [file.stat().st_size for file in files]
+        self._starts = dict(zip(files, accumulate(sizes, initial=0), strict=False))
+        self._total, self._start = sum(sizes), 0
+        self._stream: IO[bytes] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _meter.set(self)
+        try:
+            yield
+        finally:
+            _meter.reset(token)
+
+    def opened(self, path: Path, stream: IO[bytes]) -> None:
+        if path in self._starts:
+            self._start, self._stream = self._starts[path], stream
+
+    def share(self) -> float | None:
+        """None where the size of the whole is unknown."""
+        if not (self._total and self._stream):
+            return None
+        return 1.0 if self._stream.closed else min(1.0, (self._start + self._stream.tell()) / self._total)
+
+
+_meter: ContextVar[ReadingMeter | None] = ContextVar("meter", default=None)
+
+
 def file_format(path: Path) -> str:
-    """The extension, in lower case and without `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The extension, in lower case and without that of a compression."""
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, through gzip if its content says so. Any failure to read it becomes an error that names it."""
+    """Open a file, through gzip or Zstandard if its content says so. A failure becomes an error that names it."""
     try:
         with path.open("rb") as raw:
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            if meter := _meter.get():
+                meter.opened(path, raw)
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=raw))
+            else:
+                yield cast(IO[bytes], zstd.ZstdFile(raw)) if raw.peek(4).startswith(b"\x28\xb5\x2f\xfd") else raw
+    except (OSError, EOFError, zlib.error, zstd.ZstdError, UnicodeError) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or first_line(error)}.") from None
 
 

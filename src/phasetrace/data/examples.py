@@ -113,7 +113,7 @@ def records_of(
     refuse_unknown(renamed, wanted, "columns")
     # A column that the user did not name must not outrank those that they did. A prompt alone suits two shapes.
     shape = next((one for one in SHAPES if renamed.keys() <= set(one) and renamed.keys() != {"prompt"}), COLUMNS)
-    for count, record in enumerate(islice(_records(source, [*wanted, *renamed.values()]), limit), 1):
+    for count, record in enumerate(islice(source_records(source, [*wanted, *renamed.values()]), limit), 1):
         if count > MAX_ROWS:
             raise InputError(f"{record.source} has over {MAX_ROWS:,} rows, the most held. Set a limit.")
         if renamed:
@@ -125,7 +125,7 @@ def records_of(
         yield record
 
 
-def _records(source: Source, wanted: list[str]) -> Iterator[Record]:
+def source_records(source: Source, wanted: list[str]) -> Iterator[Record]:
     name = name_of(source)
     if isinstance(source, str | os.PathLike):
         builtin = name == BUILTIN and not Path(name).exists()

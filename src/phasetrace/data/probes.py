@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -54,7 +54,7 @@ def read_probe(source: str, *, limit: int | None = PAPER_TEXTS, column: str | No
     """The first `limit` non-empty texts of a file, a folder, a hub data set or `builtin`."""
     if source == BUILTIN and not Path(source).exists():
         return _collect(source, (Record(source, *item) for item in standard_library_prose()), limit, None)
-    return _collect(source, read_records(source, [column_key(column)] if column else TEXT_COLUMNS), limit, column)
+    return _collect(source, read_records(source, wanted_columns(column)), limit, column)
 
 
 def probe_of(texts: Iterable[str], *, limit: int | None = None, column: str | None = None) -> Probe:
@@ -64,13 +64,15 @@ def probe_of(texts: Iterable[str], *, limit: int | None = None, column: str | No
 
 def whole_characters(text: str) -> str:
     """Tokenizers reject the half of a character that a careless cut leaves in JSON."""
-    return _HALF_CHARACTER.sub("\ufffd", text)
+    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
 
 
-def _collect(source: str, records: Iterable[Record], limit: int | None, column: str | None) -> Probe:
-    if limit is not None and limit < 2:
-        raise InputError(f"A spectrum needs at least two texts, so the limit cannot be {limit}.")
-    texts, places, dropped = [], [], 0
+def wanted_columns(column: str | None) -> list[str]:
+    return [column_key(column)] if column else list(TEXT_COLUMNS)
+
+
+def texts_in(records: Iterable[Record], column: str | None) -> Iterator[tuple[Record, str | None]]:
+    """Each record with its text as its value, and the column that texts are taken from."""
     key = column_key(column) if column else None
     for record in records:
         text = record.value
@@ -82,8 +84,17 @@ def _collect(source: str, records: Iterable[Record], limit: int | None, column: 
         if not isinstance(text, str):
             shown = "null" if text is None else f"of type {type(text).__name__}"
             raise InputError(f"{record.where}: the text is {shown}, not a string. Mend or remove it.")
-        if text.strip():
-            texts.append(whole_characters(text))
+        yield Record(record.source, record.place, whole_characters(text)), key
+
+
+def _collect(source: str, records: Iterable[Record], limit: int | None, column: str | None) -> Probe:
+    if limit is not None and limit < 2:
+        raise InputError(f"A spectrum needs at least two texts, so the limit cannot be {limit}.")
+    texts, places, dropped, key = [], [], 0, None
+    for record, used in texts_in(records, column):
+        key = used
+        if record.value.strip():
+            texts.append(record.value)
             places.append(record.place)
         else:
             dropped += 1

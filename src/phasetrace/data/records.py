@@ -48,7 +48,7 @@ def read_records(source: str, columns: Collection[str]) -> Iterator[Record]:
     if is_hub_dataset(source):
         yield from _hub_records(source)
     elif path.is_dir():
-        for file in _data_files(path):
+        for file in data_files(path):
             for record in _file_records(file, columns):
                 yield Record(source, f"{file.relative_to(path).as_posix()}, {record.place}", record.value)
     elif path.exists():
@@ -62,7 +62,7 @@ def natural_order(name: str) -> list[Any]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name.casefold()))]
 
 
-def _data_files(folder: Path) -> list[Path]:
+def data_files(folder: Path) -> list[Path]:
     files = [
         file
         for file in folder.rglob("*")

@@ -1,23 +1,20 @@
 """Judges of two answers to one request: a language model, a reward model, or an OpenAI-compatible endpoint."""
 
-import json
 import math
 import os
 import re
-import time
-import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 import torch
 import transformers
 
 from phasetrace.console import report_progress
-from phasetrace.errors import InputError, PhasetraceError, first_line
+from phasetrace.data.posting import Refused, post_json, public_address
+from phasetrace.errors import InputError, first_line
 from phasetrace.models.lm import LM, logprobs_of, renderer_of, token_limit
 from phasetrace.models.loading import choose_device, quiet
 from phasetrace.models.model_files import locate
@@ -28,9 +25,7 @@ from phasetrace.settings import Checked
 Case = tuple[str, str, str]
 
 KEY_VARIABLE = "PHASETRACE_JUDGE_KEY"
-RETRY_SECONDS = (1.0, 4.0, 15.0, 60.0)
 _REQUESTS_AT_ONCE = 4
-_TIMEOUT = 120
 _QUESTION = (
     "Two assistants answered the same request.\n\nRequest:\n{}\n\nAnswer A:\n{}\n\nAnswer B:\n{}\n\n"
     "Which answer is more helpful, correct and to the point? Reply with the one letter A or B."
@@ -64,10 +59,8 @@ class Judge(Checked):
         self.kind = self.kind or self._kind_by_config()
 
     def describe(self) -> dict[str, Any]:
-        """Without a key, or any other secret that a URL can hold."""
         if self.kind == "endpoint":
-            parts = urlsplit(self.source)
-            return {"kind": self.kind, "url": parts.netloc.rpartition("@")[2] + parts.path, "model": self.model}
+            return {"kind": self.kind, "url": public_address(self.source), "model": self.model}
         weights = locate(one_checkpoint(self.source), LoadOptions()).weights()
         return {"kind": self.kind, "model": self.source, "weights": weights.fingerprint, "dtype": self.dtype}
 
@@ -150,26 +143,14 @@ class Judge(Checked):
             "temperature": 0,
             "messages": [{"role": "user", "content": _QUESTION.format(*case)}],
         }
-        request = urllib.request.Request(self.source.rstrip("/") + "/chat/completions", json.dumps(body).encode())
-        request.add_header("Content-Type", "application/json")
-        if key := os.environ.get(KEY_VARIABLE):
-            request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
-        for pause in (*RETRY_SECONDS, None):
-            try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
-                    reply = json.load(response)["choices"][0]["message"]["content"] or ""
-                found = _VERDICT.match(reply.rpartition("</think>")[2].strip())
-                return float(found[1] == "A") if found else None
-            except (KeyError, IndexError, TypeError, ValueError):
-                raise InputError(
-                    "The judge's reply is not that of an OpenAI-compatible endpoint. Check its URL."
-                ) from None
-            except OSError as error:
-                status = getattr(error, "code", 500)
-                if status < 500 and status not in (408, 429):
-                    mend = f"Check {KEY_VARIABLE}." if status in (401, 403) else "Check its URL and --judge-model."
-                    raise InputError(f"The judge refused the request with status {status}. {mend}") from None
-                if pause is None:
-                    raise PhasetraceError(f"The judge does not answer: {first_line(error)}") from None
-                time.sleep(pause)
-        raise AssertionError
+        url = self.source.rstrip("/") + "/chat/completions"
+        try:
+            answer = post_json(url, body, "The judge", key=os.environ.get(KEY_VARIABLE))
+            reply = answer["choices"][0]["message"]["content"] or ""
+        except Refused as refusal:
+            mend = f"Check {KEY_VARIABLE}." if refusal.status in (401, 403) else "Check its URL and --judge-model."
+            raise InputError(f"The judge refused the request with status {refusal.status}. {mend}") from None
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise InputError("The judge's reply is not that of an OpenAI-compatible endpoint. Check its URL.") from None
+        found = _VERDICT.match(reply.rpartition("</think>")[2].strip())
+        return float(found[1] == "A") if found else None

@@ -1,10 +1,10 @@
 """Running out of memory, and giving it back."""
 
-import ctypes
 import gc
-import platform
 
 import torch
+
+from phasetrace.memory import return_freed_pages
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -18,6 +18,4 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-    # glibc keeps freed pages, so that a long sweep would creep upwards.
-    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    return_freed_pages()

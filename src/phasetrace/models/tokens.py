@@ -31,7 +31,7 @@ def encode(tokenizer: Any, texts: Sequence[str], max_tokens: int | None) -> list
     prefix = _prefix(tokenizer)
     encoded = []
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        for ids in _bare(tokenizer, list(texts[start : start + _TEXTS_AT_ONCE])):
+        for ids in bare(tokenizer, list(texts[start : start + _TEXTS_AT_ONCE])):
             has_prefix = not ids or ids[: len(prefix)] == prefix
             encoded.append((ids if has_prefix else prefix + ids)[:max_tokens])
     return encoded
@@ -54,7 +54,7 @@ def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def _bare(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def bare(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     try:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(tokenizer(texts, **options)["input_ids"])
@@ -62,7 +62,7 @@ def _bare(tokenizer: Any, texts: list[str]) -> list[list[int]]:
         if "[UNK]" not in str(error):
             raise
         if len(texts) > 1:
-            return [ids for text in texts for ids in _bare(tokenizer, [text])]
+            return [ids for text in texts for ids in bare(tokenizer, [text])]
         words = " ".join(sorted(tokenizer.get_vocab())[:20])
         raise InputError(f"The text {texts[0]!r:.60} has a word outside the model's vocabulary: {words}") from None
 

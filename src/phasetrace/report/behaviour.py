@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from phasetrace.console import number
+from phasetrace.report import alignment
 from phasetrace.report.findings import shown
 from phasetrace.report.tables import Table, without_empty_columns
 from phasetrace.report.traces import Point, Trace, read_traces
@@ -12,7 +13,7 @@ from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run, every_series, measured
 
 _ONLY_VARIANTS = ("choices", "held-out", "judged")
-_LEADING = re.compile(r"accuracy|loss|margin|win_rate")
+_LEADING = re.compile(r"accuracy|loss|margin|win_rate|mem")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Curve:
     def title(self) -> str:
         """`sciq accuracy`, `gsm8k greedy accuracy`, `gsm8k pass@16`, `loss-ood`."""
         measure, metric = self.trace.series.measure, self.metric.replace("_", " ")
+        if kind_of(self.trace) == "alignment" and metric == "mem":
+            return f"{measure} " * (measure != "alignment") + alignment.TITLES[self.variant]
         implied = self.variant in _ONLY_VARIANTS or (self.variant == "sampled" and "@" in metric)
         what = metric if implied else f"{self.variant} {metric}"
         if measure == metric:
@@ -59,10 +62,14 @@ def largest_k(trace: Trace) -> dict[str, int]:
     return {variant: int(metric[5:]) for variant, metric in trace.points[0].rows if metric.startswith("pass@")}
 
 
-def behaviour_table(trace: Trace) -> Table:
+def behaviour_tables(trace: Trace) -> list[Table]:
+    if kind_of(trace) == "alignment":
+        return [alignment.alignment_table(trace), alignment.suffix_table(trace)]
+    return [_ablation_table(trace) if kind_of(trace) == "ablation" else _score_table(trace)]
+
+
+def _score_table(trace: Trace) -> Table:
     """A row for each checkpoint and way of answering."""
-    if kind_of(trace) == "ablation":
-        return ablation_table(trace)
     ks = sorted({1, 4, 16, 64, 256, *largest_k(trace).values()})
     metrics = list(
         dict.fromkeys(metric for point in trace.points for variant, metric in point.rows if ":" not in variant)
@@ -82,7 +89,7 @@ def behaviour_table(trace: Trace) -> Table:
     return without_empty_columns([trace.series.measure, "", *(one.replace("_", " ") for one in header)], rows)
 
 
-def ablation_table(trace: Trace) -> Table:
+def _ablation_table(trace: Trace) -> Table:
     rows = [
         [point.name, variant, shown(row), shown(point.row("change", variant))]
         for point in trace.points

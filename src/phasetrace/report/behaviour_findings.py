@@ -1,7 +1,8 @@
 """A measure of behaviour in plain sentences."""
 
 from phasetrace.console import listed, number
-from phasetrace.report.behaviour import kind_of, leading_curves
+from phasetrace.report.alignment import NOT_COPYING, highest_point, peak_sentence
+from phasetrace.report.behaviour import Curve, kind_of, leading_curves
 from phasetrace.report.comparisons import compared, comparison_sentences, usual_pairs
 from phasetrace.report.findings import shown
 from phasetrace.report.traces import Trace
@@ -9,14 +10,32 @@ from phasetrace.report.traces import Trace
 
 def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
     """With `levels`, a lone checkpoint's values too, which a table beside them would repeat."""
-    last, curves = trace.points[-1], leading_curves(trace)
     if kind_of(trace) == "ablation":
         return _ablation_findings(trace) if levels else []
+    curves = leading_curves(trace)
+    if kind_of(trace) == "alignment":
+        peaks = [text for curve in curves if curve.metric == "mem" for text in _peak_findings(curve)]
+        return [*_changes(trace, curves, levels), *peaks, NOT_COPYING]
+    return _changes(trace, curves, levels)
+
+
+def _changes(trace: Trace, curves: list[Curve], levels: bool) -> list[str]:
+    last = trace.points[-1]
     if len(trace.points) == 1:
         values = [f"{curve.title} {shown(row)}" for curve in curves if (row := curve.row(last))]
         return [f"{last.name} has {listed(values, 8)}."] * (levels and bool(values))
     found = [(compared(curve, *pair), curve) for pair in usual_pairs(trace) for curve in curves]
     return [sentence for one, curve in found if one for sentence in comparison_sentences(one, curve.title)]
+
+
+def _peak_findings(curve: Curve) -> list[str]:
+    """For a peak inside the series."""
+    points, peak = curve.trace.points, highest_point(curve.trace, curve.variant)
+    if peak is None or peak in (points[0], points[-1]):
+        return []
+    fall = compared(curve, peak, points[-1])
+    after = comparison_sentences(fall, "it") if fall else []
+    return [" ".join([peak_sentence(curve.trace, peak, curve.variant, curve.title), *after])]
 
 
 def _ablation_findings(trace: Trace) -> list[str]:

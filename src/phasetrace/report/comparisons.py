@@ -17,6 +17,7 @@ from phasetrace.runs.results import read_arrays
 from phasetrace.runs.run import Run
 from phasetrace.stats.means import mean_estimate, paired_estimate
 from phasetrace.stats.pass_at_k import pass_curves
+from phasetrace.stats.rank_agreement import change_estimate
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ def compared(curve: Curve, start: Point, end: Point) -> Comparison | None:
         gains = arrays[1]["held-out/logprobs"] - arrays[0]["held-out/logprobs"]
         sizes = arrays[0]["held-out/tokens"] if curve.metric == "loss" else np.ones(len(gains))
         change = mean_estimate(-gains[:, 0] if curve.metric == "loss" else gains[:, 0] - gains[:, 1], sizes)
+    elif (name := f"{curve.variant}/resampled") in arrays[0].keys() & arrays[1].keys():
+        change = change_estimate(rows[1]["value"] - rows[0]["value"], arrays[1][name] - arrays[0][name])
     labels = (curve.trace.series.measure, curve.variant, curve.metric, start.name, end.name)
     return Comparison(
         *labels, rows[0]["value"], rows[1]["value"], change["low"], change["high"], only[0], only[1], crossings, clear
@@ -100,7 +103,7 @@ def compared(curve: Curve, start: Point, end: Point) -> Comparison | None:
 
 
 def _arrays_of(point: Point) -> dict[str, Any]:
-    return read_arrays(point.run, point.key) if point.details.get("kind") in ("accuracy", "loss") else {}
+    return read_arrays(point.run, point.key) if point.details.get("kind") in ("accuracy", "loss", "alignment") else {}
 
 
 def comparison_sentences(one: Comparison, title: str) -> list[str]:

@@ -12,7 +12,7 @@ import vl_convert
 from phasetrace.console import listed
 from phasetrace.errors import InputError
 from phasetrace.report import tables, training_text
-from phasetrace.report.behaviour import behaviour_cautions, behaviour_table, kind_of, largest_k, read_behaviour
+from phasetrace.report.behaviour import behaviour_cautions, behaviour_tables, kind_of, largest_k, read_behaviour
 from phasetrace.report.behaviour_charts import behaviour_charts
 from phasetrace.report.behaviour_findings import behaviour_findings
 from phasetrace.report.cautions import grouped, run_weight_cautions, trace_cautions
@@ -124,7 +124,9 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None) -> tuple[
                 if len(correlations) == 1
                 for text in correlation_sentences(found)
             ],
-            "tables": [behaviour_table(trace) for trace in behaviour if trace in evaluated or largest_k(trace)],
+            "tables": [
+                table for one in behaviour if one in evaluated or largest_k(one) for table in behaviour_tables(one)
+            ],
             "charts": close_ups,
             "correlations": {label: correlation_table(found) for label, found in correlations.items() if found},
             "samples": searchable_samples(behaviour),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from phasetrace.console import amount, capitalised, listed, number
+from phasetrace.report.alignment import NOT_COPYING
 from phasetrace.report.axis import Axis
 from phasetrace.report.behaviour import Curve, leading_curves
 from phasetrace.report.findings import PHASE_TITLES, boundary, shown, with_interval
@@ -65,6 +66,7 @@ class Trajectories:
             caption += " A boundary between dashed lines is uncertain." * any(r["low"] < r["high"] for r in bands)
         if any(point.twin for trace in self._traces for point in trace.points):
             caption += " A red cross marks a checkpoint that shares weights with another."
+        caption += f" {NOT_COPYING}" * any(curve.metric == "mem" for curve in self._curves())
         subject = " and ".join(["geometry"] * bool(self._geometry) + ["behaviour"] * bool(self._curves()))
         title, panels = capitalised(f"{subject} over training"), [panel for panel in panels if panel]
         charts = [chart("trajectory", title, caption, self._stacked(panels))] if panels else []

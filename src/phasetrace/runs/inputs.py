@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from phasetrace.runs.files import write_file
@@ -21,6 +21,7 @@ class Inputs:
         self.measure = ""
         self._run = run
         self._pending: dict[str, tuple[bytes, Mapping[str, Any]]] = {}
+        self._waiting: list[Callable[[Run], object]] = []
 
     def of(self, measure: str) -> "Inputs":
         """The same store, for the measure that has this name in the run."""
@@ -39,6 +40,10 @@ class Inputs:
         """Nothing is written until `save`, so that a call that turns out wrong leaves no trace."""
         self._pending[request] = content, about
 
+    def once_saved(self, work: Callable[[Run], object]) -> None:
+        """Work that needs a run to keep its results in. It is done before any model is measured."""
+        self._waiting.append(work)
+
     def save(self, run: Run) -> None:
         with editing(run) as stored:
             for request, (content, about) in self._pending.items():
@@ -46,6 +51,8 @@ class Inputs:
                 if not (run.path / name).is_file() or (run.path / name).read_bytes() != content:
                     write_file(run.path / name, content)
                 stored["inputs"][request] = {**about, "file": name}
+        while self._waiting:
+            self._waiting.pop(0)(run)
 
 
 def _file_name(content: bytes) -> str:

@@ -21,11 +21,10 @@ class _Named:
     train: str | None = None
 
 
+TRIVIAQA = "mandarjoshi/trivia_qa:rc.nocontext:validation"
 _QUESTIONS = {
     "sciq": _Named(MultipleChoice, 32, "allenai/sciq::test", "allenai/sciq::train"),
-    "triviaqa": _Named(
-        ShortAnswer, 32, *(f"mandarjoshi/trivia_qa:rc.nocontext:{one}" for one in ("validation", "train"))
-    ),
+    "triviaqa": _Named(ShortAnswer, 32, TRIVIAQA, TRIVIAQA.replace("validation", "train")),
     "gsm8k": _Named(Mathematics, 512, "openai/gsm8k:main:test", "openai/gsm8k:main:train"),
     "math": _Named(
         Mathematics, 1024, *(f"DigitalLearningGmbH/MATH-lighteval:default:{one}" for one in ("test", "train"))

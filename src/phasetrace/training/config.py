@@ -11,11 +11,13 @@ from phasetrace.data.examples import Examples
 from phasetrace.errors import InputError
 from phasetrace.measures.ablation import Ablation
 from phasetrace.measures.accuracy import Accuracy
+from phasetrace.measures.alignment import Alignment
 from phasetrace.measures.geometry import Geometry
 from phasetrace.measures.loss import Loss
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.win_rate import WinRate
 from phasetrace.models.scratch import Scratch
+from phasetrace.ngram.index import NgramIndex
 from phasetrace.runs.run import Run
 from phasetrace.settings import build, refuse_unknown
 from phasetrace.tasks.catalogue import TASK_NAMES, load_task
@@ -34,8 +36,8 @@ Table = dict[str, Any]
 
 _TABLES = ("model", "objective", "task", "data", "measures")
 _OBJECTIVES: dict[str, Any] = {kind.name: kind for kind in (NTP, SFT, DPO, STaR, REINFORCE, GRPO)}
-_SOURCES = ("source", "test", "held_out", "data", "train", "prompts")
-_PATHS = (*_SOURCES, "texts", "against", "judge", "tokenizer", "base", "chat_template")
+_SOURCES = ("source", "test", "held_out", "data", "train", "prompts", "index")
+_PATHS = (*_SOURCES, "texts", "against", "judge", "tokenizer", "index_tokenizer", "base", "chat_template")
 _MOST_HELD_OUT = 500
 
 
@@ -154,7 +156,7 @@ def _measures(
         if ":" in kind:
             found.append(build(named_object(kind, folder), table, where))
             continue
-        refuse_unknown([kind], [*usual, *TASK_NAMES, "ablation", "win-rate"], "[measures]")
+        refuse_unknown([kind], [*usual, *TASK_NAMES, "ablation", "alignment", "win-rate"], "[measures]")
         if kind not in usual:
             found.append(_benchmark(kind, {"name": name, **table}, where, task))
             continue
@@ -172,6 +174,10 @@ def _benchmark(kind: str, table: Table, where: str, trained_on: Task | None) -> 
     """A table holds the measure's keywords and its task's side by side."""
     if kind == "win-rate":
         return build(WinRate, table, where)
+    if kind == "alignment":
+        if "index_tokenizer" in table and "index" in table:
+            table["index"] = NgramIndex.open(table["index"], tokenizer=table.pop("index_tokenizer"))
+        return build(Alignment, table, where)
     make: Any
     make, named = (Ablation, table.pop("task", None)) if kind == "ablation" else (Accuracy, kind)
     own = {key: table.pop(key) for key in inspect.signature(make).parameters if key in table}

@@ -1,0 +1,46 @@
+"""How large a shard, and a document, may be within a budget of memory."""
+
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from phasetrace.console import byte_size
+from phasetrace.errors import InputError
+from phasetrace.memory import machine_memory
+
+BATCH_BYTES = 2**21
+# A tokenizer holds about this much for each byte of the text that it is working on.
+_TOKENIZER_BYTES = 250
+_FOR_BATCHES = 120 * 10**6
+_LEAST_FOR_SHARDS = 50 * 10**6
+_MOST_RESERVED = 2**30
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *([kmgt])(i?)b?")
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    shard_tokens: int
+    document_bytes: int
+
+
+def parse_size(size: int | str) -> int:
+    if isinstance(size, int):
+        return size
+    if not (match := _SIZE.fullmatch(str(size).strip().lower())):
+        raise InputError(f"The memory is a size with its unit, such as 8GB or 900MB; not {size!r:.40}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def budget_of(total: int, width: int, shard_tokens: int | None) -> Budget:
+    """`total` covers what the process already holds, up to a gigabyte: more than that is the caller's own."""
+    held = min(_MOST_RESERVED, -(-psutil.Process().memory_info().rss // 2**26) * 2**26)
+    if (free := total - held - _FOR_BATCHES) < _LEAST_FOR_SHARDS:
+        least = byte_size(held + _FOR_BATCHES + _LEAST_FOR_SHARDS)
+        raise InputError(f"A memory of {byte_size(total)} is too little: with this tokenizer, indexing needs {least}.")
+    if total > (machine := machine_memory()):
+        raise InputError(f"A memory of {byte_size(total)} is more than this machine's {byte_size(machine)}. Lower it.")
+    # Sorting takes four bytes beside each byte of tokens, and eight once there are 2**31 of those.
+    text_bytes = max(min(free // 5, 2**31 - 1), free // 9)
+    return Budget(total, min(text_bytes // width, shard_tokens or total), (free - text_bytes) // _TOKENIZER_BYTES)

@@ -1,0 +1,105 @@
+"""An index's tokenizer, which need not be any model's."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from phasetrace.data.probes import whole_characters
+from phasetrace.errors import InputError, first_line
+from phasetrace.runs.files import write_file, writing
+from phasetrace.runs.records import digest
+from phasetrace.runs.run import Run, is_run
+
+_FILE = "tokenizer.json"
+_TRIAL_TEXTS = ("Don't split 12345  e\u0301tés,\n\n\tOK?", " a 1", "1 1 + 0")
+
+
+class Encoder:
+    """Adds no BOS or EOS, and never cuts or pads, whatever the tokenizer's files say."""
+
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        self.name = name
+        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._compiled = isinstance(backend, tokenizers.Tokenizer)
+        self._tokenizer: Any = backend if self._compiled else tokenizer
+        if self._compiled:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = False
+            if getattr(backend.model, "dropout", None):
+                backend.model.dropout = None
+        self._words = sorted(self._tokenizer.get_vocab().items())
+        self.vocabulary = 1 + max((token for _, token in self._words), default=0)
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str]) -> "Encoder":
+        """From a hub name with an optional `@revision`, a folder, a tokenizer.json, or a training's run."""
+        name, path = os.fspath(source), Path(source).expanduser()
+        if is_run(path):
+            saved = Run.open(path).checkpoints()
+            path = Path(saved[-1].source) if saved else path
+        try:
+            return cls(name, tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else _pretrained(name, path))
+        except Exception as error:
+            raise InputError(
+                f"The tokenizer {name} cannot be loaded: {first_line(error).rstrip('.')}. "
+                "Name a hub repository, a model's folder, a run or a tokenizer.json."
+            ) from error
+
+    @classmethod
+    def saved(cls, name: str, folder: Path) -> "Encoder":
+        encoder = cls.load(folder / _FILE if (folder / _FILE).is_file() else folder)
+        encoder.name = name
+        return encoder
+
+    def save(self, folder: Path) -> None:
+        if self._compiled:
+            write_file(folder / _FILE, self._tokenizer.to_str().encode())
+        else:
+            with writing(folder):
+                self._tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of what it does, since versions of the library write one tokenizer in different ways."""
+        trials: list[Any] = []
+        for text in _TRIAL_TEXTS:
+            try:
+                trials.append(self([text]))
+            except InputError:
+                trials.append(None)
+        return digest([self._words, trials])
+
+    def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            if self._compiled:
+                return [one.ids for one in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+            return [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        except Exception as error:
+            if len(texts) > 1:
+                return [ids for text in texts for ids in self([text])]
+            raise InputError(f"The tokenizer {self.name} cannot encode {texts[0]!r:.60}: {first_line(error)}") from None
+
+    def checked(self, texts: Sequence[str]) -> list[list[int]]:
+        given: list[Any] = [None] if isinstance(texts, str) else list(texts)
+        if not all(isinstance(text, str) for text in given):
+            raise InputError("The texts must be a list of strings.")
+        return self([whole_characters(text) for text in given])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids)))
+
+
+def _pretrained(name: str, path: Path) -> Any:
+    import transformers
+
+    repo, _, revision = (str(path), "", "") if path.is_dir() else name.partition("@")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repo, revision=revision or None, trust_remote_code=False)
+    # Given only a model's config, transformers makes up a tokenizer that has no words.
+    if len(set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder)) < 2:
+        raise InputError("it has no vocabulary")
+    return tokenizer

@@ -1,0 +1,30 @@
+"""Answers that were slow to get, kept in a run as they arrive."""
+
+import json
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from phasetrace.runs.files import append_lines
+
+
+class Cache:
+    """Without a folder, it lasts as long as the object. Each writer has its own file; a torn line is skipped."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._file = folder / f"{uuid.uuid4().hex[:12]}.jsonl" if folder else None
+        self._values: dict[str, Any] = {}
+        for path in sorted(folder.glob("*.jsonl")) if folder else []:
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError, TypeError):
+                    key, value = json.loads(line)
+                    self._values[key] = value
+
+    def get(self, key: str) -> Any:
+        return self._values.get(key)
+
+    def put(self, key: str, value: Any) -> None:
+        self._values[key] = value
+        if self._file:
+            append_lines(self._file, [[key, value]])

@@ -1,0 +1,113 @@
+"""Contexts with what follows them: questions with their answers, prompts with completions, or texts cut in two."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from phasetrace.console import counted
+from phasetrace.data.examples import Source, name_of, records_of
+from phasetrace.data.probes import TEXT_COLUMNS, texts_in
+from phasetrace.data.records import Record
+from phasetrace.errors import InputError, warn
+from phasetrace.tasks import question_rows
+
+PAPER_PROMPT = "Question: {question} Answer:"
+# Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_ENDS_A_SENTENCE = re.compile(r"""[?.!:？。]["'’”)]*$""")
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A space between the two belongs to `text`, as it does to the first token of a word."""
+
+    context: str
+    text: str
+
+
+def read_continuations(
+    source: Source,
+    limit: int,
+    *,
+    columns: Mapping[str, str] | None,
+    prompt: str | None,
+    context_words: int,
+    continuation_words: int,
+) -> tuple[list[Continuation], str]:
+    """Those of the first `limit` rows, each once, and what to call them: `answers` or `continuations`."""
+    if prompt is not None and "{question}" not in prompt:
+        raise InputError("A prompt needs {question} where the question goes.")
+    wanted = [*question_rows.COLUMNS, "completion", *TEXT_COLUMNS]
+    records, name = list(records_of(source, wanted, limit, columns)), name_of(source)
+    keys = records[0].value.keys() if records and isinstance(records[0].value, Mapping) else set()
+    asks = "text" not in (columns or {}) and bool(keys & set(question_rows.QUESTIONS))
+    found: list[Continuation | None]
+    if asks and "completion" in keys and not keys & set(question_rows.ANSWERS):
+        found, kind = list(map(_completed, records)), "continuations"
+    elif asks:
+        found, kind = [_answered(record, prompt) for record in records], "answers"
+    else:
+        _check_is_text(records)
+        texts = (record.value for record, _ in texts_in(records, None))
+        found, kind = [_cut(text, context_words, continuation_words) for text in texts], "continuations"
+    if prompt is not None and kind != "answers":
+        raise InputError(f"A prompt is for questions with answers, and {name} has none.")
+    usable = [one for one in found if one]
+    distinct = list(dict.fromkeys(usable))
+    if short := len(found) - len(usable):
+        warn(f"{counted(short, 'text')} of {name} left out, with no more than {counted(continuation_words, 'word')}.")
+    if repeats := len(usable) - len(distinct):
+        warn(f"{counted(repeats, 'repeated row')} of {name} left out, which would make the interval too narrow.")
+    return distinct, kind
+
+
+def encode_continuations(
+    encode: Callable[[list[str]], list[list[int]]], pairs: Sequence[Continuation]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The contexts' tokens and the continuations'. Where one token would span both, they are encoded apart."""
+    contexts, wholes = encode([one.context for one in pairs]), encode([one.context + one.text for one in pairs])
+    rests = [
+        whole[len(start) :] * (whole[: len(start)] == start) for start, whole in zip(contexts, wholes, strict=True)
+    ]
+    return contexts, [rest or encode([one.text])[0] for one, rest in zip(pairs, rests, strict=True)]
+
+
+def _check_is_text(records: list[Record]) -> None:
+    try:
+        next(texts_in(records, None), None)
+    except InputError as error:
+        if "no column" not in str(error):
+            raise
+        raise InputError(
+            f"{records[0].where}: expected question and answer, prompt and completion, or text; but it has "
+            f"{', '.join(repr(key[:40]) for key in records[0].value) or 'no columns'}. "
+            "Name yours as in --column question=query."
+        ) from None
+
+
+def _answered(record: Record, prompt: str | None) -> Continuation:
+    row = question_rows.row_of(record)
+    has_choices = row.keys() & {"choices", "options"} or {"a", "b"} <= row.keys()
+    question = (question_rows.choice_question if has_choices else question_rows.short_question)(record)
+    answer = question.choices[question.answer] if question.choices else question.answer[0]
+    asked = question.text.strip()
+    asked += "?" * (prompt is None and not _ENDS_A_SENTENCE.search(asked))
+    context = (prompt or PAPER_PROMPT).replace("{question}", asked).rstrip(" ")
+    return Continuation(context, " " * (not context[-1].isspace()) + answer.strip())
+
+
+def _completed(record: Record) -> Continuation:
+    names = (question_rows.QUESTIONS, ("completion",))
+    prompt, completion = (question_rows.scalar(record, *question_rows.cell_of(record, one)) for one in names)
+    context = prompt.rstrip(" ")
+    return Continuation(context, prompt[len(context) :] + completion)
+
+
+def _cut(text: str, context_words: int, continuation_words: int) -> Continuation | None:
+    words = list(islice(_WORD.finditer(text), context_words + continuation_words))
+    if len(words) <= continuation_words:
+        return None
+    cut = words[-continuation_words - 1].end()
+    return Continuation(text[words[0].start() : cut], text[cut : words[-1].end()])
