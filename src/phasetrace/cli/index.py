@@ -26,6 +26,7 @@ def index(
     """Index a corpus for n-gram and ∞-gram queries, in infini-gram's format."""
     from phasetrace.ngram.building import build_index
     from phasetrace.ngram.index import description_of
+    from phasetrace.report.tables import Table
 
     # As paths, so that a misspelt name is never taken for a text to index.
     built = build_index(
@@ -37,7 +38,5 @@ def index(
     if json:
         print_json([{"index": str(out), "tokenizer": built.tokenizer, **counts, "bytes": size}])
         return
-    from phasetrace.report.tables import Table
-
     cells = [str(out), str(built.tokenizer), *(f"{count:,}" for count in counts.values()), byte_size(size)]
     print_table(Table(["Index", "Tokenizer", "Documents", "Tokens", "Shards", "Size"], [cells]))

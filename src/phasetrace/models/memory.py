@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from phasetrace.memory import return_freed_pages
+from phasetrace.machine import return_freed_pages
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,12 +7,12 @@ import psutil
 
 from phasetrace.console import byte_size
 from phasetrace.errors import InputError
-from phasetrace.memory import machine_memory
+from phasetrace.machine import machine_memory
 
-BATCH_BYTES = 2**21
+BATCH_BYTES = 2**20
 # A tokenizer holds about this much for each byte of the text that it is working on.
 _TOKENIZER_BYTES = 250
-_FOR_BATCHES = 120 * 10**6
+_FOR_BATCHES = 240 * 10**6
 _LEAST_FOR_SHARDS = 50 * 10**6
 _MOST_RESERVED = 2**30
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *([kmgt])(i?)b?")

@@ -17,7 +17,7 @@ from phasetrace.console import StatusLine, amount, byte_size, counted, listed, l
 from phasetrace.data.examples import Source
 from phasetrace.data.records import Record
 from phasetrace.errors import InputError, warn
-from phasetrace.memory import return_freed_pages
+from phasetrace.machine import return_freed_pages
 from phasetrace.ngram import layout
 from phasetrace.ngram.budget import Budget, budget_of, parse_size
 from phasetrace.ngram.corpus import Corpus
@@ -25,6 +25,7 @@ from phasetrace.ngram.encoder import Encoder
 from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, ShardRecord
 from phasetrace.ngram.tokenizing import Document, tokenized
+from phasetrace.ngram.word_cache import WordCache
 from phasetrace.runs.files import replacing, writing
 
 
@@ -91,6 +92,7 @@ class _Builder:
         self._folder, self._corpus, self._encoder, self._budget = folder, corpus, encoder, budget
         self._manifest = Manifest.read(folder) or Manifest(encoder.name, encoder.digest, corpus.names)
         self._type = layout.token_type(layout.width_for(encoder.vocabulary))
+        self._words = WordCache(encoder, self._type.itemsize)
         self._status = StatusLine()
 
     def run(self) -> None:
@@ -157,7 +159,7 @@ class _Builder:
         self._finish(tokens[:filled], documents, digest)
 
     def _tokenized(self, records: Iterable[Record]) -> Iterator[Document]:
-        return tokenized(records, self._corpus, self._encoder, self._budget)
+        return tokenized(records, self._corpus, self._words, self._budget)
 
     def _finish(self, tokens: NDArray[Any], documents: int, digest: str) -> None:
         number, count = len(self._manifest.shards), len(tokens) - documents

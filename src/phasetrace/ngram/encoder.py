@@ -58,10 +58,14 @@ class Encoder:
 
     def save(self, folder: Path) -> None:
         if self._compiled:
-            write_file(folder / _FILE, self._tokenizer.to_str().encode())
+            write_file(folder / _FILE, self.pipeline().encode())
         else:
             with writing(folder):
                 self._tokenizer.save_pretrained(folder)
+
+    def pipeline(self) -> str:
+        """Its steps as JSON, which is empty for a tokenizer written in Python."""
+        return str(self._tokenizer.to_str()) if self._compiled else "{}"
 
     @cached_property
     def digest(self) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from phasetrace.console import listed
 from phasetrace.errors import InputError
-from phasetrace.memory import machine_memory
+from phasetrace.machine import cores, machine_memory
 from phasetrace.ngram import layout
 from phasetrace.ngram.encoder import Encoder
 from phasetrace.ngram.opening import open_folders
@@ -45,8 +45,7 @@ class NgramIndex:
         on_disk = size > machine_memory() / 2
         for shard in shards if on_disk else []:
             shard.expect_random_reads()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = threads or max(cores, _THREADS_FOR_A_DISK * on_disk)
+        self._threads = threads or max(cores(), _THREADS_FOR_A_DISK * on_disk)
 
     @classmethod
     def open(

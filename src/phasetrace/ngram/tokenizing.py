@@ -13,7 +13,7 @@ from phasetrace.errors import InputError
 from phasetrace.ngram import layout
 from phasetrace.ngram.budget import BATCH_BYTES, Budget
 from phasetrace.ngram.corpus import Corpus
-from phasetrace.ngram.encoder import Encoder
+from phasetrace.ngram.word_cache import WordCache
 
 # What a tokenizer holds for any text, however short, in bytes of text that would cost as much.
 _DOCUMENT_OVERHEAD = 16
@@ -27,18 +27,17 @@ class Document(NamedTuple):
     ends_batch: bool
 
 
-def tokenized(records: Iterable[Record], corpus: Corpus, encoder: Encoder, budget: Budget) -> Iterator[Document]:
+def tokenized(records: Iterable[Record], corpus: Corpus, encode: WordCache, budget: Budget) -> Iterator[Document]:
     """`records` are taken from `corpus`. No batch is at work while a document is out: sorting needs its memory."""
-    width = layout.width_for(encoder.vocabulary)
-    kind, start = layout.token_type(width), [layout.separator(width)]
-    batches = _batches(records, corpus, budget)
+    kind, separator = layout.token_type(encode.width), b"\xff" * encode.width
+    batches = ((texts, list(map(encode.split, texts)), ends) for texts, ends in _batches(records, corpus, budget))
     with ThreadPoolExecutor(1) as worker:
         batch = next(batches, None)
         while batch:
-            (texts, digests), work = batch, worker.submit(encoder, batch[0])
+            (texts, _, digests), work = batch, worker.submit(encode, *batch[:2])
             batch = next(batches, None)
-            for at, (ids, digest) in enumerate(zip(work.result(), digests, strict=True), 1):
-                yield Document(np.array(start + ids, kind), digest, at == len(texts))
+            for at, (tokens, digest) in enumerate(zip(work.result(), digests, strict=True), 1):
+                yield Document(np.frombuffer(separator + tokens, kind), digest, at == len(texts))
 
 
 def _batches(records: Iterable[Record], corpus: Corpus, budget: Budget) -> Iterator[tuple[list[str], list[str]]]:

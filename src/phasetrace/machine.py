@@ -1,9 +1,14 @@
-"""The system's memory."""
+"""The machine's cores and memory."""
 
 import ctypes
+import os
 import platform
 
 import psutil
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def machine_memory() -> int:
