@@ -68,11 +68,13 @@ def test_mem_is_the_papers_rule_worked_out_plainly(tmp_path, setting, same_token
         build_index(corpus, tmp_path / "bytes", tmp_path / "index-of-bytes")
     split = str.split if same_tokenizer else list
     documents, ngram, neural, zeros, lengths = [split(text) for text in corpus], [], [], [], []
+    smoothed = []
     for row in rows:
         context, answer = split(row["question"]), split(" " + row["answer"])
         used = [suffix_used(documents, context + answer[:at]) for at in range(len(answer))]
         shares = [count(documents, [*s, w]) / count(documents, s) for s, w in zip(used, answer, strict=True)]
         ngram.append(round(sum(math.log(share) for share in shares if share), 10))
+        smoothed.append(round(sum(math.log(share or 1e-300) for share in shares), 8))
         zeros, lengths = zeros + [share == 0 for share in shares], lengths + list(map(len, used))
         ids = torch.tensor(tokenizer(f"{row['question']} {row['answer']}")["input_ids"])
         logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
@@ -80,6 +82,12 @@ def test_mem_is_the_papers_rule_worked_out_plainly(tmp_path, setting, same_token
     index = tmp_path / ("index" if same_tokenizer else "index-of-bytes")
     result = Alignment(index, rows, prompt="{question}")(LM(model, tokenizer))
     assert value(result, "paper") == pytest.approx(stats.spearmanr(neural, ngram).statistic)
+    sizes = [[len(row["answer"].split()), len(split(" " + row["answer"]))] for row in rows]
+    held = np.c_[np.ones(len(rows)), stats.rankdata(sizes, axis=0)]
+    for variant, side in (("length-controlled", ngram), ("zeros-last", smoothed)):
+        ranks = stats.rankdata(np.c_[neural, side], axis=0)
+        left = ranks - held @ np.linalg.lstsq(held, ranks)[0]
+        assert value(result, variant) == pytest.approx(np.corrcoef(left.T)[0, 1])
     assert 0 < value(result, "ngram", "zero_share") == pytest.approx(np.mean(zeros))
     assert value(result, "suffix:3", "share") == pytest.approx(np.mean(np.array(lengths) == 3))
     assert value(result, "ngram", "short_suffix_share") == pytest.approx(np.mean(np.array(lengths) <= 5))
@@ -131,7 +139,7 @@ def test_a_token_that_would_span_both_sides_does_not_swallow_the_answer():
 def test_a_long_context_loses_its_start_and_says_so(tmp_path, setting):
     rows = [{"prompt": "w1 " * 90 + row["question"], "completion": " " + row["answer"]} for row in setting[1]]
     result = Alignment(tmp_path / "index", rows)(LM(tiny.model("gpt2"), tiny.tokenizer()))
-    assert "40 contexts lost their start to fit the model." in result.notes
+    assert "40 contexts cut at the start to fit the model." in result.notes
 
 
 def test_text_that_the_corpus_holds_is_noticed(tmp_path, setting):
@@ -154,7 +162,7 @@ def test_a_series_asks_the_index_once_and_a_changed_corpus_is_measured_again(tmp
     again = cli(*common, "--index", moved, "--json")
     assert "[1/" not in again.err
     rows = [row for row in again.json() if row["metric"] == "mem"]
-    assert len(rows) == 6 and all(row["low"] < row["value"] < row["high"] and row["n"] == 40 for row in rows)
+    assert len(rows) == 9 and all(row["low"] < row["value"] < row["high"] and row["n"] == 40 for row in rows)
     change = compare_checkpoints(tmp_path / "run")[0]
     assert change.low < change.after - change.before < change.high
     build_index([*setting[0], "w1 w1 w2"], tmp_path / "words", moved)
@@ -174,7 +182,7 @@ def test_a_training_measures_it_as_a_sweep_does(tmp_path, setting, cli):
     inside, outside = (
         [row["value"] for row in run.rows() if row["metric"] == "mem"] for run in (Run.open(tmp_path / "a"), swept)
     )
-    assert len(inside) == 6 and inside == pytest.approx(outside)
+    assert len(inside) == 9 and inside == pytest.approx(outside)
 
 
 def test_the_api_gives_the_local_numbers_and_is_asked_once(tmp_path, api, cli):

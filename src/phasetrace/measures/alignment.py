@@ -94,8 +94,13 @@ class Alignment(Checked):
         sums, sizes = np.array([one.sum() for one in logprobs]), np.array([len(one) for one in logprobs])
         result = Measurement([], {"model/logprobs": sums, "model/tokens": sizes, **side.arrays()}, notes=side.notes())
         result.details = {"kind": "alignment", **self._about}
-        for variant, controls in (("paper", []), ("length-controlled", [sizes, side.sizes])):
-            value, resampled = resampled_spearman(sums, side.sums, controls)
+        lengths = [sizes, side.sizes]
+        for variant, ngram, controls in (
+            ("paper", side.sums, []),
+            ("length-controlled", side.sums, lengths),
+            ("zeros-last", side.with_zeros_last(), lengths),
+        ):
+            value, resampled = resampled_spearman(sums, ngram, controls)
             if math.isnan(value):
                 reason = "once lengths are held fixed" if controls else "at all"
                 result.notes.append(f"It has no {variant} Mem∞: one side's log-probabilities do not vary {reason}.")
@@ -105,7 +110,7 @@ class Alignment(Checked):
             )
             result.arrays[f"{variant}/resampled"] = resampled
         result.rows += side.rows()
-        result.notes += [f"{counted(shortened, 'context')} lost their start to fit the model."] * bool(shortened)
+        result.notes += [f"{counted(shortened, 'context')} cut at the start to fit the model."] * bool(shortened)
         return result
 
     def _ngram_side(self, cache: Cache | None = None) -> NgramSide:

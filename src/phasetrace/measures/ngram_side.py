@@ -14,7 +14,8 @@ from phasetrace.stats.means import share_estimate
 # Each bin of suffix lengths, by its first. The paper's table gives the share of those up to 5.
 _BINS = (0, 1, 2, 3, 4, 5, 6, 8, 16, 32)
 _SHORT_SUFFIX = 5
-_WORTH_A_WARNING = 0.2
+_MANY_ZEROS = 0.3
+_MANY_RECITED = 0.2
 _LONG_MATCH = 16
 _COUNTED = ("suffix_lengths", "suffix_counts", "counts")
 
@@ -38,6 +39,10 @@ class NgramSide:
                 f"The ∞-gram gives all the {kind} the same probability, so there is nothing to correlate. "
                 f"{cause}{'the' if cause else 'The'} corpus has too little in common with them."
             )
+
+    def with_zeros_last(self) -> Any:
+        """In the order that the sums would have if 0 were a vanishingly small probability."""
+        return self.sums - self._zeros * (1 - self.sums.min())
 
     def arrays(self) -> dict[str, Any]:
         return {
@@ -75,12 +80,12 @@ class NgramSide:
 
     def notes(self) -> list[str]:
         notes = []
-        if (blank := float(np.mean(self._zeros == self.sizes))) > _WORTH_A_WARNING / 2:
+        if (zeros := self._zeros.sum() / self.sizes.sum()) > _MANY_ZEROS:
             notes.append(
-                f"In {blank:.0%} of the {self._kind}, every token has an ∞-gram probability of 0. The paper's rule "
-                "skips such tokens, and so ranks those as the likeliest. A larger or closer corpus has fewer."
+                f"{zeros:.0%} of the tokens have an ∞-gram probability of 0. The paper's rule skips them, which makes "
+                f"the least expected {self._kind} look likely. The variant with zeros last does not."
             )
-        if (recited := self._recited / len(self.sums)) > _WORTH_A_WARNING:
+        if (recited := self._recited / len(self.sums)) > _MANY_RECITED:
             notes.append(
                 f"{recited:.0%} of the {self._kind} are in the corpus with their contexts, where the ∞-gram only "
                 "recites them. Use data that the corpus does not hold."

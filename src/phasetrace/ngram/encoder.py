@@ -1,6 +1,8 @@
 """An index's tokenizer, which need not be any model's."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,15 @@ from phasetrace.runs.records import digest
 from phasetrace.runs.run import Run, is_run
 
 _FILE = "tokenizer.json"
+# transformers imports torch if it can, which costs seconds and a third of a gigabyte of the budget. Whatever fails in
+# this other process is tried again in ours.
+_WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from transformers import AutoTokenizer
+loaded = AutoTokenizer.from_pretrained(sys.argv[1], revision=sys.argv[2] or None, trust_remote_code=False)
+sys.stdout.buffer.write(loaded.backend_tokenizer.to_str().encode())
+"""
 _TRIAL_TEXTS = ("Don't split 12345  e\u0301tés,\n\n\tOK?", " a 1", "1 1 + 0")
 
 
@@ -33,6 +44,10 @@ class Encoder:
             if getattr(backend.model, "dropout", None):
                 backend.model.dropout = None
         self._words = sorted(self._tokenizer.get_vocab().items())
+        # Given only a model's config, transformers makes up a tokenizer that has no words.
+        added = backend.get_added_tokens_decoder() if self._compiled else tokenizer.added_tokens_decoder
+        if len({token for _, token in self._words} - added.keys()) < 2:
+            raise InputError("it has no vocabulary")
         self.vocabulary = 1 + max((token for _, token in self._words), default=0)
 
     @classmethod
@@ -99,11 +114,11 @@ class Encoder:
 
 
 def _pretrained(name: str, path: Path) -> Any:
+    repo, _, revision = (str(path), "", "") if path.is_dir() else name.partition("@")
+    if "transformers" not in sys.modules:
+        child = subprocess.run([sys.executable, "-P", "-c", _WITHOUT_TORCH, repo, revision], capture_output=True)
+        if child.returncode == 0 and child.stdout.startswith(b"{"):
+            return tokenizers.Tokenizer.from_buffer(child.stdout)
     import transformers
 
-    repo, _, revision = (str(path), "", "") if path.is_dir() else name.partition("@")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(repo, revision=revision or None, trust_remote_code=False)
-    # Given only a model's config, transformers makes up a tokenizer that has no words.
-    if len(set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder)) < 2:
-        raise InputError("it has no vocabulary")
-    return tokenizer
+    return transformers.AutoTokenizer.from_pretrained(repo, revision=revision or None, trust_remote_code=False)

@@ -7,7 +7,7 @@ from phasetrace.report.tables import Table, without_empty_columns
 from phasetrace.report.traces import Point, Trace, read_traces
 
 NOT_COPYING = "Alignment measures agreement with the corpus's n-gram statistics, not copying from it."
-TITLES = {"paper": "Mem∞", "length-controlled": "Mem∞ at equal length"}
+TITLES = {"paper": "Mem∞", "length-controlled": "Mem∞ at equal length", "zeros-last": "Mem∞ with zeros last"}
 
 
 def alignment_table(trace: Trace) -> Table:

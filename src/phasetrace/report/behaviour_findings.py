@@ -29,9 +29,11 @@ def _changes(trace: Trace, curves: list[Curve], levels: bool) -> list[str]:
 
 
 def _peak_findings(curve: Curve) -> list[str]:
-    """For a peak inside the series."""
+    """For a peak inside the series that is clearly above its start."""
     points, peak = curve.trace.points, highest_point(curve.trace, curve.variant)
     if peak is None or peak in (points[0], points[-1]):
+        return []
+    if not ((rise := compared(curve, points[0], peak)) and (rise.low or 0) > 0):
         return []
     fall = compared(curve, peak, points[-1])
     after = comparison_sentences(fall, "it") if fall else []
