@@ -128,12 +128,12 @@ def test_short_and_repeated_rows_are_left_out_and_counted():
         read([{"q": "Who?", "a": "I"}])
 
 
-def test_a_token_that_would_span_both_sides_does_not_swallow_the_answer():
-    ids = {"Ans": [1], "Answer": [2], "wer": [3]}
-    assert encode_continuations(lambda texts: [ids[one] for one in texts], [Continuation("Ans", "wer")]) == (
-        [[1]],
-        [[3]],
-    )
+def test_both_sides_are_cut_from_the_tokens_of_the_whole_text(tmp_path):
+    index = build_index(["Q: one?\n\nYes it is", "The Answer", "A blank line\n\n"], "gpt2", tmp_path / "index")
+    pairs = [Continuation("Q: one?\n\n", "Yes it"), Continuation("The Ans", "wer"), Continuation("Q:", " one")]
+    contexts, continuations = encode_continuations(index.encode, pairs)
+    assert continuations == index.encode(["Yes it", " Answer", " one"])
+    assert all((one == 1).all() for one in index.probabilities(contexts, continuations))
 
 
 def test_a_long_context_loses_its_start_and_says_so(tmp_path, setting):

@@ -208,6 +208,7 @@ def test_folders_must_belong_together(tmp_path, numbers, documents, built):
     wide = write_by_hand(tmp_path / "wide", [documents], 4)
     for folders, tokenizer, message in [
         ([built, built], None, "once"),
+        ([built, shutil.copytree(built, tmp_path / "copy")], None, "the same text"),
         ([built, tmp_path / "other"], None, "encodes differently"),
         ([built], few, "encodes differently"),
         ([theirs], few, "was not built with the tokenizer"),
@@ -269,3 +270,27 @@ def test_the_stored_index_of_format_1_opens():
     index = NgramIndex.open(Path(__file__).parents[1] / "fixtures" / "index-format-1")
     assert (index.documents, index.tokens) == (3, 9)
     assert index.probabilities(index.encode(["7 1 2"]), index.encode(["3"]))[0].tolist() == [0.5]
+
+
+def test_a_misspelt_name_in_a_list_is_not_indexed_as_a_text(tmp_path, numbers):
+    (tmp_path / "corpus").mkdir()
+    jsonl(tmp_path / "corpus" / "a.jsonl", ["1 2"])
+    for names in ([str(tmp_path / "corpus"), str(tmp_path / "corpsu")], ["absent.jsonl"]):
+        with pytest.raises(PhasetraceError, match="There is no file or folder"):
+            build_index(names, numbers, tmp_path / "index")
+
+
+def test_a_bad_row_costs_neither_a_large_part_of_a_shard_nor_a_finished_index(
+    tmp_path, numbers, documents, built, monkeypatch
+):
+    monkeypatch.setattr("phasetrace.ngram.tokenizing.BATCH_BYTES", 200)
+    texts = as_texts(documents)
+    with pytest.raises(PhasetraceError, match="row 90"):
+        build_index([*texts, *texts[:9], None], numbers, built)
+    assert NgramIndex.open(built).documents == 80
+    monkeypatch.setattr("phasetrace.ngram.building.TOKENS_WORTH_KEEPING", 1000)
+    with pytest.raises(PhasetraceError, match="row 71"):
+        build_index([*texts[:70], None], numbers, tmp_path / "other")
+    kept = (tmp_path / "other" / "table.0").stat().st_ino
+    assert build_index(texts, numbers, tmp_path / "other").tokens == NgramIndex.open(built).tokens
+    assert (tmp_path / "other" / "table.0").stat().st_ino == kept and (tmp_path / "other" / "table.1").exists()

@@ -14,6 +14,7 @@ from phasetrace.errors import InputError, first_line
 TEXT = (".txt", ".text", ".md", "")
 JSON = (".jsonl", ".ndjson", ".json")
 COLUMNAR = (".parquet", ".arrow", ".feather")
+_BYTES_AT_ONCE = 2**22
 _NOT_DATA = re.compile(r"[._]|.*licen[cs]e|readme|notice|copying|dataset_(info|infos|dict)\.json|state\.json", re.I)
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]*){0,2}")
 
@@ -85,7 +86,7 @@ def _file_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
     elif kind in DELIMITED:
         values = _delimited_values(path, columns)
     elif kind in COLUMNAR:
-        rows = (row for batch in read_batches(path) for row in batch.to_pylist())
+        rows = (row for batch in read_batches(path) for row in _rows_of(batch))
         values = ((f"row {at}", row) for at, row in enumerate(rows, 1))
     else:
         raise InputError(f"{path}: {kind} files are not read. Use text, JSONL, JSON, CSV, TSV, Parquet or Arrow.")
@@ -139,6 +140,15 @@ def _delimited_values(path: Path, columns: Collection[str]) -> Iterator[tuple[st
             yield f"line {number}", {key: cell for key, cell in zip(header, padded, strict=False) if key}
 
 
+def _rows_at_once(row_bytes: int) -> int:
+    return max(1, min(1024, _BYTES_AT_ONCE // max(1, row_bytes)))
+
+
+def _rows_of(batch: Any) -> Iterator[Any]:
+    size = _rows_at_once(batch.nbytes // max(1, batch.num_rows))
+    return (row for start in range(0, batch.num_rows, size) for row in batch.slice(start, size).to_pylist())
+
+
 def read_batches(path: Path) -> Iterator[Any]:
     """The record batches of a Parquet file, an Arrow file or an Arrow stream."""
     import pyarrow
@@ -149,7 +159,11 @@ def read_batches(path: Path) -> Iterator[Any]:
         stream.seek(0)
         try:
             if magic.startswith(b"PAR1"):
-                yield from pyarrow.parquet.ParquetFile(stream).iter_batches(1024, use_threads=False)
+                # Buffering ahead would keep all that has been read.
+                file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                widest = max((one.total_byte_size // max(1, one.num_rows) for one in groups), default=1)
+                yield from file.iter_batches(_rows_at_once(widest), use_threads=False)
             elif magic == b"ARROW1":
                 reader = pyarrow.ipc.open_file(stream)
                 yield from map(reader.get_batch, range(reader.num_record_batches))

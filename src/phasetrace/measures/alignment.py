@@ -123,8 +123,8 @@ class Alignment(Checked):
         limit = token_limit(lm, 10**9)
         identity = (tokens.identity(lm.tokenizer) or object(), limit)
         if self._encoded is None or self._encoded[0] != identity:
-            starts = renderer_of(lm).prompts([one.context for one in self._pairs])
-            rests = encode_continuations(partial(tokens.bare, lm.tokenizer), self._pairs)[1]
+            contexts, rests = encode_continuations(partial(tokens.bare, lm.tokenizer), self._pairs)
+            starts = [ids or renderer_of(lm).prompts([""])[0] for ids in tokens.prefixed(lm.tokenizer, contexts)]
             if unfit := [one.text for one, rest in zip(self._pairs, rests, strict=True) if not 0 < len(rest) <= limit]:
                 raise CheckpointError(f"{unfit[0]!r:.60} has no tokens, or more than its context of {limit:,}.")
             wholes = [Tokens(a + b, range(len(a), len(a) + len(b))) for a, b in zip(starts, rests, strict=True)]

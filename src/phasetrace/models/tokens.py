@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from phasetrace.errors import InputError
@@ -28,13 +29,14 @@ class Tokens:
 
 def encode(tokenizer: Any, texts: Sequence[str], max_tokens: int | None) -> list[list[int]]:
     """Each text's first tokens: after a BOS where the tokenizer adds one, and never with an EOS added."""
+    batches = (bare(tokenizer, list(texts[at : at + _TEXTS_AT_ONCE])) for at in range(0, len(texts), _TEXTS_AT_ONCE))
+    return [ids[:max_tokens] for ids in prefixed(tokenizer, chain.from_iterable(batches))]
+
+
+def prefixed(tokenizer: Any, encoded: Iterable[list[int]]) -> Iterator[list[int]]:
+    """With one BOS where the tokenizer adds one."""
     prefix = _prefix(tokenizer)
-    encoded = []
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        for ids in bare(tokenizer, list(texts[start : start + _TEXTS_AT_ONCE])):
-            has_prefix = not ids or ids[: len(prefix)] == prefix
-            encoded.append((ids if has_prefix else prefix + ids)[:max_tokens])
-    return encoded
+    return (ids if not ids or ids[: len(prefix)] == prefix else prefix + ids for ids in encoded)
 
 
 def identity(tokenizer: Any) -> str | None:

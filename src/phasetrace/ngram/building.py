@@ -28,6 +28,9 @@ from phasetrace.ngram.tokenizing import Document, tokenized
 from phasetrace.ngram.word_cache import WordCache
 from phasetrace.runs.files import replacing, writing
 
+# Fewer are quickly tokenized again, and would slow every query as a shard of their own.
+TOKENS_WORTH_KEEPING = 10**7
+
 
 def build_index(
     corpus: Source,
@@ -63,7 +66,7 @@ def _check_place(folder: Path, corpus: Corpus) -> None:
         raise InputError(f"{folder} is a file. An index is a folder: name a new one.")
     occupied = folder.is_dir() and any(not child.name.startswith(".") for child in folder.iterdir())
     if occupied and not (folder / MANIFEST).exists():
-        raise InputError(f"{folder} holds other files, and is no index of phasetrace's. Name a new or empty folder.")
+        raise InputError(f"{folder} holds other files, and has no {MANIFEST}. Delete it, or name a new folder.")
     if inside := [path for path in corpus.paths if folder.resolve().is_relative_to(path.resolve())]:
         raise InputError(f"{folder} is inside the corpus {inside[0]}, and would be read as a part of it. Name another.")
     if words := [word for word in layout.RESERVED_WORDS if word in str(folder.resolve())]:
@@ -106,8 +109,7 @@ class _Builder:
             )
         for number, shard in enumerate(manifest.shards):
             self._pass_over(number, shard)
-        if self._corpus.peek():
-            manifest.finished, manifest.corpus = False, self._corpus.names
+        if not manifest.shards:
             manifest.write(self._folder)
         self._encoder.save(self._folder / TOKENIZER_FOLDER)
         if self._corpus.peek():
@@ -118,6 +120,8 @@ class _Builder:
     def _pass_over(self, number: int, shard: ShardRecord) -> None:
         """Take a finished shard's documents from the corpus, and mend its files from them if need be."""
         fault, documents = shard.fault(self._folder, checksums=True), islice(self._corpus, shard.documents)
+        if fault and shard.documents > 1 and shard.tokens > 1.1 * self._budget.most_tokens:
+            raise InputError(f"Shard {number} is damaged ({fault}), and was built with more memory. Raise --memory.")
         tokens = np.empty(shard.tokens + shard.documents if fault else 0, self._type)
         self._status.keep(f"Shard {number}: {fault}, so it is built again." if fault else f"Shard {number} is done.")
         filled = 0
@@ -139,9 +143,12 @@ class _Builder:
         log.info(
             "Indexing within %s of memory, in shards of up to %s tokens.", byte_size(self._budget.total), amount(most)
         )
-        started, first_share = time.monotonic(), (self._corpus.meter.share() or 0) * bool(self._manifest.shards)
         tokens, filled, documents, digest = np.empty(most, self._type), 0, 0, ""
-        for document in self._tokenized(self._corpus):
+        for document in self._until_a_bad_row():
+            if isinstance(document, InputError):
+                if filled >= TOKENS_WORTH_KEEPING:
+                    self._finish(tokens[:filled], documents, digest)
+                raise document
             if filled and filled + len(document.tokens) > most:
                 self._finish(tokens[:filled], documents, digest)
                 filled = documents = 0
@@ -149,14 +156,25 @@ class _Builder:
                 tokens = np.empty(len(document.tokens), self._type)
             tokens[filled : filled + len(document.tokens)] = document.tokens
             filled, documents, digest = filled + len(document.tokens), documents + 1, document.corpus_digest
-            if document.ends_batch:
-                line = f"  Shard {len(self._manifest.shards)}: {amount(filled)} tokens so far"
-                if (share := self._corpus.meter.share()) is not None and first_share < 1:
-                    line += (
-                        f"; {share:.0%} of the corpus{time_left(started, (share - first_share) / (1 - first_share))}"
-                    )
-                self._status.show(line)
         self._finish(tokens[:filled], documents, digest)
+
+    def _until_a_bad_row(self) -> Iterator[Document | InputError]:
+        """The rest of the corpus, with progress shown."""
+        meter, started, count = self._corpus.meter, time.monotonic(), 0
+        done_before = (meter.share() or 0) * bool(self._manifest.shards)
+        try:
+            for document in self._tokenized(self._corpus):
+                yield document
+                count += len(document.tokens) - 1
+                if document.ends_batch:
+                    line = f"  {amount(count)} tokens read"
+                    if (share := meter.share()) is not None and done_before < 1:
+                        line += f", {share:.0%} of the corpus" + time_left(
+                            started, (share - done_before) / (1 - done_before)
+                        )
+                    self._status.show(line)
+        except InputError as error:
+            yield error
 
     def _tokenized(self, records: Iterable[Record]) -> Iterator[Document]:
         return tokenized(records, self._corpus, self._words, self._budget)
@@ -165,6 +183,7 @@ class _Builder:
         number, count = len(self._manifest.shards), len(tokens) - documents
         self._status.show(f"  Shard {number}: sorting {amount(count)} tokens")
         self._manifest.shards.append(ShardRecord(documents, count, digest, self._write(number, tokens)))
+        self._manifest.finished, self._manifest.corpus = False, self._corpus.names
         self._manifest.write(self._folder)
         self._status.keep(f"Shard {number}: {amount(count)} tokens in {counted(documents, 'document')}.")
 

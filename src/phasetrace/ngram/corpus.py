@@ -12,6 +12,8 @@ from phasetrace.data.probes import BUILTIN, texts_in, wanted_columns
 from phasetrace.data.records import Record, data_files, is_hub_dataset
 from phasetrace.errors import InputError
 
+_FILE_NAME = re.compile(r"\S+\.(txt|jsonl?|[ct]sv|parquet|arrow|gz|zst)")
+
 
 class Corpus:
     """An iterator of records whose values are texts. Blank ones are passed over and counted in `empty`."""
@@ -20,9 +22,9 @@ class Corpus:
         self._sources = _sources(source)
         self.names = [name_of(one) for one in self._sources]
         named = [os.fspath(one) for one in self._sources if isinstance(one, str | os.PathLike)]
-        self.paths = [Path(one).expanduser() for one in named if Path(one).expanduser().exists()]
+        self.paths = [Path(one).expanduser() for one in named if _exists(one)]
         for name in named:
-            if not (Path(name).expanduser().exists() or name == BUILTIN or is_hub_dataset(name)):
+            if not _is_source(name):
                 raise InputError(f"There is no file or folder {name}.")
         files = [file for path in self.paths for file in (data_files(path) if path.is_dir() else [path])]
         seen: set[Path] = set()
@@ -65,14 +67,24 @@ class Corpus:
 
 
 def _sources(source: Source) -> list[Source]:
-    """A list names sources if all of it looks like them. Otherwise it holds the texts, or the rows, themselves."""
+    """A list names sources if any of it clearly does, so that a misspelt one is missed and not indexed as a text."""
     items = source if isinstance(source, list | tuple) else []
-    return list(items) if items and all(map(_is_source, items)) else [source]
+    if not items or not all(isinstance(one, os.PathLike) or _is_short_line(one) for one in items):
+        return [source]
+    names = [one for one in items if isinstance(one, str)]
+    is_clear = len(names) < len(items) or any(
+        _FILE_NAME.fullmatch(one) or (os.sep in one and _exists(one)) for one in names
+    )
+    return list(items) if is_clear or all(map(_is_source, names)) else [source]
 
 
-def _is_source(item: object) -> bool:
-    if not isinstance(item, str) or len(item) > 1024:
-        return isinstance(item, os.PathLike)
-    # By its extension too, so that a misspelt file is missed and not indexed as a text.
-    is_file_name = re.fullmatch(r"\S+\.(txt|jsonl?|[ct]sv|parquet|arrow|gz|zst)", item)
-    return bool(is_file_name or item == BUILTIN or os.path.exists(item) or ("/" in item[:99] and is_hub_dataset(item)))  # noqa: PTH110
+def _is_short_line(item: object) -> bool:
+    return isinstance(item, str) and len(item) < 256 and "\n" not in item
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 - these take any text without raising
+
+
+def _is_source(name: str) -> bool:
+    return _exists(name) or name == BUILTIN or is_hub_dataset(name)

@@ -54,6 +54,8 @@ class Encoder:
     def load(cls, source: str | os.PathLike[str]) -> "Encoder":
         """From a hub name with an optional `@revision`, a folder, a tokenizer.json, or a training's run."""
         name, path = os.fspath(source), Path(source).expanduser()
+        if not path.exists() and (name.endswith(".json") or name.count("/") > 1 or name.startswith((".", "/", "~"))):
+            raise InputError(f"There is no tokenizer at {name}.")
         if is_run(path):
             saved = Run.open(path).checkpoints()
             path = Path(saved[-1].source) if saved else path

@@ -1,12 +1,12 @@
 """What phasetrace records beside the shards that it builds: the tokenizer, the corpus, and each file's checksum."""
 
+import json
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from phasetrace.errors import InputError
-from phasetrace.ngram.shards import damaged
-from phasetrace.runs.files import read_json, write_json
+from phasetrace.runs.files import write_json
 
 FORMAT = 1
 MANIFEST = "phasetrace.json"
@@ -46,18 +46,22 @@ class Manifest:
         """None where the folder has none, as in an index that infini-gram built."""
         if not (folder / MANIFEST).exists():
             return None
-        content = read_json(folder / MANIFEST)
         try:
+            content = json.loads((folder / MANIFEST).read_bytes())
             if (version := content.pop("format")) > FORMAT:
                 raise InputError(
                     f"The index {folder} has format {version}, from a later phasetrace. Upgrade to open it."
                 )
             return cls(**content | {"shards": [ShardRecord(**one) for one in content["shards"]]})
-        except (AttributeError, KeyError, TypeError):
-            raise damaged(folder, f"{MANIFEST} is not as phasetrace wrote it") from None
+        except (AttributeError, KeyError, TypeError, json.JSONDecodeError, UnicodeError, RecursionError):
+            raise without_record(folder, "is not as phasetrace wrote it") from None
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
+
+
+def without_record(folder: Path, fault: str) -> InputError:
+    return InputError(f"The index {folder} is damaged: its {MANIFEST} {fault}. Delete the folder, and build it again.")
 
 
 def _checksum(path: Path) -> int:

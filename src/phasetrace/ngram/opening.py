@@ -7,7 +7,7 @@ from pathlib import Path
 from phasetrace.errors import InputError, warn
 from phasetrace.ngram import layout
 from phasetrace.ngram.encoder import Encoder
-from phasetrace.ngram.manifest import TOKENIZER_FOLDER, Manifest
+from phasetrace.ngram.manifest import TOKENIZER_FOLDER, Manifest, without_record
 from phasetrace.ngram.shards import Shard, damaged
 
 # Checksums of this much take about a second.
@@ -21,6 +21,11 @@ def open_folders(
         raise InputError("Name each folder of an index once, and at least one: twice would double its counts.")
     manifests = {folder: _manifest(folder) for folder in folders}
     records = [(folder, one) for folder, own in manifests.items() if own for one in own.shards]
+    texts = [(own.shards[-1].corpus, own.tokenizer_digest) for own in manifests.values() if own and own.shards]
+    if len(set(texts)) < len(texts):
+        raise InputError(
+            f"Two of {', '.join(map(str, folders))} are indexes of the same text, which would count twice."
+        )
     if verify is None:
         verify = sum(size for _, one in records for size, _ in one.files.values()) <= MOST_BYTES_VERIFIED
     for folder, record in records:
@@ -47,7 +52,7 @@ def _manifest(folder: Path) -> Manifest | None:
     if manifest and not manifest.finished:
         raise InputError(f"The index {folder} is unfinished. Run its `phasetrace index` command again to resume.")
     if manifest is None and (folder / TOKENIZER_FOLDER).is_dir() and (folder / ".lock").exists():
-        raise damaged(folder, "phasetrace began it, but its phasetrace.json is missing")
+        raise without_record(folder, "is missing")
     if manifest is None and folder.resolve().name.startswith(("v5_", "v6_")):
         raise InputError(f"By its name, {folder} has a later version of infini-gram's format. Only version 4 is read.")
     return manifest

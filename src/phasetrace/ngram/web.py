@@ -62,6 +62,8 @@ class InfiniGramAPI(Checked):
         try:
             return Encoder.load(self.tokenizer)
         except InputError as error:
+            if self.tokenizer != _TOKENIZERS["llama"]:
+                raise
             raise InputError(
                 f"{error} Llama-2's needs `hf auth login`, or a copy named by --index-tokenizer."
             ) from error

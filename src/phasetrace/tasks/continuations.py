@@ -9,6 +9,7 @@ from phasetrace.console import counted
 from phasetrace.data.examples import Source, name_of, records_of
 from phasetrace.data.probes import TEXT_COLUMNS, texts_in
 from phasetrace.data.records import Record
+from phasetrace.data.row_shapes import common_length
 from phasetrace.errors import InputError, warn
 from phasetrace.tasks import question_rows
 
@@ -66,12 +67,16 @@ def read_continuations(
 def encode_continuations(
     encode: Callable[[list[str]], list[list[int]]], pairs: Sequence[Continuation]
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """The contexts' tokens and the continuations'. Where one token would span both, they are encoded apart."""
-    contexts, wholes = encode([one.context for one in pairs]), encode([one.context + one.text for one in pairs])
-    rests = [
-        whole[len(start) :] * (whole[: len(start)] == start) for start, whole in zip(contexts, wholes, strict=True)
-    ]
-    return contexts, [rest or encode([one.text])[0] for one, rest in zip(pairs, rests, strict=True)]
+    """The whole text's tokens, as a corpus would have them, cut in two. A token that spans both sides is scored."""
+    texts = ([one.context + one.text for one in pairs], [one.context for one in pairs], [one.text for one in pairs])
+    contexts, continuations = [], []
+    for whole, before, after in zip(*map(encode, texts), strict=True):
+        # Alone, a context may end in other tokens than it does here, as a blank line does in GPT-2.
+        is_apart = whole[: len(before)] != before and after and whole[-len(after) :] == after
+        cut = len(whole) - len(after) if is_apart else common_length(before, whole)
+        contexts.append(whole[:cut])
+        continuations.append(whole[cut:])
+    return contexts, continuations
 
 
 def _check_is_text(records: list[Record]) -> None:
