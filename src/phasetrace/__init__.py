@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from phasetrace.ngram.building import build_index
     from phasetrace.ngram.index import NgramIndex
     from phasetrace.ngram.web import InfiniGramAPI
+    from phasetrace.recipes.reproducing import reproduce
     from phasetrace.report.comparisons import compare_checkpoints
     from phasetrace.report.correlations import correlate
     from phasetrace.report.page import write_report
@@ -97,6 +98,7 @@ __all__ = [
     "pass_at_k",
     "plan_trace",
     "read_features",
+    "reproduce",
     "spectrum_rows",
     "trace",
     "train",
@@ -150,6 +152,7 @@ _HOMES = {
     "pass_at_k": "stats.pass_at_k",
     "plan_trace": "measures.tracing",
     "read_features": "data.features",
+    "reproduce": "recipes.reproducing",
     "spectrum_rows": "stats.summary",
     "trace": "measures.tracing",
     "train": "training.training",

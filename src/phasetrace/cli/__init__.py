@@ -16,6 +16,7 @@ from phasetrace.cli import (
     index,
     phases,
     report,
+    reproduce,
     spectrum,
     trace,
     train,
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_WITH_MODELS = (trace, evaluate, ablate, align, winrate, train)
+_WITH_MODELS = (trace, evaluate, ablate, align, winrate, train, reproduce)
 for module in (*_WITH_MODELS, index, spectrum, phases, grade, compare, correlate, report, export):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 

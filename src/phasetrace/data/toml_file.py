@@ -26,14 +26,19 @@ def read_toml(path: Path, changes: Sequence[str] = ()) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{path} is not valid TOML: {reason}.") from None
-    for change in changes:
-        _apply(table, change)
+    changed(table, changes)
     level: list[Any] = [table]
     for _ in range(MAX_DEPTH):
         holders = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
         level = [inner for holder in holders for inner in holder]
     if level:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} deep.")
+    return table
+
+
+def changed(table: dict[str, Any], changes: Sequence[str]) -> dict[str, Any]:
+    for change in changes:
+        _apply(table, change)
     return table
 
 

@@ -16,6 +16,7 @@ from phasetrace.report.behaviour import behaviour_cautions, behaviour_tables, ki
 from phasetrace.report.behaviour_charts import behaviour_charts
 from phasetrace.report.behaviour_findings import behaviour_findings
 from phasetrace.report.cautions import grouped, run_weight_cautions, trace_cautions
+from phasetrace.report.claims import claim_charts, claims_table, tally
 from phasetrace.report.correlations import correlation_sentences, correlation_table, correlations_of
 from phasetrace.report.detail_charts import detail_charts
 from phasetrace.report.findings import findings
@@ -29,6 +30,7 @@ from phasetrace.report.traces import Trace, read_traces
 from phasetrace.report.training_charts import study_charts
 from phasetrace.report.trainings import Study, read_studies
 from phasetrace.report.trajectory_charts import Trajectories, later_stage_charts
+from phasetrace.runs.claims import read_reproductions
 from phasetrace.runs.files import write_file
 from phasetrace.runs.run import Run, outdated, training_of
 
@@ -109,15 +111,22 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None) -> tuple[
         }
         for trace in traces
     ]
+    reproduced = [(one, claim_charts(one)) for run in runs for one in read_reproductions(run)]
+    drawn = [*overview, *details, *training, *close_ups, *(chart for _, charts in reproduced for chart in charts)]
+    said = [
+        f"{one.run.path.resolve().name}: " * (len(runs) > 1) + text
+        for one in evaluated
+        for text in behaviour_findings(one)
+    ]
     html = _template().render(
+        reproductions=[
+            {"label": one.label, "tally": tally(one), "tried": one.tried, "table": claims_table(one), "charts": charts}
+            for one, charts in reproduced
+        ],
         title=listed([run.path.resolve().name for run in runs]),
         sections=sections,
         behaviour={
-            "findings": [
-                f"{trace.run.path.resolve().name}: " * (len(runs) > 1) + sentence
-                for trace in evaluated
-                for sentence in behaviour_findings(trace)
-            ]
+            "findings": list(dict.fromkeys(said))
             + [
                 text
                 for found in correlations.values()
@@ -150,10 +159,10 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None) -> tuple[
         details=details,
         has_layers=any(chart.name.startswith("layers") for chart in details),
         phases=tables.phase_table([(names.get(stage, ""), phase) for stage in phases for phase in phases[stage]]),
-        specs={chart.name: chart.spec for chart in [*overview, *details, *training, *close_ups]},
+        specs={chart.name: chart.spec for chart in drawn},
         vega=_vega(),
     )
-    return html, [*overview, *details, *training, *close_ups]
+    return html, drawn
 
 
 def _cautions(

@@ -1,0 +1,1 @@
+"""The papers' experiments as short programs, each with the claims that it tests."""

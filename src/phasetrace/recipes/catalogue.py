@@ -1,0 +1,43 @@
+"""The recipes by name, with their cost. Listing them imports none."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from phasetrace.errors import InputError
+
+if TYPE_CHECKING:
+    from phasetrace.recipes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`laptop_minutes` is on two cores. `paper_needs` is an estimate."""
+
+    recipe: str
+    shows: str
+    laptop_minutes: int
+    paper_needs: str
+
+
+LISTINGS = (
+    Listing("toy-phases", "The linear model of the phases, and its controls", 1, "the same"),
+    Listing("linear-parity", "Theorems 1 and 2, by SGD on the linear model", 1, "the same"),
+    Listing("parity", "Pretraining against GRPO, at 50 bits", 8, "GPU hours"),
+    Listing("parity-threshold", "The greedy switch over p_long", 9, "GPU hours"),
+    Listing("parity-protocols", "Methods, rewards, temperature, rare and partial traces", 12, "a GPU day"),
+    Listing("multiplication", "RL on a deeper task, and with nothing to amplify", 15, "GPU weeks"),
+    Listing("math-rl", "SFT with rare reasoning, then GRPO", 20, "GPU weeks, 140 GB"),
+    Listing(
+        "pretraining-phases", "The three phases, their robustness, and alignment", 40, "GPU days, terabytes to fetch"
+    ),
+    Listing("ablation", "SciQ with top directions kept or removed", 2, "GPU hours"),
+    Listing("post-training", "Geometry through SFT, DPO and RL", 25, "GPU days"),
+)
+
+
+def recipe_named(name: str) -> "Recipe":
+    if name not in (names := [one.recipe for one in LISTINGS]):
+        raise InputError(f"There is no recipe {name!r:.60}. Choose one of: {', '.join(names)}.")
+    recipe: Recipe = import_module(f"phasetrace.recipes.{name.replace('-', '_')}").RECIPE
+    return recipe

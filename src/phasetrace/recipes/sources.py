@@ -1,0 +1,40 @@
+"""The data sets that recipes read: the hub's, unless the user gives their own."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from phasetrace.data.probes import BUILTIN, FINEWEB
+from phasetrace.data.records import is_hub_dataset
+from phasetrace.errors import InputError
+from phasetrace.settings import refuse_unknown
+from phasetrace.tasks.catalogue import TRIVIAQA
+
+ON_THE_HUB = {
+    "probe": FINEWEB,
+    "corpus": FINEWEB,
+    "other-probe": "Salesforce/wikitext:wikitext-103-raw-v1:train",
+    "sciq": "allenai/sciq::test",
+    "triviaqa": TRIVIAQA,
+    "gsm8k": "openai/gsm8k:main:test",
+    "gsm8k-train": "openai/gsm8k:main:train",
+    "math": "DigitalLearningGmbH/MATH-lighteval:default:test",
+    "math-train": "DigitalLearningGmbH/MATH-lighteval:default:train",
+    "amc23": "math-ai/amc23::test",
+    "hh": "Anthropic/hh-rlhf",
+    "alpaca": "tatsu-lab/alpaca",
+    # These two are not read unless they are given.
+    "pile-index": "",
+    "pile-tokenizer": "",
+}
+
+
+def sources_for(needed: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
+    """Files are looked for now, and not after hours of training."""
+    refuse_unknown(given, list(ON_THE_HUB), "--data")
+    found = {name: str(given.get(name, ON_THE_HUB[name])) for name in needed}
+    for name, source in found.items():
+        if source and (path := Path(source).expanduser()).exists():
+            found[name] = str(path.resolve())
+        elif ON_THE_HUB[name] and source != BUILTIN and not is_hub_dataset(source):
+            raise InputError(f"There is no file or folder {source}, which was given for {name}.")
+    return found

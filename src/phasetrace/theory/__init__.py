@@ -1,0 +1,1 @@
+"""The papers' linear models, in NumPy."""

@@ -1,0 +1,202 @@
+"""Every recipe's code at tiny sizes. Paper scale fetches tiny models under the real names from a stand-in hub."""
+
+import json
+
+import pytest
+
+from phasetrace import Run, Scratch, reproduce
+from phasetrace.data.docstrings import standard_library_prose
+from phasetrace.models.rendering import PLAIN_TEMPLATE
+from phasetrace.models.scratch import new_model, new_tokenizer
+from phasetrace.recipes.catalogue import LISTINGS, recipe_named
+from phasetrace.recipes.word_problems import word_problems
+
+pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
+
+PARITY = {"bits": 6, "layers": 1, "width": 16, "steps": 4, "batch_size": 8, "rl_steps": 1, "test_size": 8}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, texts = tmp_path_factory.mktemp("data"), [text[:400] for _, text in standard_library_prose()][:300]
+    sums, wrong = word_problems(40, 2), {f"distractor{at}": f"gas {at}" for at in (1, 2, 3)}
+    sets = {
+        "probe": [{"text": text} for text in texts],
+        "other-probe": [{"text": text} for text in texts[::-1]],
+        "sciq": [{"question": text[:30], "correct_answer": text[30:38], "support": "", **wrong} for text in texts[:12]],
+        "triviaqa": [{"question": text[:30], "answer": text[30 : 36 + at]} for at, text in enumerate(texts[:14])],
+        "hh": [
+            {name: f"\n\nHuman: {text[:20]}\n\nAssistant: {name}" for name in ("chosen", "rejected")}
+            for text in texts[:30]
+        ],
+        "alpaca": [{"instruction": text[:20], "input": "", "output": text[20:40]} for text in texts[:30]],
+        **dict.fromkeys(("gsm8k", "math", "amc23"), sums[:4]),
+        **dict.fromkeys(("gsm8k-train", "math-train"), sums[4:]),
+    }
+    for name, rows in sets.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {name: folder / f"{name}.jsonl" for name in sets} | {"corpus": folder / "probe.jsonl"}
+
+
+@pytest.fixture
+def publish(hub, tmp_path, data):
+    scratch = Scratch("gpt_neox", layers=2, width=64, vocabulary=300, context=1024)
+    tokenizer = new_tokenizer(scratch, None, lambda: data["probe"].read_text().splitlines())
+    tokenizer.chat_template = PLAIN_TEMPLATE
+
+    def each(repo, *revisions):
+        for revision in revisions or ["main"]:
+            folder = tmp_path / "models" / repo / revision
+            new_model(scratch, tokenizer, 1024, sum(map(len, hub.repos.values()))).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            hub.publish(repo, revision, folder)
+        return folder
+
+    return each
+
+
+def tiny_run(name, out, settings, scale="paper", **more):
+    claims = reproduce(name, out, scale=scale, seeds=[0], settings=settings, **more)
+    assert {one.verdict for one in claims} == {"not run"} and Run.open(out).status == "finished"
+    assert "<figure" in (out / "report.html").read_text()
+    return claims
+
+
+def test_the_recipes_are_listed_with_their_cost(cli):
+    listed = cli("reproduce", "--json").json()
+    assert len(listed) == 10 and all(1 <= one["laptop_minutes"] <= 45 for one in listed)
+    assert all(
+        one.recipe in cli("reproduce").out and recipe_named(one.recipe).settings.keys() == {"laptop", "paper"}
+        for one in LISTINGS
+    )
+
+
+def test_parity_resumes_and_workers_change_nothing(tmp_path):
+    settings = PARITY | {"early_steps": [2]}
+    first = tiny_run("parity", tmp_path / "a", settings)
+    weights = {path: path.stat().st_mtime_ns for path in (tmp_path / "a").rglob("model.safetensors")}
+    assert (
+        tiny_run("parity", tmp_path / "a", settings) == first == tiny_run("parity", tmp_path / "b", settings, workers=2)
+    )
+    assert weights and weights == {path: path.stat().st_mtime_ns for path in weights}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "count"),
+    [
+        ("parity-threshold", PARITY | {"shares": [0.25, 0.5]}, 4),
+        ("parity-protocols", PARITY | {"longer_steps": 5}, 7),
+        (
+            "multiplication",
+            {
+                "digits": 2,
+                "hard_digits": 3,
+                "layers": 1,
+                "width": 16,
+                "mlp": 16,
+                "steps": 2,
+                "hard_steps": 2,
+                "batch_size": 4,
+                "rl_steps": 1,
+                "train_size": 100,
+                "test_size": 4,
+            },
+            3,
+        ),
+    ],
+)
+def test_the_generated_tasks(tmp_path, name, settings, count):
+    assert len(tiny_run(name, tmp_path, settings)) == count
+
+
+def test_ablation_and_its_dry_run(tmp_path, hub, publish, data, cli):
+    publish("EleutherAI/pythia-1b")
+    (plan,) = cli("reproduce", "ablation", "--scale", "paper", "--dry-run", "--json").json()
+    assert (
+        plan["downloads"][0]["bytes"] > 10**5 and plan["downloads"][1]["bytes"] is None and not hub.weight_downloads()
+    )
+    claims = tiny_run("ablation", tmp_path / "run", {"models": ["EleutherAI/pythia-1b"], "max_tokens": 16}, data=data)
+    assert [one.analogue for one in claims] == ["disagrees"] * 2 + [None] * 5
+
+
+@pytest.mark.parametrize("scale", ["laptop", "paper"])
+def test_math_rl(tmp_path, publish, data, scale):
+    for repo in recipe_named("math-rl").settings[scale].models:
+        publish(repo)
+    sizes = {
+        "sft_steps": 2,
+        "batch_size": 8,
+        "starts": [1.0],
+        "rl_steps": 1,
+        "prompts": 2,
+        "group_size": 2,
+        "test_size": 4,
+        "max_new_tokens": 6,
+    }
+    claims = tiny_run(
+        "math-rl", tmp_path / "run", sizes | {"p_long": [0.5] * (1 + (scale == "paper"))}, scale, data=data
+    )
+    assert [one.measured is not None for one in claims] == [True] * 5 + [scale == "paper"] * 2
+
+
+def test_pretraining_phases_on_published_series(tmp_path, publish, data):
+    from phasetrace import build_index
+
+    last = publish("EleutherAI/pythia-1b", *(f"step{step}" for step in (0, 1, 8, 64, 1000)))
+    publish("allenai/OLMo-2-0425-1B", *(f"stage1-step{step}-tokens1B" for step in (0, 300, 1000, 2000, 9000)))
+    build_index(data["probe"], last, tmp_path / "pile")
+    sizes = {"pythia": ["1b"], "small_pythia": [], "olmo": ["1b"], "probe_texts": 80, "max_tokens": 8, "questions": 12}
+    claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, data=data | {"pile-index": tmp_path / "pile"})
+    unmeasured = ("below 1B", "10,000 texts", "6.9b", "12b")
+    assert all((one.measured is None) == any(part in one.claim for part in unmeasured) for one in claims)
+
+
+def test_pretraining_phases_on_models_of_its_own(tmp_path, data):
+    sizes = {"probe_texts": 60, "steps": 8, "narrow": 16, "wide": 32, "checkpoints": 4}
+    claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data)
+    assert "with zeros last" in next(one.measured for one in claims if "alignment rises" in one.claim)
+
+
+@pytest.mark.parametrize("scale", ["laptop", "paper"])
+def test_post_training(tmp_path, publish, data, scale):
+    usual = recipe_named("post-training").settings[scale]
+    for repo in (
+        usual.model,
+        usual.judge,
+        "meta-llama/Llama-3.1-8B",
+        *(f"allenai/Llama-3.1-Tulu-3-8B-{one}" for one in ("SFT", "DPO")),
+    ):
+        publish(repo)
+    publish("allenai/Llama-3.1-Tulu-3.1-8B", "step_40", "step_80")
+    sizes = {
+        "held_out": 4,
+        "sft_steps": 4,
+        "batch_size": 2,
+        "judged": 2,
+        "answer_tokens": 3,
+        "probe_texts": 80,
+        "probe_tokens": 8,
+    }
+    sizes |= {"problems": 1, "samples": 2, "small_k": 1, "large_k": 2, "dpo_steps": 2, "rl_steps": 2}
+    assert all(
+        one.measured and "none" not in one.measured
+        for one in tiny_run("post-training", tmp_path / "run", sizes, scale, data=data)
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["parity-treshold"], "Choose one of"),
+        (["parity", "--scale", "huge"], "laptop or paper"),
+        (["parity", "--set", "bitz=4"], "Did you mean bits"),
+        (["parity", "--set", "steps=0"], "steps should be"),
+        (["parity", "--seeds", "1,1"], "different whole numbers"),
+        (["parity", "--data", "sciq=builtin"], "does not read sciq"),
+        (["ablation", "--data", "sciq=absent.jsonl"], "There is no file"),
+        (["math-rl", "--set", "p_long=[0.1, 0.2]"], "go together"),
+    ],
+)
+def test_a_wrong_call_leaves_no_trace(tmp_path, cli, arguments, message):
+    done = cli("reproduce", *arguments, "--out", tmp_path / "run")
+    assert done.status == 2 and message in done.err and not (tmp_path / "run").exists()

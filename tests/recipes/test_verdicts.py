@@ -1,0 +1,192 @@
+"""Each rule, and each recipe's verdicts on made-up results that agree with the paper and on ones that do not."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from phasetrace.recipes import (
+    ablation,
+    math_rl,
+    multiplication,
+    parity,
+    parity_protocols,
+    parity_threshold,
+    post_training,
+    pretraining_phases,
+    rules,
+)
+from phasetrace.recipes.curves import Results
+from phasetrace.recipes.phase_sweeps import Swept
+from phasetrace.recipes.post_training_runs import Stages
+from phasetrace.recipes.recipe import Evidence
+from phasetrace.report.robustness import Variation
+from phasetrace.stats.phases import detect_phases
+
+
+def results(values):
+    """Keys are `measure variant metric`, and the measure may be left out."""
+    keyed = {tuple(["accuracy", *key.split()][-3:]): list(curve) for key, curve in values.items()}
+    places = [10**at for at in range(len(next(iter(keyed.values()))))]
+    return Results(places, places, places, keyed)
+
+
+def greedy(accuracy, length=(1, 1), sampled=(0, 0)):
+    return [results({"greedy accuracy": accuracy, "greedy length": length, "sampled accuracy": sampled})] * 3
+
+
+def holds(module, found, scale="laptop"):
+    settings = module.RECIPE.settings[scale]
+    assert module.draw(found, settings)
+    return [None if one.holds is None else bool(one.holds) for one in module.judge(found, settings)]
+
+
+@pytest.mark.parametrize(
+    ("holding", "large", "scale", "as_written", "expected"),
+    [
+        (True, False, "laptop", True, ("reproduced", None)),
+        (False, False, "laptop", True, ("not reproduced", None)),
+        (True, True, "laptop", True, ("not run", "agrees")),
+        (False, True, "laptop", True, ("not run", "disagrees")),
+        (True, True, "paper", True, ("reproduced", None)),
+        (False, True, "paper", True, ("not reproduced", None)),
+        (True, True, "paper", False, ("not run", "agrees")),
+        (None, False, "paper", True, ("not run", None)),
+    ],
+)
+def test_a_small_analogue_never_counts_as_the_papers_result(holding, large, scale, as_written, expected):
+    claim = Evidence("", "", "", "", holding, large).judged(scale, as_written=as_written)
+    assert (claim.verdict, claim.analogue) == expected
+
+
+def test_nothing_passes_on_missing_data():
+    assert not any([rules.most([]), rules.every([]), rules.within([], 0, 1), rules.most([True, False])])
+    assert not any([rules.within(math.nan, 0, 1), rules.most_above([math.nan], 0), rules.most_below([math.nan], 0)])
+    assert rules.crossing([1, 2, 3], [0, 0, 1], 0.5) == (2, 3)
+    for curve in ([0, 0, 0], [1, 1, 1], [0, 1, 0], [1, 0, 1], [math.nan, 0, 1]):
+        assert rules.crossing([1, 2, 3], curve, 0.5) is None
+
+
+def test_parity():
+    chance, solved, early = (
+        greedy([0.5, 0.5], sampled=[0, 0.62]),
+        greedy([0.5, 1], [1, 50]),
+        ["GRPO from step 100", "GRPO from step 200", "GRPO from step 300"],
+    )
+    agreeing = dict.fromkeys(("pretrain", "more", "random", "no-long-grpo"), chance) | {"mature": solved}
+    assert holds(parity, agreeing | dict.fromkeys(early, greedy([0.5, 0.5], [1, 40]))) == [True] * 7
+    assert holds(parity, dict.fromkeys([*agreeing, *early], solved) | {"mature": chance}) == [False] * 7
+
+
+def test_parity_threshold():
+    p = np.array([parity_threshold.RECIPE.settings["laptop"].shares] * 3)
+    ideal = {
+        "greedy": 0.5 + (p > 1 / 3) / 2,
+        "sampled": (1 + p) / 2,
+        "long": p**0,
+        "going_on": 2 * p / (1 + p),
+        "first_bit": p**0,
+    }
+    assert holds(parity_threshold, ideal) == [True] * 4
+    assert (
+        holds(parity_threshold, ideal | {"greedy": 0.5 + (p > 0.5) / 2, "sampled": p, "going_on": p, "first_bit": p})
+        == [False] * 4
+    )
+    assert holds(parity_threshold, ideal | {"long": p / 2})[0] is False
+
+
+def test_parity_protocols():
+    solved, failed = greedy([0.5, 1], [1, 25]), greedy([0.5, 0.5])
+    keys = [
+        (name, reward, heat)
+        for name in ("STaR", "REINFORCE", "GRPO")
+        for reward in ("answer", "trace")
+        for heat in (1, 2)
+    ]
+    keys += [("rare", when) for when in ("early", "late")] + [
+        ("partial", when, one) for when in ("early", "late") for one in (0, 0.4)
+    ]
+    agreeing = dict.fromkeys(keys, solved) | dict.fromkeys(
+        [("STaR", "answer", 2), ("rare", "early"), ("partial", "early", 0.4)], failed
+    )
+    assert holds(parity_protocols, agreeing | {("partial", "late", 0.4): greedy([0.5, 1], [1, 13])}) == [True] * 7
+    assert holds(parity_protocols, dict.fromkeys(keys, failed) | {("partial", "early", 0.4): solved}) == [False] * 7
+
+
+def test_multiplication():
+    nothing, latent, solved = greedy([0, 0]), greedy([0, 0], sampled=[0, 0.25]), greedy([0, 1])
+    assert holds(multiplication, {"learnable": (latent, solved), "too-hard": (nothing, nothing)}) == [True] * 3
+    assert holds(multiplication, {"learnable": (latent, nothing), "too-hard": (nothing, solved)}) == [False] * 3
+    assert holds(multiplication, dict.fromkeys(("learnable", "too-hard"), (nothing, nothing))) == [False, True, None]
+
+
+def test_ablation():
+    def table(values):
+        return results(
+            {f"ablation {name} accuracy": [value] for name, value in zip(ablation._VARIANTS, values, strict=True)}
+        )
+
+    assert holds(ablation, {model: table(values) for model, values in ablation._IN_THE_PAPER.items()}) == [True] * 7
+    assert holds(ablation, {"EleutherAI/pythia-1b": table([0.8, 0.5, 0.2, 0.5, 0.3])}) == [False, False] + [None] * 5
+
+
+def test_math_rl():
+    def both(branch, overlap):
+        one = math_rl.Experiment(greedy([0, 0.1])[0], greedy([0, 0.5])[0], branch[:1], overlap, 0.8)
+        return {"gsm8k": [one], "math": [one]}
+
+    assert holds(math_rl, both(greedy([0.1, 0.6], [4, 90]), [0.1, 0.6])) == [True] * 7
+    assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), [0.8, 0.8])) == [False] * 7
+
+
+def test_post_training():
+    def outcome(rankme, inside, outside, wins, small, large):
+        geometry = results({"geometry last rankme": rankme, "geometry last alpha": [1 / one for one in rankme]})
+        chain = Stages(
+            geometry, ["base", "sft", "dpo", "rl"], results({"sampled pass@16": small, "sampled pass@256": large})
+        )
+        losses = results({"loss-id held-out loss": inside, "loss-ood held-out loss": outside})
+        return post_training.Outcome([chain], [losses], [results({"win-rate judged win_rate": wins})])
+
+    up, down = [1, 2, 3], [3, 2, 1]
+    assert (
+        holds(post_training, outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.14, 0.09], up, down), "paper")
+        == [True] * 10
+    )
+    # The identity of DPO's loss does not depend on any result.
+    assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [
+        False
+    ] * 7 + [True, False, False]
+
+
+def swept(agreeing, shift=0, noise=270):
+    rankme = np.array([400, 100, 20, 100, 400, 800, 600, 400, 300, 450, 600] if agreeing else np.linspace(100, 900, 11))
+    sign, at = (1 if agreeing else -1), np.arange(11)
+    curves = {
+        "geometry last rankme": rankme,
+        "geometry last rankme@1000": rankme / 2,
+        "geometry last rankme@7500": rankme * (0.95 if agreeing else 0.7),
+        "geometry last alpha": 2 - sign * rankme / 1000,
+        "loss held-out loss": 5 - sign * at / 10,
+        "sciq choices accuracy": 0.5 - sign * (rankme + noise * np.sin(at * 4.0)) / 4000,
+        "triviaqa greedy accuracy": np.maximum(0.001, at - 5) / 20 if agreeing else np.full(11, 0.2),
+        "alignment paper mem": 0.3 + sign * rankme / 8000,
+        "alignment ngram short_suffix_share": np.full(11, 0.89 if agreeing else 0.5),
+    }
+    found = replace(results(curves), tokens=[2 ** (one + shift) for one in range(11)])
+    phases, _ = detect_phases(
+        np.array(found.tokens, float), rankme, curves["geometry last alpha"], from_init=True, uncertainty=0
+    )
+    choices = ("layer", "text count", "text length", "probe")
+    return Swept(found, phases, [Variation(one, "", 1, sign * 0.9, []) for one in choices])
+
+
+def test_pretraining_phases():
+    names = pretraining_phases.RECIPE.settings["paper"].series()
+    agreeing = {name: swept(True, at, 500 if "olmo" in name else 270) for at, name in enumerate(names)}
+    assert holds(pretraining_phases, agreeing, "paper") == [True] * 20
+    assert holds(pretraining_phases, dict.fromkeys(names, swept(False)), "paper") == [False] * 20
+    small = {"narrow-0": swept(True), "repeated-0": swept(True), "wide-0": swept(False)}
+    assert holds(pretraining_phases, small)[-3:] == [True, True, False]
+    assert holds(pretraining_phases, small | {"narrow-0": swept(False)})[-3:] == [False, False, True]
