@@ -75,6 +75,9 @@ class Examples:
             warn(f"{counted(shared, 'row')} of {self.source} also in {held_out.source}, and left out of training.")
         return rest
 
+    def _described(self) -> dict[str, Any]:
+        return {"data": digest_of(self.rows), "rows": len(self), "source": self.source}
+
     def texts(self) -> list[str]:
         """Each row as plain text, with no chat template: a probe for `Geometry`."""
         return [row.text() for row in self.rows]

@@ -11,6 +11,7 @@ import numpy as np
 
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError, warn
 from phasetrace.measures.measure import Measure
+from phasetrace.measures.storing import measurement_in
 from phasetrace.measures.sweep import failure_reason
 from phasetrace.models.fingerprint import weights_in_memory
 from phasetrace.models.lm import LM
@@ -71,7 +72,7 @@ class Recorder:
             if series.key(entry.checkpoint, entry.weights) not in finished_keys(self.run):
                 try:
                     with _undisturbed(lm):
-                        measurement = measure(lm)
+                        measurement = measurement_in(self.run, series, measure, lm, entry.checkpoint, entry.weights)
                     store(self.run, series, entry.checkpoint, entry.weights, measurement)
                 except Exception as error:
                     # A wrong input shows at step 0, where stopping loses nothing.

@@ -131,18 +131,21 @@ def renderer_of(lm: LM) -> Renderer:
 
 
 def logprobs_of(lm: LM, sequences: Sequence[Tokens], temperature: float = 1.0, together: int = 1) -> list[NDArray[Any]]:
-    check_fit(lm, [one.ids[: one.scored[-1]] for one in sequences])
-    flat = lm._scorer.score(sequences, temperature, together).cpu().numpy()
-    return np.split(flat.astype(np.float64), token_starts(sequences)[1:-1])
+    return _scored(lm, sequences, temperature=temperature, together=together)[0]
 
 
 def logprobs_under(lm: LM, sequences: Sequence[Tokens], edits: Sequence[Edit | None]) -> list[list[NDArray[Any]]]:
-    """Under each edit of the head's input, which needs `head_detaches` unless all are None."""
-    check_fit(lm, [one.ids[: one.scored[-1]] for one in sequences])
-    found = [flat.cpu().numpy().astype(np.float64) for flat in lm._scorer.score_edited(sequences, edits)]
-    if not all(np.isfinite(flat).all() for flat in found):
+    """Under each edit of the head's input, which needs `head_detaches` unless all are None. All are finite."""
+    found = _scored(lm, sequences, edits=edits)
+    if not all(np.isfinite(np.concatenate(each)).all() for each in found):
         raise CheckpointError("Its logits hold NaN or infinity. Its weights may have diverged, or its dtype overflow.")
-    return [np.split(flat, token_starts(sequences)[1:-1]) for flat in found]
+    return found
+
+
+def _scored(lm: LM, sequences: Sequence[Tokens], **how: Any) -> list[list[NDArray[Any]]]:
+    check_fit(lm, [one.ids[: one.scored[-1]] for one in sequences])
+    cuts = token_starts(sequences)[1:-1]
+    return [np.split(flat.cpu().numpy().astype(np.float64), cuts) for flat in lm._scorer.score(sequences, **how)]
 
 
 def head_detaches(lm: LM) -> bool:

@@ -45,33 +45,31 @@ class Scorer:
     def logprobs(self, one: Pass, temperature: float = 1.0) -> Tensor:
         return self._logprobs(one, temperature, self._shortcuts[0])
 
-    def score(
-        self, sequences: Sequence[Tokens], temperature: float = 1.0, together: int = 1, most: int | None = None
-    ) -> Tensor:
-        """All scored tokens in order, with dropout off and no gradients."""
-
-        def attempt() -> Tensor:
-            passes = self.passes(sequences, together, most)
-            return in_token_order(passes, [self.logprobs(one, temperature) for one in passes])
-
-        with torch.no_grad(), evaluating(self._model):
-            return self.fitting(attempt, sequences)
-
     @property
     def logits_of(self) -> Callable[[Tensor], Tensor] | None:
         return self._shortcuts[0]
 
-    def score_edited(
-        self, sequences: Sequence[Tokens], edits: Sequence[Callable[[Tensor], Tensor] | None]
+    def score(
+        self,
+        sequences: Sequence[Tokens],
+        temperature: float = 1.0,
+        together: int = 1,
+        most: int | None = None,
+        edits: Sequence[Callable[[Tensor], Tensor] | None] = (None,),
     ) -> list[Tensor]:
-        """As `score`, under each edit of the head's input. The rest of the model runs once for all of them."""
+        """All scored tokens in order, with dropout off and no gradients, under each edit of the head's input.
+
+        The rest of the model runs once for all the edits.
+        """
 
         def attempt() -> list[Tensor]:
-            passes, found = self.passes(sequences), []
+            passes, found = self.passes(sequences, together, most), []
             for at, one in enumerate(passes, 1):
                 states, targets, logits_of = self._states(one, self.logits_of)
                 inputs = (states if edit is None else edit(states) for edit in edits)
-                found.append([head.target_logprobs(logits_of, own, targets, 1.0, self._vocabulary) for own in inputs])
+                found.append(
+                    [head.target_logprobs(logits_of, own, targets, temperature, self._vocabulary) for own in inputs]
+                )
                 report_progress(at / len(passes))
             return [in_token_order(passes, values) for values in zip(*found, strict=True)]
 

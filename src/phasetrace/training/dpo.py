@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from phasetrace.data.examples import digest_of, examples_of
+from phasetrace.data.examples import examples_of
 from phasetrace.data.order import shuffled
 from phasetrace.errors import InputError
 from phasetrace.models.layouts import Pass
@@ -40,8 +40,7 @@ class DPO(Checked):
             raise InputError(f"DPO needs chosen and rejected in every row; {lone:,} of {self.data.source} lack them.")
 
     def describe(self) -> Mapping[str, Any]:
-        data = {"data": digest_of(self.data.rows), "rows": len(self.data), "source": self.data.source}
-        return {**plain_values(self, "data"), **data}
+        return {**plain_values(self, "data"), **self.data._described()}
 
     def material(self) -> Material:
         return Material(None, self.data.texts, lambda _: self.max_tokens)

@@ -47,7 +47,7 @@ class Session:
     micro_batch_size: int | None = None
 
     def score(self, batch: Batch) -> Tensor:
-        return scorer_of(self.lm).score(batch.sequences, batch.temperature, batch.together, self.micro_batch_size)
+        return scorer_of(self.lm).score(batch.sequences, batch.temperature, batch.together, self.micro_batch_size)[0]
 
     def score_reference(self, batch: Batch) -> Tensor:
         with self.reference.in_place():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from phasetrace.data.examples import Examples, digest_of, examples_of
+from phasetrace.data.examples import Examples, examples_of
 from phasetrace.data.order import shuffled
 from phasetrace.errors import InputError
 from phasetrace.measures.answering import require_gradable
@@ -61,7 +61,7 @@ class _Supervised(Checked):
         if isinstance(self.data, Demonstrations):
             data = {"task": describe(self.data.task, training=True), **plain_values(self.data, "task")}
         else:
-            data = {"data": digest_of(self.data.rows), "rows": len(self.data), "source": self.data.source}
+            data = self.data._described()
         return {**plain_values(self, "data"), **data}
 
     def material(self) -> Material:
