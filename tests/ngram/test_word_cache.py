@@ -33,7 +33,7 @@ def few_cores(monkeypatch):
 
 
 def ids_by(words, texts):
-    return [np.frombuffer(one, f"<u{words.width}").tolist() for one in words(texts, list(map(words.split, texts)))]
+    return [np.frombuffer(one, f"<u{words.width}").tolist() for one in words(texts)]
 
 
 def changed(pre_tokenizer=None, normalizer=None):

@@ -5,7 +5,7 @@ import typer
 
 from phasetrace.cli import options
 from phasetrace.cli.output import print_json, print_table
-from phasetrace.console import byte_size
+from phasetrace.console import Table, byte_size
 
 
 def index(
@@ -26,7 +26,6 @@ def index(
     """Index a corpus for n-gram and ∞-gram queries, in infini-gram's format."""
     from phasetrace.ngram.building import build_index
     from phasetrace.ngram.index import description_of
-    from phasetrace.report.tables import Table
 
     # As paths, so that a misspelt name is never taken for a text to index.
     built = build_index(

@@ -7,15 +7,12 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.cells import cell_len
 
-from phasetrace.console import log, printable
+from phasetrace.console import Table, log, printable
 from phasetrace.errors import PhasetraceWarning
-
-if TYPE_CHECKING:
-    from phasetrace.report.tables import Table
 
 
 class _ToStandardError(logging.Handler):
@@ -58,7 +55,7 @@ def print_sentences(sentences: Iterable[str]) -> None:
         print(printable(sentence), flush=True)
 
 
-def print_table(table: "Table") -> None:
+def print_table(table: Table) -> None:
     """At full width, whatever the terminal's: a number that is cut or folded is easily misread."""
     if not table.rows:
         return

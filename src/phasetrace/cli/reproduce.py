@@ -8,7 +8,7 @@ import typer
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.output import print_json, print_sentences, print_table
-from phasetrace.console import log
+from phasetrace.console import Table, log
 from phasetrace.errors import InputError
 
 if TYPE_CHECKING:
@@ -80,7 +80,6 @@ def reproduce(
 
 def _print_listing(json: bool) -> None:
     from phasetrace.recipes.catalogue import LISTINGS
-    from phasetrace.report.tables import Table
 
     if json:
         print_json(map(asdict, LISTINGS))

@@ -5,7 +5,7 @@ import typer
 
 from phasetrace.cli import options
 from phasetrace.cli.output import print_json, print_table
-from phasetrace.console import number
+from phasetrace.console import Table, number
 
 
 def spectrum(
@@ -17,7 +17,6 @@ def spectrum(
 ) -> None:
     """RankMe, alpha-ReQ and their intervals for features computed elsewhere."""
     from phasetrace.data.features import read_features
-    from phasetrace.report.tables import Table
     from phasetrace.runs.records import COLUMNS
     from phasetrace.stats.summary import spectrum_rows
 

@@ -10,7 +10,7 @@ import typer
 
 from phasetrace.cli import options
 from phasetrace.cli.output import print_json, print_sentences, print_table
-from phasetrace.console import byte_size, log
+from phasetrace.console import Table, byte_size, log
 
 if TYPE_CHECKING:
     from phasetrace.measures.plan import Plan
@@ -103,7 +103,6 @@ def print_behaviour(run: "Run", addresses: set[str], names: Sequence[str], json:
 
 
 def _print_plan(plan: "Plan", json: bool) -> None:
-    from phasetrace.report.tables import Table
 
     rows = [
         {

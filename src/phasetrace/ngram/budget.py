@@ -9,7 +9,7 @@ from phasetrace.console import byte_size
 from phasetrace.errors import InputError
 from phasetrace.machine import machine_memory
 
-BATCH_BYTES = 2**20
+BATCH_BYTES = 2**21
 # A tokenizer holds up to this much for each byte of the text that it is working on.
 _TOKENIZER_BYTES = 450
 _FOR_BATCHES = 240 * 10**6

@@ -30,11 +30,11 @@ class Document(NamedTuple):
 def tokenized(records: Iterable[Record], corpus: Corpus, encode: WordCache, budget: Budget) -> Iterator[Document]:
     """`records` are taken from `corpus`. No batch is at work while a document is out: sorting needs its memory."""
     kind, separator = layout.token_type(encode.width), b"\xff" * encode.width
-    batches = ((texts, list(map(encode.split, texts)), ends) for texts, ends in _batches(records, corpus, budget))
+    batches = _batches(records, corpus, budget)
     with ThreadPoolExecutor(1) as worker:
         batch = next(batches, None)
         while batch:
-            (texts, _, digests), work = batch, worker.submit(encode, *batch[:2])
+            (texts, digests), work = batch, worker.submit(encode, batch[0])
             batch = next(batches, None)
             for at, (tokens, digest) in enumerate(zip(work.result(), digests, strict=True), 1):
                 yield Document(np.frombuffer(separator + tokens, kind), digest, at == len(texts))

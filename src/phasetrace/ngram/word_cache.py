@@ -8,18 +8,17 @@ such places, here called words, encode independently.
 import json
 import re
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow
 from tokenizers import Tokenizer
 
 from phasetrace.machine import cores
 from phasetrace.ngram import layout
 from phasetrace.ngram.encoder import Encoder
 
-_SIGN = r"[!-@\[-`{-~]"
-_WORD = re.compile(rf"(?=[\s\S])(?:[^!-~]++|{_SIGN}++(?! )|[A-Za-z]++(?=['\x80-\U0010ffff]))*+{_SIGN}*+[A-Za-z]*+")
 _MAY_END_A_WORD = re.compile("[A-Za-z]|[!-~] ")
 # Not a character. As an added token it keeps new words apart, which is faster than encoding each as a text.
 _DIVIDER = "\U0010fffe"
@@ -30,8 +29,8 @@ SPLIT_PATTERNS = tuple(
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in ("{1,3}", "")
 )
-# Looking words up takes one core, so on many the tokenizer's own threads are faster.
-_MOST_CORES = 8
+# Finding the words takes one core, so on many the tokenizer's own threads are faster.
+_MOST_CORES = 16
 _MOST_KEPT = 400_000
 _LONGEST_KEPT = 40
 _CHECKED_CHARACTERS = 2000
@@ -54,28 +53,38 @@ class WordCache:
             self._dividing, self._divider = Encoder(encoder.name, backend), backend.token_to_id(_DIVIDER) or 0
             self.active = self._divider >= encoder.vocabulary
 
-    def split(self, text: str) -> list[str]:
-        """No words for a text that is to be encoded whole."""
-        return _WORD.findall(text) if self.active and not self._added.search(text) else []
-
-    def __call__(self, texts: Sequence[str], split: Sequence[list[str]]) -> list[bytes]:
+    def __call__(self, texts: Sequence[str]) -> list[bytes]:
         if not self.active:
             return self._plainly(texts)
         trial = texts[0][:_CHECKED_CHARACTERS]
-        *found, tried = self._by_words([*texts, trial], [*split, self.split(trial)])
+        every = [*texts, trial]
+        is_whole = [bool(self._added.search(text)) for text in every]
+        whole = iter(self._plainly(list(compress(every, is_whole))))
+        split = self._by_words(["" if skipped else text for text, skipped in zip(every, is_whole, strict=True)])
+        *found, tried = [next(whole) if skipped else own for own, skipped in zip(split, is_whole, strict=True)]
         self.active = [tried] == self._plainly([trial])
         return found if self.active else self._plainly(texts)
 
-    def _by_words(self, texts: Sequence[str], split: Sequence[list[str]]) -> list[bytes]:
+    def _by_words(self, texts: Sequence[str]) -> list[bytes]:
+        """Arrow finds the distinct words and lays their tokens out, so that Python never sees a repeated one."""
+        words, edges = _words_of(texts)
+        coded = words.dictionary_encode()
+        tokens = pyarrow.array(self._looked_up(coded.dictionary.to_pylist()), pyarrow.large_binary()).take(
+            coded.indices
+        )
+        _, offsets, content = tokens.buffers()
+        ends = np.frombuffer(offsets, np.int64)[edges].tolist()
+        return [content[start:end].to_pybytes() for start, end in pairwise(ends)]
+
+    def _looked_up(self, words: list[str]) -> list[bytes]:
         if len(known := self._known) > _MOST_KEPT:
             known.clear()
-        new = list(set[str]().union(*split).difference(known))
-        known.update(zip(new, self._each_of(new), strict=True))
-        whole = iter(self._plainly([text for text, words in zip(texts, split, strict=True) if not words]))
-        found = [b"".join(map(known.__getitem__, words)) if words else next(whole) for words in split]
-        for word in new:
-            if len(word) > _LONGEST_KEPT:
-                del known[word]
+        found: list[Any] = list(map(known.get, words))
+        new = [at for at, tokens in enumerate(found) if tokens is None]
+        for at, tokens in zip(new, self._each_of([words[at] for at in new]), strict=True):
+            found[at] = tokens
+            if len(words[at]) <= _LONGEST_KEPT:
+                known[words[at]] = tokens
         return found
 
     def _each_of(self, words: list[str]) -> list[bytes]:
@@ -86,6 +95,20 @@ class WordCache:
 
     def _plainly(self, texts: Sequence[str]) -> list[bytes]:
         return [np.array(ids, self._type).tobytes() for ids in self._encoder(texts)]
+
+
+def _words_of(texts: Sequence[str]) -> tuple[Any, Any]:
+    """All texts' words in a row, and where among them each text starts."""
+    encoded = [text.encode() for text in texts]
+    content, starts = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
+    letter, visible = (content | 32) - ord("a") < 26, content - ord("!") <= ord("~") - ord("!")
+    ends_letters = ~letter & (content < 128) & (content != ord("'"))
+    is_cut = np.zeros(len(content) + 1, bool)
+    is_cut[1:-1] = (letter[:-1] & ends_letters[1:]) | (visible[:-1] & (content[1:] == ord(" ")))
+    is_cut[starts] = True
+    cuts = np.flatnonzero(is_cut).astype(np.int64, copy=False)
+    words = pyarrow.LargeStringArray.from_buffers(len(cuts) - 1, pyarrow.py_buffer(cuts), pyarrow.py_buffer(content))
+    return words, np.searchsorted(cuts, starts)
 
 
 def _may_span_words(added: dict[str, Any]) -> bool:

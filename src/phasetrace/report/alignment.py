@@ -1,9 +1,9 @@
 """∞-gram alignment in tables and sentences."""
 
-from phasetrace.console import amount, number
+from phasetrace.console import Table, amount, number
 from phasetrace.report.findings import PHASE_TITLES, shown
 from phasetrace.report.phasing import stage_phasing
-from phasetrace.report.tables import Table, without_empty_columns
+from phasetrace.report.tables import without_empty_columns
 from phasetrace.report.traces import Point, Trace, read_traces
 
 NOT_COPYING = "Alignment measures agreement with the corpus's n-gram statistics, not copying from it."

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from phasetrace.console import number
+from phasetrace.console import Table, number
 from phasetrace.report import alignment
 from phasetrace.report.findings import shown
-from phasetrace.report.tables import Table, without_empty_columns
+from phasetrace.report.tables import without_empty_columns
 from phasetrace.report.traces import Point, Trace, read_traces
 from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run, every_series, measured

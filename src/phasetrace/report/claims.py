@@ -4,9 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from phasetrace.console import counted, duration, listed, number
+from phasetrace.console import Table, counted, duration, listed, number
 from phasetrace.report.marks import WIDTH, Chart, Spec, chart, colour, layer, quantity, tooltip
-from phasetrace.report.tables import Table
 from phasetrace.runs.claims import NOT_REPRODUCED, NOT_RUN, REPRODUCED, Claim, Figure, Panel, Reproduction
 
 

@@ -5,11 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from phasetrace.console import amount
+from phasetrace.console import Table, amount
 from phasetrace.errors import InputError
 from phasetrace.report.behaviour import Curve, leading_curves, read_behaviour
 from phasetrace.report.phasing import current_trace, stage_phasing
-from phasetrace.report.tables import Table
 from phasetrace.report.traces import Point, Trace
 from phasetrace.runs.run import Run
 from phasetrace.stats.correlation import FEWEST_POINTS, correlation

@@ -1,22 +1,14 @@
 """Tables of text, for the page and the terminal alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from phasetrace.console import amount, number
+from phasetrace.console import Table, amount, number
 from phasetrace.report.findings import PHASE_TITLES, boundary, with_interval
 from phasetrace.report.robustness import Variation
 from phasetrace.report.traces import Point, Trace
 from phasetrace.stats.phases import Phase
 
 TWIN_MARK = "†"
-
-
-@dataclass(frozen=True)
-class Table:
-    header: list[str]
-    rows: list[list[str]]
-    footnote: str = ""
 
 
 def without_empty_columns(header: Sequence[str], rows: list[list[str]], footnote: str = "") -> Table:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from phasetrace.console import amount, capitalised, counted, listed, number, printable
+from phasetrace.console import Table, amount, capitalised, counted, listed, number, printable
 from phasetrace.report.headlines import HEADLINES, headline_of, hidden_skill, nothing_to_amplify
-from phasetrace.report.tables import Table, without_empty_columns
+from phasetrace.report.tables import without_empty_columns
 from phasetrace.report.trainings import Family, Moment, Study, Training
 from phasetrace.runs.results import read_samples
 
