@@ -105,8 +105,9 @@ def test_parity_protocols():
         for heat in (1, 2)
     ]
     keys += [("rare", when) for when in ("early", "late")] + [
-        ("partial", when, one) for when in ("early", "late") for one in (0, 0.4)
+        ("partial", when, one) for when in ("early", "late") for one in (0, 0.05, 0.15, 0.4)
     ]
+    keys.append(("partial",))
     agreeing = dict.fromkeys(keys, solved) | dict.fromkeys(
         [("STaR", "answer", 2), ("rare", "early"), ("partial", "early", 0.4)], failed
     )

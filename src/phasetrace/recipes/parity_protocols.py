@@ -1,8 +1,11 @@
 """How the result depends on the method, the reward, the temperature, the checkpoint and the demonstrations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
+
+import numpy as np
 
 from phasetrace.recipes.curves import Results, each_of, lasts, line
 from phasetrace.recipes.lab import Lab
@@ -29,7 +32,7 @@ class Settings(ParitySettings):
     rare: Share = 0.05
     longer_steps: Count = 1500
     early_share: Share = 0.4
-    length_penalty: Positive = 0.4
+    length_penalties: Sequence[Positive] = (0.05, 0.15, 0.4)
 
     @property
     def checkpoints(self) -> dict[str, int]:
@@ -43,7 +46,7 @@ def describe(s: Settings) -> list[str]:
         "with "
         f"each reward, at temperatures 1 and {s.hot:g}: STaR on 3,200 samples a round, and the others on 64 a step.",
         f"At p_long {s.rare}, and with a quarter each of long and partial traces, GRPO takes twice as many from steps "
-        f"{early:,} and {late:,}; the latter with and without a length penalty of {s.length_penalty}.",
+        f"{early:,} and {late:,}; the latter with length penalties of {[0, *s.length_penalties]}.",
     ]
 
 
@@ -66,9 +69,10 @@ def rare_traces(lab: Lab, s: Settings, seed: int) -> dict[Any, Results]:
 
 
 def partial_traces(lab: Lab, s: Settings, seed: int) -> dict[Any, Results]:
-    s, found = replace(s, steps=s.longer_steps, rl_steps=2 * s.rl_steps), {}
+    s = replace(s, steps=s.longer_steps, rl_steps=2 * s.rl_steps)
     parent = pretrain(lab, s, seed, "partial", saves=[s.checkpoints["early"]], p_long=0.25, p_partial=0.25)
-    for when, penalty in product(_WHEN, (0, s.length_penalty)):
+    found: dict[Any, Results] = {("partial",): Results.of(parent)}
+    for when, penalty in product(_WHEN, (0, *s.length_penalties)):
         objective, name = GRPO(s.task, length_penalty=penalty, track_kl=False), f"partial-{when}-{penalty}"
         found["partial", when, penalty] = branch(lab, s, parent, seed, name, objective, step=s.checkpoints[when])
     return found
@@ -88,7 +92,7 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
         {key: lasts(own, "greedy", metric) for key, own in runs.items()} for metric in ("accuracy", "length")
     )
     solved = {key: sum(one > SOLVED for one in values) for key, values in greedy.items()}
-    seeds, penalty = len(greedy["rare", "late"]), s.length_penalty
+    seeds, penalties = len(greedy["rare", "late"]), (0, *s.length_penalties)
     found = []
     for name in _METHODS:
         cool, hot = (" and ".join(str(solved[name, reward, heat]) for reward in _REWARDS) for heat in (1, s.hot))
@@ -100,12 +104,24 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
                 f"{name} usually improves parity at p_long 0.25", "usually", measured, rule, most_above(both, SOLVED)
             )
         )
-    shorter = zip(
-        greedy["partial", "late", penalty],
-        length["partial", "late", penalty],
-        length["partial", "late", 0],
-        strict=True,
-    )
+
+    partial = lasts(runs["partial",], "sampled:partial")
+
+    def under_penalties(when: str) -> str:
+        keys = {penalty: ("partial", when, penalty) for penalty in penalties}
+        return "; ".join(
+            f"at {penalty}, {solved[key]} solved, length {np.median(length[key]):.0f}" for penalty, key in keys.items()
+        )
+
+    def benefits(penalty: float) -> bool:
+        seen = zip(
+            greedy["partial", "late", penalty],
+            length["partial", "late", penalty],
+            length["partial", "late", 0],
+            strict=True,
+        )
+        return most(accuracy > SOLVED and own < 0.8 * other for accuracy, own, other in seen)
+
     return [
         *found,
         Evidence(
@@ -127,19 +143,16 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
         Evidence(
             "With partial traces, a later checkpoint can benefit from a length penalty",
             "shorter, and still right",
-            f"accuracy {each_of(greedy['partial', 'late', penalty])} at length "
-            f"{each_of(length['partial', 'late', penalty])}; "
-            f"without it, length {each_of(length['partial', 'late', 0])}",
-            f"accuracy over {SOLVED} at under 0.8 of the length without, in most seeds",
-            most(accuracy > SOLVED and own < 0.8 * other for accuracy, own, other in shorter),
+            f"{under_penalties('late')}. Before RL, partial answers had accuracy {each_of(partial)}",
+            f"accuracy over {SOLVED} at under 0.8 of the length without, in most seeds, at some penalty",
+            any(map(benefits, s.length_penalties)),
         ),
         Evidence(
-            "An earlier checkpoint may fail under that penalty",
+            "An earlier checkpoint may fail under such a penalty",
             "may fail",
-            f"accuracy {each_of(greedy['partial', 'early', penalty])} at length "
-            f"{each_of(length['partial', 'early', penalty])}",
-            f"accuracy under {SOLVED} in some seed",
-            any(one < SOLVED for one in greedy["partial", "early", penalty]),
+            under_penalties("early"),
+            "fewer seeds are solved than from the later one, at some penalty",
+            any(solved["partial", "early", one] < solved["partial", "late", one] for one in s.length_penalties),
         ),
     ]
 
@@ -158,8 +171,8 @@ def draw(runs: Runs, s: Settings) -> list[Figure]:
     ]
     rare = Panel(f"GRPO step, at p_long {s.rare}", "Greedy accuracy", [curve(when, ("rare", when)) for when in _WHEN])
     cases = {
-        when + ", with penalty" * bool(penalty): ("partial", when, penalty)
-        for when, penalty in product(_WHEN, (0, s.length_penalty))
+        f"{when}, penalty {penalty}": ("partial", when, penalty)
+        for when, penalty in product(_WHEN, (0, *s.length_penalties))
     }
     partial = [
         Panel("GRPO step", f"Greedy {metric}", [curve(*case, metric) for case in cases.items()])
