@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from phasetrace.console import log, time_left
 from phasetrace.errors import PhasetraceError, PhasetraceWarning
-from phasetrace.machine import cores
+from phasetrace.machine import cores, keep_freed_pages
 
 T = TypeVar("T")
 
@@ -64,6 +64,7 @@ class Lab:
 
 def _begin_worker(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(threads)
+    keep_freed_pages()
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(threads)
     # Each run's own report has its warnings.

@@ -26,7 +26,7 @@ from phasetrace.report.phasing import current_trace, find_phases
 from phasetrace.report.robustness import Variation, variations
 from phasetrace.runs.files import write_file
 from phasetrace.runs.run import Run
-from phasetrace.settings import Checked, Count, Positive
+from phasetrace.settings import Checked, Count, NotNegative, Positive
 from phasetrace.stats.phases import Phase
 from phasetrace.tasks.catalogue import load_task
 from phasetrace.training.supervised import NTP
@@ -55,6 +55,7 @@ class Trained(Checked):
     narrow: Count = 32
     wide: Count = 64
     learning_rate: Positive = 6e-3
+    weight_decay: NotNegative = 0.1
     checkpoints: Count = 22
 
 
@@ -125,6 +126,7 @@ def pretrain(lab: Lab, s: Trained, condition: str, seed: int) -> Swept:
         ],
         steps=s.steps,
         learning_rate=s.learning_rate,
+        weight_decay=s.weight_decay,
         schedule="cosine",
         warmup_steps=min(100, s.steps // 10),
         save_at=f"log:{s.checkpoints}",
