@@ -85,7 +85,7 @@ def test_parity_resumes_and_workers_change_nothing(tmp_path):
     ("name", "settings", "count"),
     [
         ("parity-threshold", PARITY | {"shares": [0.25, 0.5]}, 4),
-        ("parity-protocols", PARITY | {"longer_steps": 5}, 7),
+        ("parity-protocols", PARITY | {"longer_steps": 5, "partial_bits": 6, "partial_layers": 1, "length_penalties": [0.4]}, 7),
         (
             "multiplication",
             {
@@ -127,7 +127,7 @@ def test_math_rl(tmp_path, publish, data, scale):
         "sft_steps": 2,
         "batch_size": 8,
         "starts": [1.0],
-        "rl_steps": 1,
+        "rl_steps": 2,
         "prompts": 2,
         "group_size": 2,
         "test_size": 4,

@@ -142,19 +142,22 @@ def test_math_rl():
 
 
 def test_post_training():
-    def outcome(rankme, inside, outside, wins, small, large):
+    def outcome(rankme, inside, outside, wins, small, large, agreeing=0.8):
         geometry = results({"geometry last rankme": rankme, "geometry last alpha": [1 / one for one in rankme]})
         chain = Stages(
             geometry, ["base", "sft", "dpo", "rl"], results({"sampled pass@16": small, "sampled pass@256": large})
         )
         losses = results({"loss-id held-out loss": inside, "loss-ood held-out loss": outside})
-        return post_training.Outcome([chain], [losses], [results({"win-rate judged win_rate": wins})])
+        judged = results({"win-rate judged win_rate": wins, "win-rate judged orders_agree": [agreeing] * len(wins)})
+        return post_training.Outcome([chain], [losses], [judged])
 
     up, down = [1, 2, 3], [3, 2, 1]
     assert (
         holds(post_training, outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.14, 0.09], up, down), "paper")
         == [True] * 10
     )
+    judged_by_place = outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.14, 0.09], up, down, agreeing=0.1)
+    assert holds(post_training, judged_by_place, "paper")[6] is None
     # The identity of DPO's loss does not depend on any result.
     assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [
         False

@@ -68,7 +68,7 @@ class WinRate(Checked):
 
     def __call__(self, lm: LM) -> Measurement:
         if self._baseline is None:
-            log.info("  Answering with %s.", self.against)
+            log.info("  Answering with %s.", getattr(self.against, "address", self.against))
             self._baseline = self._answered(LM.load(self.against, device=str(lm.model.device)))
             release_memory()
         return self._judged(self._answered(lm))

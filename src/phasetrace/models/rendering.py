@@ -182,6 +182,6 @@ def within(groups: Sequence[Sequence[Tokens]], limit: int, source: str) -> list[
     if shortened := sum(any(len(one.ids) > limit for one in group) for group in groups):
         warn(f"{shortened:,} of {counted(len(groups), 'row')} of {source} cut at {limit:,} tokens.")
     if dropped := len(groups) - len(kept):
-        reason = "its answers do not differ" if len(groups[0]) == 2 else "its answer does not begin"
+        reason = "the answers do not differ" if len(groups[0]) == 2 else "the answer does not begin"
         warn(f"{counted(dropped, 'row')} of {source} left out, since {reason} within {limit:,} tokens.")
     return kept

@@ -36,10 +36,8 @@ class Settings(Checked):
 def describe(s: Settings) -> list[str]:
     return [
         f"{s.questions:,} SciQ questions are put to {listed(s.models, 6)}, with the top 10 and 50 directions removed "
-        "or "
-        f"kept. The directions are those of {s.texts:,} texts of up to {s.max_tokens} tokens. The paper gives no "
-        "recipe "
-        "for the projection, so that is ours."
+        f"or kept. The directions are those of {s.texts:,} texts of up to {s.max_tokens} tokens. The paper gives no "
+        "recipe for the projection, so that is ours."
     ]
 
 

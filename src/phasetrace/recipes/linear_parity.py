@@ -37,8 +37,7 @@ class Settings(Checked):
 def describe(s: Settings) -> list[str]:
     return [
         f"A logistic head for each of {s.bits} positions is fitted by SGD to {s.samples:,} demonstrations. Each STaR "
-        "round "
-        "samples as many answers, and fits new heads to those whose whole trace is right.",
+        "round samples as many answers, and fits new heads to those whose whole trace is right.",
         f"The cost is the fewest samples a round, doubling, that solve {list(s.cost_bits)} bits from p_long = 1 / "
         "bits.",
     ]

@@ -1,7 +1,8 @@
 """SFT in which few answers show their reasoning, and then GRPO, against SFT in which all do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from phasetrace.recipes.recipe import Evidence, Recipe
 from phasetrace.recipes.rules import most
 from phasetrace.recipes.word_problems import word_problems
 from phasetrace.runs.claims import Figure, Panel
-from phasetrace.runs.run import Run, entries
+from phasetrace.runs.run import Run
 from phasetrace.settings import Checked, Count, Positive, Share
 from phasetrace.tasks.catalogue import load_task
 from phasetrace.tasks.task import Task
@@ -79,30 +80,28 @@ def describe(s: Settings) -> list[str]:
 
 def task_named(lab: Lab, s: Settings, name: str, model: str) -> Task:
     if name == _GENERATED:
-        rows = word_problems(s.test_size + 4000, changes=3)
+        rows = word_problems(s.test_size + 2000, changes=2)
         return load_task("math-answer", rows[: s.test_size], train=rows[s.test_size :])
     chat = "instruct" in model.lower()
     return load_task(name, lab.data[name], train=lab.data[f"{name}-train"], limit=s.test_size, chat=chat)
 
 
-def experiment(lab: Lab, s: Settings, name: str, model: str, p_long: float, seed: int) -> Experiment:
+def trainings(lab: Lab, s: Settings, name: str, model: str, p_long: float, seed: int, with_rl: bool) -> list[Path]:
+    """The runs of SFT, and then of GRPO from each start."""
     task = task_named(lab, s, name, model)
     watch = [Accuracy(task, temperatures=[0], max_new_tokens=s.max_new_tokens)]
     common: dict[str, Any] = {"measures": watch, "seed": seed, "device": lab.device}
     starts = sorted({round(share * s.sft_steps) for share in s.starts})
-    rare, full = (
-        train(
-            model,
-            SFT(task.demonstrations(p_long=share), batch_size=s.batch_size),
-            steps=s.sft_steps,
-            learning_rate=s.sft_rate,
-            lora=s.lora,
-            save_at=starts,
-            measure_at=starts,
-            out=lab.out(name, "sft", share, "seed", seed),
-            **common,
-        )
-        for share in (p_long, 1.0)
+    sft = train(
+        model,
+        SFT(task.demonstrations(p_long=p_long), batch_size=s.batch_size),
+        steps=s.sft_steps,
+        learning_rate=s.sft_rate,
+        lora=s.lora,
+        save_at=starts,
+        measure_at=starts,
+        out=lab.out(name, "sft", p_long, "seed", seed),
+        **common,
     )
     branches = [
         train(
@@ -111,27 +110,43 @@ def experiment(lab: Lab, s: Settings, name: str, model: str, p_long: float, seed
             steps=s.rl_steps,
             learning_rate=s.rl_rate,
             save_at="linear:2",
-            measure_at="linear:5",
+            measure_at="linear:4",
             out=lab.out(name, "grpo", start.step, "seed", seed),
             **common,
         )
-        for start in rare.checkpoints()
-        if start.step in starts
+        for start in sft.checkpoints()
+        if with_rl and start.step in starts
     ]
+    return [one.path for one in (sft, *branches)]
+
+
+def experiments(lab: Lab, s: Settings, name: str, model: str, p_long: float) -> list[Experiment]:
+    cases = [(s, name, model, share, seed, rl) for share, rl in ((p_long, True), (1.0, False)) for seed in lab.seeds]
+    # Two models of the paper's size would not fit side by side.
+    found = replace(lab, workers=min(lab.workers, 2 if name == _GENERATED else 1)).each(trainings, cases)
+    task = task_named(lab, s, name, model)
+    return [
+        experiment(lab, s, task, p_long, seed, *map(Run.open, [*full, *rare]))
+        for seed, rare, full in zip(lab.seeds, found, found[len(lab.seeds) :], strict=False)
+    ]
+
+
+def experiment(lab: Lab, s: Settings, task: Task, p_long: float, seed: int, *runs: Run) -> Experiment:
+    full, rare, *branches = runs
     shown = (0, s.sft_steps * s.batch_size, seed)
     pairs = zip(task.training_problems(*shown), task.demonstrations(p_long).examples(*shown), strict=True)
     traces = [
         {"text": f" {problem.long}"} for problem, example in pairs if problem.long and problem.long in example.text()
     ]
-    index = build_index(traces, rare.path, lab.out(name, "traces", "seed", seed), memory="2GB") if traces else None
+    index = build_index(traces, rare.path, lab.out(rare.path.name, "traces"), memory="2GB") if traces else None
     results = list(map(Results.of, [rare, full, *branches]))
     return Experiment(results[0], results[1], results[2:], overlaps(branches[-1], index), overlaps(full, index)[-1])
 
 
 def overlaps(trained: Run, index: NgramIndex | None) -> list[float]:
     found = []
-    for entry in entries(trained):
-        texts = [" " + one["completion"].lstrip() for one in trained.samples(entry.checkpoint)]
+    for address in dict.fromkeys(row["checkpoint"] for row in trained.rows() if row["measure"] == "accuracy"):
+        texts = [" " + one["completion"].lstrip() for one in trained.samples(address)]
         answers = index.encode(texts) if index else []
         ngrams = [ids[at : at + _OVERLAP_TOKENS] for ids in answers for at in range(len(ids) - _OVERLAP_TOKENS + 1)]
         found.append(float(np.mean(index.counts(ngrams) > 0)) if index and ngrams else 0.0)
@@ -140,7 +155,7 @@ def overlaps(trained: Run, index: NgramIndex | None) -> list[float]:
 
 def run(lab: Lab, s: Settings) -> dict[str, list[Experiment]]:
     cases = zip(s.tasks, s.models, s.p_long, strict=True)
-    return {case[0]: [experiment(lab, s, *case, seed) for seed in lab.seeds] for case in cases}
+    return {case[0]: experiments(lab, s, *case) for case in cases}
 
 
 def judge(found: dict[str, list[Experiment]], s: Settings) -> list[Evidence]:
@@ -244,18 +259,18 @@ RECIPE = Recipe(
         "laptop": Settings(
             tasks=(_GENERATED,),
             models=("HuggingFaceTB/SmolLM2-135M",),
-            p_long=(0.1,),
+            p_long=(0.25,),
             sft_steps=40,
             batch_size=16,
             sft_rate=2e-3,
             starts=(1.0,),
-            rl_steps=20,
+            rl_steps=24,
             prompts=6,
             group_size=8,
             rl_rate=4e-4,
             lora=True,
             test_size=100,
-            max_new_tokens=40,
+            max_new_tokens=30,
         ),
         "paper": Settings(
             tasks=("gsm8k", "math"),
@@ -278,7 +293,6 @@ RECIPE = Recipe(
     run,
     judge,
     draw,
-    seeds={"laptop": (0,), "paper": (0, 1, 2)},
     data=lambda s: [name + part for name in s.tasks if name != _GENERATED for part in ("", "-train")],
     downloads=lambda s: [(model, None) for model in s.models],
 )

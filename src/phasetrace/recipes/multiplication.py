@@ -45,9 +45,8 @@ class Settings(Checked):
 def describe(s: Settings) -> list[str]:
     return [
         f"A {s.architecture} model of {s.layers} layers and width {s.width} is pretrained in batches of "
-        f"{s.batch_size}: "
-        f"for {s.steps:,} steps on {s.digits} digits at p_long 0.25, and for {s.hard_steps:,} on {s.hard_digits} at "
-        "0.1.",
+        f"{s.batch_size}: for {s.steps:,} steps on {s.digits} digits at p_long 0.25, and for {s.hard_steps:,} on "
+        f"{s.hard_digits} at 0.1.",
         f"GRPO then takes {s.rl_steps:,} steps of 16 × 4 samples, rewarded for the final number.",
     ]
 
@@ -151,11 +150,11 @@ RECIPE = Recipe(
             width=96,
             mlp=256,
             init_std=0.05,
-            steps=3000,
+            steps=4000,
             hard_steps=1000,
             batch_size=64,
             learning_rate=1.5e-3,
-            rl_steps=100,
+            rl_steps=120,
             rl_rate=1e-4,
         ),
         "paper": Settings(

@@ -30,7 +30,10 @@ class Settings(ParitySettings):
 
     hot: Positive = 2.0
     rare: Share = 0.05
-    longer_steps: Count = 1500
+    longer_steps: Count = 1800
+    # Two layers do not learn every second parity of 25 bits in that time.
+    partial_bits: Count = 13
+    partial_layers: Count = 3
     early_share: Share = 0.4
     length_penalties: Sequence[Positive] = (0.05, 0.15, 0.4)
 
@@ -43,10 +46,11 @@ def describe(s: Settings) -> list[str]:
     early, late = s.checkpoints.values()
     return [
         f"{s.model()} is pretrained for {s.steps:,} steps at p_long 0.25. Each method then takes {s.rl_steps:,} steps "
-        "with "
-        f"each reward, at temperatures 1 and {s.hot:g}: STaR on 3,200 samples a round, and the others on 64 a step.",
+        f"with each reward, at temperatures 1 and {s.hot:g}: STaR on 3,200 samples a round, and the others on 64 a "
+        "step.",
         f"At p_long {s.rare}, and with a quarter each of long and partial traces, GRPO takes twice as many from steps "
-        f"{early:,} and {late:,}; the latter with length penalties of {[0, *s.length_penalties]}.",
+        f"{early:,} and {late:,}; the latter with {s.partial_layers} layers on {s.partial_bits} bits, and length "
+        f"penalties of {[0, *s.length_penalties]}.",
     ]
 
 
@@ -69,7 +73,7 @@ def rare_traces(lab: Lab, s: Settings, seed: int) -> dict[Any, Results]:
 
 
 def partial_traces(lab: Lab, s: Settings, seed: int) -> dict[Any, Results]:
-    s = replace(s, steps=s.longer_steps, rl_steps=2 * s.rl_steps)
+    s = replace(s, bits=s.partial_bits, layers=s.partial_layers, steps=s.longer_steps, rl_steps=2 * s.rl_steps)
     parent = pretrain(lab, s, seed, "partial", saves=[s.checkpoints["early"]], p_long=0.25, p_partial=0.25)
     found: dict[Any, Results] = {("partial",): Results.of(parent)}
     for when, penalty in product(_WHEN, (0, *s.length_penalties)):
@@ -187,7 +191,7 @@ def draw(runs: Runs, s: Settings) -> list[Figure]:
 
 
 RECIPE = Recipe(
-    {"laptop": Settings(bits=25), "paper": Settings(bits=50, longer_steps=50_000, **PAPER_SIZE)},
+    {"laptop": Settings(bits=25), "paper": Settings(bits=50, longer_steps=50_000, partial_bits=50, partial_layers=4, **PAPER_SIZE)},
     describe,
     run,
     judge,

@@ -55,7 +55,9 @@ class Trained(Checked):
     narrow: Count = 32
     wide: Count = 64
     learning_rate: Positive = 6e-3
-    weight_decay: NotNegative = 0.1
+    # The defaults of transformers and of torch.
+    init_std: Positive = 0.02
+    weight_decay: NotNegative = 0.01
     checkpoints: Count = 22
 
 
@@ -117,8 +119,9 @@ def trained(lab: Lab, s: Trained) -> dict[str, Swept]:
 def pretrain(lab: Lab, s: Trained, condition: str, seed: int) -> Swept:
     """The narrow model is also checked for robustness, and aligned with its corpus."""
     corpus, held_out = lab.out("eighth.jsonl" if condition == "repeated" else "corpus.jsonl"), lab.out("held-out.jsonl")
+    width = s.wide if condition == "wide" else s.narrow
     run = train(
-        Scratch("gpt_neox", layers=2, width=s.wide if condition == "wide" else s.narrow, mlp=256, vocabulary=1024),
+        Scratch("gpt_neox", layers=2, width=width, mlp=256, vocabulary=1024, init_std=s.init_std),
         NTP(Examples(corpus), batch_size=16, block_tokens=64),
         measures=[
             Geometry(held_out, max_tokens=64, robustness=condition == "narrow"),

@@ -61,6 +61,7 @@ def judge(found: Outcome, s: Settings) -> list[Evidence]:
 
     inside, outside = ([one.curve("held-out", "loss", name) for one in found.sft] for name in ("loss-id", "loss-ood"))
     wins = [one.curve("judged", "win_rate", "win-rate") for one in found.wins]
+    decided = min(min(one.curve("judged", "orders_agree", "win-rate")) for one in found.wins)
     small, large = (
         [chain.passing.curve("sampled", f"pass@{k}") for chain in found.chains] for k in (s.small_k, s.large_k)
     )
@@ -90,9 +91,9 @@ def judge(found: Outcome, s: Settings) -> list[Evidence]:
         Evidence(
             "The win rate against SFT on AlpacaFarm drops",
             "from about 0.14 to 0.09",
-            _changes(wins),
-            "under 0.5, and lower by 0.02 at the end than after a quarter, in most seeds",
-            most(c[-1] < min(0.5, c[0] - 0.02) for c in wins),
+            f"{_changes(wins)}; as few as {decided:.0%} of the judge's choices survive swapping the answers",
+            "under 0.5, and lower by 0.02 at the end than after a quarter, in most seeds; if half of them do",
+            None if decided < 0.5 else most(c[-1] < min(0.5, c[0] - 0.02) for c in wins),
             large=True,
         ),
         Evidence(

@@ -37,8 +37,7 @@ class Settings(Checked):
 def describe(s: Settings) -> list[str]:
     return [
         f"Classes of 2, 2, 1 and 1 samples in 2 dimensions take {s.steps:,} steps at a rate of {s.rate}, from the "
-        "start "
-        "in the paper's figure and from random ones, with three controls.",
+        "start in the paper's figure and from random ones, with three controls.",
         f"The identities are checked from balanced starts, with steps {_SMALLER_STEPS} times smaller.",
     ]
 

@@ -57,5 +57,6 @@ class Narrator:
         parts += [f"{title} {number(row['value'])}" for title in HEADLINES if (row := headline_of(rows, title))]
         if idle := sum("note" in step for step in self._steps):
             parts.append(f"nothing to learn in {idle} of {len(self._steps)} steps")
-        log.info("[%s/%s] %s%s", f"{done:,}", f"{self._total:,}", ", ".join(parts), self._remaining(done))
+        if parts:
+            log.info("[%s/%s] %s%s", f"{done:,}", f"{self._total:,}", ", ".join(parts), self._remaining(done))
         self._steps, self._last_line = [], time.monotonic()
