@@ -119,6 +119,11 @@ def test_each_shape_of_row(row, expected):
     assert read([row]) == [expected]
 
 
+def test_a_first_row_without_its_question_does_not_turn_answers_into_texts():
+    with pytest.raises(PhasetraceError, match="question"):
+        read([{"answer": "a long answer of many words"}, {"question": "Who?", "answer": "Twain"}])
+
+
 def test_short_and_repeated_rows_are_left_out_and_counted():
     with pytest.warns(PhasetraceWarning) as said:
         assert len(read(["a b", "a b c d e f", "a b c d e g", ""])) == 1

@@ -85,7 +85,11 @@ def test_parity_resumes_and_workers_change_nothing(tmp_path):
     ("name", "settings", "count"),
     [
         ("parity-threshold", PARITY | {"shares": [0.25, 0.5]}, 4),
-        ("parity-protocols", PARITY | {"longer_steps": 5, "partial_bits": 6, "partial_layers": 1, "length_penalties": [0.4]}, 7),
+        (
+            "parity-protocols",
+            PARITY | {"longer_steps": 5, "partial_bits": 6, "partial_layers": 1, "length_penalties": [0.4]},
+            7,
+        ),
         (
             "multiplication",
             {

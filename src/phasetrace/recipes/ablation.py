@@ -79,7 +79,13 @@ def draw(runs: dict[str, Results], s: Settings) -> list[Figure]:
                 names |= {k: f"{way}-{k}{suffix}" for k in (10, 50)}
                 values = [one.last(name, measure="ablation") for name in names.values()]
                 lines.append(line(_short(model), names, values, guide=bool(suffix), dots=not suffix))
-        return Panel(title, "SciQ accuracy", lines)
+        ends = [0, 50]
+        lines += [
+            line(f"{_short(model)}, whole", ends, [one.last("original", measure="ablation")] * 2)
+            for model, one in runs.items()
+            if len(runs) == 1
+        ]
+        return Panel(title, "SciQ accuracy", [*lines, line("guessing", ends, [0.25, 0.25])])
 
     panels = [panel("remove", "Top directions removed"), panel("keep", "Top directions kept")]
     return [Figure("SciQ with directions removed or kept", "Dashed lines use as many random directions.", panels)]

@@ -191,7 +191,10 @@ def draw(runs: Runs, s: Settings) -> list[Figure]:
 
 
 RECIPE = Recipe(
-    {"laptop": Settings(bits=25), "paper": Settings(bits=50, longer_steps=50_000, partial_bits=50, partial_layers=4, **PAPER_SIZE)},
+    {
+        "laptop": Settings(bits=25),
+        "paper": Settings(bits=50, longer_steps=50_000, partial_bits=50, partial_layers=4, **PAPER_SIZE),
+    },
     describe,
     run,
     judge,

@@ -42,7 +42,8 @@ def read_continuations(
         raise InputError("A prompt needs {question} where the question goes.")
     wanted = [*question_rows.COLUMNS, "completion", *TEXT_COLUMNS]
     records, name = list(records_of(source, wanted, limit, columns)), name_of(source)
-    keys = records[0].value.keys() if records and isinstance(records[0].value, Mapping) else set()
+    # Of all rows, or a first one that lacks its question would turn the answers into texts.
+    keys = {key for record in records if isinstance(record.value, Mapping) for key in record.value}
     asks = "text" not in (columns or {}) and bool(keys & set(question_rows.QUESTIONS))
     found: list[Continuation | None]
     if asks and "completion" in keys and not keys & set(question_rows.ANSWERS):
