@@ -49,6 +49,8 @@ class Swept:
 
 @dataclass(kw_only=True)
 class Trained(Checked):
+    """The controls run on the first `control_seeds` of the seeds. Nine trainings can take two cores an hour."""
+
     characters: Count = 6_000_000
     probe_texts: Count = 1000
     steps: Count = 16_000
@@ -59,6 +61,7 @@ class Trained(Checked):
     init_std: Positive = 0.02
     weight_decay: NotNegative = 0.01
     checkpoints: Count = 22
+    control_seeds: Count = 1
 
 
 @dataclass(kw_only=True)
@@ -109,11 +112,10 @@ def _pile(index: str, tokenizer: str) -> NgramIndex | InfiniGramAPI | None:
 
 def trained(lab: Lab, s: Trained) -> dict[str, Swept]:
     _keep_text(lab, s)
-    cases = [(s, condition, seed) for condition in reversed(CONDITIONS) for seed in lab.seeds]
+    cases = [(s, condition, seed) for condition in ("wide", "repeated") for seed in lab.seeds[: s.control_seeds]]
+    cases += [(s, "narrow", seed) for seed in lab.seeds]
     found = lab.each(pretrain, cases)
-    return {
-        f"{condition}-{seed}": swept for (_, condition, seed), swept in reversed(list(zip(cases, found, strict=True)))
-    }
+    return {f"{condition}-{seed}": swept for (_, condition, seed), swept in zip(cases, found, strict=True)}
 
 
 def pretrain(lab: Lab, s: Trained, condition: str, seed: int) -> Swept:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
-from phasetrace.console import amount, listed
+from phasetrace.console import amount, counted, listed
 from phasetrace.recipes.curves import each_of, line
 from phasetrace.recipes.lab import Lab
 from phasetrace.recipes.phase_sweeps import CONDITIONS, Published, Swept, Trained, published, trained
@@ -42,7 +43,8 @@ def describe(s: Trained | Published) -> list[str]:
     return [
         f"A GPT-NeoX of 2 layers and width {s.narrow} is pretrained for {s.steps:,} steps of 1,024 tokens on up to "
         f"{amount(s.characters)} characters.",
-        f"One control has width {s.wide}, and another sees an eighth of the text eight times as often.",
+        f"One control has width {s.wide}, and another sees an eighth of the text eight times as often. "
+        f"Each has {counted(s.control_seeds, 'seed')}.",
         f"The probe is {s.probe_texts:,} held-out passages, which also give the continuations for alignment.",
     ]
 
@@ -256,15 +258,15 @@ def _causes(narrow: list[Swept], repeated: list[Swept], wide: list[Swept]) -> li
             "Its bottleneck makes it compress",
             ours,
             f"by {each_of(own)}, against {each_of(wider)} when wider",
-            "by 0.05 more, in most seeds",
-            most(a > b + 0.05 for a, b in zip(own, wider, strict=True)),
+            "by 0.05 more, in most pairs of runs",
+            most(a > b + 0.05 for a, b in product(own, wider)),
         ),
         Evidence(
             "Repeating the text makes it compress more",
             ours,
             f"by {each_of(more_often)}, against {each_of(own)}",
-            "by 0.05 more, in most seeds",
-            most(a > b + 0.05 for a, b in zip(more_often, own, strict=True)),
+            "by 0.05 more, in most pairs of runs",
+            most(a > b + 0.05 for a, b in product(more_often, own)),
         ),
     ]
 
