@@ -1,13 +1,15 @@
 """Every recipe's code at tiny sizes. Paper scale fetches tiny models under the real names from a stand-in hub."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from phasetrace import Run, Scratch, reproduce
+from phasetrace import PhasetraceError, Run, Scratch, reproduce
 from phasetrace.data.docstrings import standard_library_prose
 from phasetrace.models.rendering import PLAIN_TEMPLATE
 from phasetrace.models.scratch import new_model, new_tokenizer
+from phasetrace.recipes import phase_sweeps
 from phasetrace.recipes.catalogue import LISTINGS, recipe_named
 from phasetrace.recipes.word_problems import word_problems
 
@@ -155,10 +157,18 @@ def test_pretraining_phases_on_published_series(tmp_path, publish, data):
     assert all((one.measured is None) == any(part in one.claim for part in unmeasured) for one in claims)
 
 
-def test_pretraining_phases_on_models_of_its_own(tmp_path, data):
+def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
     sizes = {"probe_texts": 60, "steps": 8, "narrow": 16, "wide": 32, "checkpoints": 4}
     claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data)
     assert "with zeros last" in next(one.measured for one in claims if "alignment rises" in one.claim)
+
+    # A stream of other text is read, and never stands for the text that was trained on.
+    streamed = [SimpleNamespace(value=text[400:900]) for _, text in standard_library_prose()]
+    monkeypatch.setattr(phase_sweeps, "Corpus", lambda *_: streamed)
+    with pytest.raises(PhasetraceError, match="other settings"):
+        tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop")
+    monkeypatch.undo()
+    assert tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data) == claims
 
 
 @pytest.mark.parametrize("scale", ["laptop", "paper"])
@@ -198,6 +208,10 @@ def test_post_training(tmp_path, publish, data, scale):
         (["parity", "--seeds", "1,1"], "different whole numbers"),
         (["parity", "--data", "sciq=builtin"], "does not read sciq"),
         (["ablation", "--data", "sciq=absent.jsonl"], "There is no file"),
+        (["ablation", "--seeds", "1"], "takes no --seeds"),
+        (["ablation", "--set", "models=[]"], "models"),
+        (["parity-threshold", "--set", "shares=[]"], "shares"),
+        (["math-rl", "--set", 'tasks=["gsm"]'], "gsm8k"),
         (["math-rl", "--set", "p_long=[0.1, 0.2]"], "go together"),
     ],
 )

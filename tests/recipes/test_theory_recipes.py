@@ -48,7 +48,8 @@ def test_the_toy_recipe_from_the_command_line(tmp_path, cli):
     assert [claim for claim, verdict in verdicts.items() if verdict != "reproduced"] == [
         "That holds from random starts too",
         "With uniform classes there is no such compression",
-        "Frequent classes separate first",
+        "From random starts, each control falls less often than the model",
+        "They do from random starts too",
     ]
     assert cli("report", tmp_path / "run", "--charts", tmp_path / "charts", "--format", "svg").status == 0
     assert "squared error" in (tmp_path / "charts" / "toy-phases-1.svg").read_text()
@@ -62,15 +63,27 @@ def test_each_toy_verdict_can_go_the_other_way(tmp_path):
         swapped[start, "skewed classes"] = found["figure", "squared error"]
         swapped[start, "no bottleneck"] = swapped[start, "squared error"] = found["figure", "skewed classes"]
         swapped[start, "uniform classes"] = found["figure", "no bottleneck"]
-    swapped["balanced", "skewed classes"] = [descend(0, "random", steps=1, rate=5)]
+    swapped["balanced", "skewed classes"] = [descend(0, "random", steps=1, rate=1)]
     holds = [one.holds for one in toy_phases.judge(swapped, settings)]
-    assert holds[:5] + holds[6:9] == [False, False, True, False, False, False, False, False]
+    assert holds[:6] + holds[9:] == [False, False, True] + [False] * 7
+    swapped = found | {("random", name): found["figure", name] for name in toy_phases._VARIANTS}
+    swapped["random", "uniform classes"] = found["figure", "no bottleneck"]
+    swapped["figure", "skewed classes"] = [descend(0, steps=1)]
+    swapped["figure", "squared error"] = [descend(0, rate=1e-9)]
+    holds = [one.holds for one in toy_phases.judge(swapped, settings)]
+    assert [holds[1], *holds[4:9]] == [True, False, True, False, True, False]
 
 
-def test_changed_settings_make_an_analogue_that_is_kept_apart(tmp_path):
-    usual = reproduce("toy-phases", tmp_path, seeds=[0])
-    changed = reproduce("toy-phases", tmp_path, seeds=[0], settings={"steps": 40})
-    assert usual[0].verdict == "reproduced" and {one.verdict for one in changed} == {"not run"}
-    assert (changed[0].analogue, changed[6].analogue) == ("disagrees", "agrees")
+def test_changed_settings_or_fewer_seeds_make_an_analogue_that_is_kept_apart(tmp_path):
+    changed = reproduce("toy-phases", tmp_path, settings={"steps": 40})
+    picked = reproduce("toy-phases", tmp_path, seeds=[2])
+    reproduce("toy-phases", tmp_path, seeds=[3])
+    assert {one.verdict for one in changed + picked} == {"not run"}
+    assert (changed[0].analogue, changed[9].analogue, picked[1].analogue) == ("disagrees", "agrees", "agrees")
     stored = [json.loads(path.read_text()) for path in (tmp_path / "claims").iterdir()]
-    assert sorted(one["settings"]["steps"] for one in stored) == [40, 300]
+    assert sorted((one["settings"]["steps"], one["seeds"][0]) for one in stored) == [(40, 0), (300, 2), (300, 3)]
+
+
+def test_a_rate_that_diverges_is_named(tmp_path, cli):
+    done = cli("reproduce", "toy-phases", "--set", "rate=1000", "--out", tmp_path)
+    assert done.status == 2 and "diverges at a rate of 1000" in done.err

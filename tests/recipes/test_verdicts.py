@@ -21,15 +21,18 @@ from phasetrace.recipes.curves import Results
 from phasetrace.recipes.phase_sweeps import Swept
 from phasetrace.recipes.post_training_runs import Stages
 from phasetrace.recipes.recipe import Evidence
+from phasetrace.recipes.reproducing import attempt_of
 from phasetrace.report.robustness import Variation
 from phasetrace.stats.phases import detect_phases
+
+AT_THE_PAPERS_SIZE = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}
 
 
 def results(values):
     """Keys are `measure variant metric`, and the measure may be left out."""
     keyed = {tuple(["accuracy", *key.split()][-3:]): list(curve) for key, curve in values.items()}
     places = [10**at for at in range(len(next(iter(keyed.values()))))]
-    return Results(places, places, places, keyed)
+    return Results(places, [1000 + one for one in places], places, keyed)
 
 
 def greedy(accuracy, length=(1, 1), sampled=(0, 0)):
@@ -39,7 +42,11 @@ def greedy(accuracy, length=(1, 1), sampled=(0, 0)):
 def holds(module, found, scale="laptop"):
     settings = module.RECIPE.settings[scale]
     assert module.draw(found, settings)
-    return [None if one.holds is None else bool(one.holds) for one in module.judge(found, settings)]
+    judged = module.judge(found, settings)
+    # Only these may get a verdict on a laptop.
+    small = [at for at, one in enumerate(judged) if not (one.large or one.stand_in)]
+    assert small == AT_THE_PAPERS_SIZE.get(module, [20, 21, 22] * (module is pretraining_phases and scale == "laptop"))
+    return [None if one.holds is None else bool(one.holds) for one in judged]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +67,12 @@ def test_a_small_analogue_never_counts_as_the_papers_result(holding, large, scal
     assert (claim.verdict, claim.analogue) == expected
 
 
+def test_a_verdict_on_the_users_data_says_so():
+    attempt = attempt_of("ablation", "paper", None, {"probe": "builtin"}, None)
+    assert "given for probe" in attempt.judged(Evidence("", "", "", "rule", True, large=True)).rule
+    assert attempt.judged(Evidence("", "", "", "rule", True, stand_in=True)).verdict == "not run"
+
+
 def test_nothing_passes_on_missing_data():
     assert not any([rules.most([]), rules.every([]), rules.within([], 0, 1), rules.most([True, False])])
     assert not any([rules.within(math.nan, 0, 1), rules.most_above([math.nan], 0), rules.most_below([math.nan], 0)])
@@ -77,6 +90,8 @@ def test_parity():
     agreeing = dict.fromkeys(("pretrain", "more", "random", "no-long-grpo"), chance) | {"mature": solved}
     assert holds(parity, agreeing | dict.fromkeys(early, greedy([0.5, 0.5], [1, 40]))) == [True] * 7
     assert holds(parity, dict.fromkeys([*agreeing, *early], solved) | {"mature": chance}) == [False] * 7
+    no_gain = holds(parity, agreeing | dict.fromkeys(early, chance) | {"mature": greedy([1, 0.95])})
+    assert (no_gain[2], no_gain[6]) == (False, False)
 
 
 def test_parity_threshold():
@@ -93,7 +108,7 @@ def test_parity_threshold():
         holds(parity_threshold, ideal | {"greedy": 0.5 + (p > 0.5) / 2, "sampled": p, "going_on": p, "first_bit": p})
         == [False] * 4
     )
-    assert holds(parity_threshold, ideal | {"long": p / 2})[0] is False
+    assert holds(parity_threshold, ideal | {"long": 1.0 * (p > 0.5)})[::2] == [False, False]
 
 
 def test_parity_protocols():
@@ -120,6 +135,8 @@ def test_multiplication():
     assert holds(multiplication, {"learnable": (latent, solved), "too-hard": (nothing, nothing)}) == [True] * 3
     assert holds(multiplication, {"learnable": (latent, nothing), "too-hard": (nothing, solved)}) == [False] * 3
     assert holds(multiplication, dict.fromkeys(("learnable", "too-hard"), (nothing, nothing))) == [False, True, None]
+    half_found = greedy([0, 0], sampled=[0, 0.045])
+    assert holds(multiplication, {"learnable": (latent, solved), "too-hard": (half_found, nothing)})[1] is False
 
 
 def test_ablation():
@@ -134,14 +151,16 @@ def test_ablation():
 
 def test_math_rl():
     def both(branch, overlap):
-        one = math_rl.Experiment(greedy([0, 0.1])[0], greedy([0, 0.5])[0], branch[:1], overlap, 0.8)
+        one = math_rl.Experiment(greedy([0, 0.1])[0], greedy([0, 0.5], [1, 80])[0], branch[:1], overlap, 0.8)
         return {"gsm8k": [one], "math": [one]}
 
     assert holds(math_rl, both(greedy([0.1, 0.6], [4, 90]), [0.1, 0.6])) == [True] * 7
     assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), [0.8, 0.8])) == [False] * 7
+    for too_short in ([0, 0], [math.nan, math.nan]):
+        assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), too_short)) == [False] * 7
 
 
-def test_post_training():
+def test_post_training(monkeypatch):
     def outcome(rankme, inside, outside, wins, small, large, agreeing=0.8):
         geometry = results({"geometry last rankme": rankme, "geometry last alpha": [1 / one for one in rankme]})
         chain = Stages(
@@ -158,10 +177,10 @@ def test_post_training():
     )
     judged_by_place = outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.14, 0.09], up, down, agreeing=0.1)
     assert holds(post_training, judged_by_place, "paper")[6] is None
-    # The identity of DPO's loss does not depend on any result.
-    assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [
-        False
-    ] * 7 + [True, False, False]
+    near_a_draw = outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.52, 0.49], up, down)
+    assert holds(post_training, near_a_draw, "paper")[6] is False
+    monkeypatch.setattr(post_training, "pair_losses", lambda chosen, rejected: (1 - chosen + rejected).relu())
+    assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [False] * 10
 
 
 def swept(agreeing, shift=0, noise=270):
@@ -191,6 +210,9 @@ def test_pretraining_phases():
     agreeing = {name: swept(True, at, 500 if "olmo" in name else 270) for at, name in enumerate(names)}
     assert holds(pretraining_phases, agreeing, "paper") == [True] * 20
     assert holds(pretraining_phases, dict.fromkeys(names, swept(False)), "paper") == [False] * 20
+    copied = agreeing | {"pythia-2.8b": replace(agreeing["pythia-2.8b"], twins=9)}
+    judged = pretraining_phases.judge(copied, pretraining_phases.RECIPE.settings["paper"])
+    assert all(one.measured.endswith("weights: 9 of pythia-2.8b") for one in judged)
     small = {"narrow-0": swept(True), "repeated-0": swept(True), "wide-0": swept(False)}
     assert holds(pretraining_phases, small)[-3:] == [True, True, False]
     assert holds(pretraining_phases, small | {"narrow-0": swept(False)})[-3:] == [False, False, True]

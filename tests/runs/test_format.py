@@ -1,5 +1,6 @@
 """A stored run of each format version must open, whole, in every later release. Never rewrite these fixtures."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -67,3 +68,11 @@ def test_a_stored_training_opens_with_its_parent_and_goes_on(tmp_path, format):
     assert "1 step of GRPO from step 2 of pretrain" in write_report(branch).read_text()
     longer = train(parent, GRPO(Parity(4), prompts=4, updates=2, beta=0.1), steps=2, out=branch)
     assert [step["sequences"] for step in longer.steps()] == [16, 16] and "clipped" in longer.steps()[1]
+
+
+@pytest.mark.parametrize("format", range(1, FORMAT + 1))
+def test_a_stored_reproduction_opens_whole(tmp_path, format):
+    folder = shutil.copytree(FIXTURES / f"reproduction-format-{format}", tmp_path / "run")
+    written, page = json.loads(next((folder / "claims").iterdir()).read_text()), write_report(folder).read_text()
+    assert len(written["claims"]) == 13 and all(html.escape(one["claim"]) in page for one in written["claims"])
+    assert page.count("<figure") == len(written["figures"]) == 2

@@ -65,6 +65,8 @@ def reproduce(
     if unused := [key for key in given if not any(key in one.data for one in attempts)]:
         read = ", ".join(dict.fromkeys(key for one in attempts for key in one.data)) or "none"
         raise InputError(f"At {scale} scale, {name} does not read {unused[0]}. It reads: {read}.")
+    if seeds and not any(one.seeds for one in attempts):
+        raise InputError(f"At {scale} scale, {name} trains nothing, and so takes no --seeds.")
     if dry_run or out is None:
         _print_plans(attempts, json)
         return

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from phasetrace.console import listed
 from phasetrace.measures.ablation import Ablation
@@ -27,7 +30,7 @@ _IN_THE_PAPER = {
 
 @dataclass(kw_only=True)
 class Settings(Checked):
-    models: Sequence[str]
+    models: Annotated[Sequence[str], Field(min_length=1)]
     questions: Count
     texts: Count
     max_tokens: Count

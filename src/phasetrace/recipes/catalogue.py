@@ -27,7 +27,7 @@ LISTINGS = (
     Listing("parity-threshold", "The greedy switch over p_long", 9, "GPU hours"),
     Listing("parity-protocols", "Methods, rewards, temperature, rare and partial traces", 12, "a GPU day"),
     Listing("multiplication", "RL on a deeper task, and with nothing to amplify", 15, "GPU weeks"),
-    Listing("math-rl", "SFT with rare reasoning, then GRPO", 20, "GPU weeks, 140 GB"),
+    Listing("math-rl", "SFT with rare reasoning, then GRPO", 20, "GPU weeks, 140 GB; 3 TB of disk"),
     Listing(
         "pretraining-phases", "The three phases, their robustness, and alignment", 40, "GPU days, terabytes to fetch"
     ),

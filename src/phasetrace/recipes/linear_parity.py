@@ -117,8 +117,9 @@ def judge(t: Tables, s: Settings) -> list[Evidence]:
         Evidence(
             "Theorem 1: below the threshold, greedy decoding gives the first bit and stops",
             "always, so accuracy 0.5",
-            f"on at least {t['first_bit'][:, below].min():.1%} of problems, at p_long 0.2 to 0.3",
-            "on over 99%",
+            f"on at least {t['first_bit'][:, below].min():.1%} of problems at p_long 0.2 to 0.3; over all shares "
+            f"below 1/3, on at least {t['first_bit'][:, shares < GREEDY_THRESHOLD].min():.1%}",
+            "on over 99% from 0.2 to 0.3",
             every(t["first_bit"][:, below].ravel() > 0.99),
         ),
         Evidence(
@@ -153,14 +154,14 @@ def judge(t: Tables, s: Settings) -> list[Evidence]:
         ),
         Evidence(
             "Theorem 2: STaR makes greedy decoding perfect",
-            "after 1, 4 and 6 rounds from 0.25, 0.05 and 0.01",
+            "by its recurrence, after 1, 4 and 6 rounds from 0.25, 0.05 and 0.01",
             rounds,
             "within one round, in every seed",
             within(t["rounds"][:, :_FOLLOWED], ideal[:_FOLLOWED], 1),
         ),
         Evidence(
             "Theorem 2: the rounds grow as log((1 - p) / p)",
-            "one for each doubling of the odds",
+            "by its recurrence, one for each doubling of the odds",
             f"{growth:.2f} for each, from 0.25 down to 0.005",
             "within 0.25 of 1",
             within(growth, 1, 0.25),

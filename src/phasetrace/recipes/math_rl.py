@@ -1,9 +1,10 @@
 """SFT in which few answers show their reasoning, and then GRPO, against SFT in which all do."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,14 +27,14 @@ from phasetrace.training.supervised import SFT
 from phasetrace.training.training import train
 
 _OVERLAP_TOKENS = 4
-_GENERATED = "word-problems"
+_GENERATED: Literal["word-problems"] = "word-problems"
 
 
 @dataclass(kw_only=True)
 class Settings(Checked):
     """`tasks`, `models` and `p_long` go together, place by place. GRPO starts at each of `starts`, as shares of SFT."""
 
-    tasks: Sequence[str]
+    tasks: Sequence[Literal["gsm8k", "math", "word-problems"]]
     models: Sequence[str]
     p_long: Sequence[Share]
     sft_steps: Count
@@ -71,7 +72,7 @@ def describe(s: Settings) -> list[str]:
     )
     return [
         f"{cases}. SFT takes {s.sft_steps:,} steps of {s.batch_size}{', with LoRA' * s.lora}, at that share and at 1.",
-        f"GRPO takes {s.rl_steps:,} steps of {s.prompts} × {s.group_size} samples. Accuracy is greedy, on "
+        f"GRPO takes {s.rl_steps:,} steps of {s.prompts} × {s.group_size} samples. Accuracy is greedy, on up to "
         f"{s.test_size:,} problems.",
         f"Overlap is the share of the answers' {_OVERLAP_TOKENS}-grams of tokens that are in the long traces of that "
         "SFT.",
@@ -149,7 +150,7 @@ def overlaps(trained: Run, index: NgramIndex | None) -> list[float]:
         texts = [" " + one["completion"].lstrip() for one in trained.samples(address)]
         answers = index.encode(texts) if index else []
         ngrams = [ids[at : at + _OVERLAP_TOKENS] for ids in answers for at in range(len(ids) - _OVERLAP_TOKENS + 1)]
-        found.append(float(np.mean(index.counts(ngrams) > 0)) if index and ngrams else 0.0)
+        found.append(float(np.mean(index.counts(ngrams) > 0)) if index and ngrams else math.nan)
     return found
 
 
@@ -163,13 +164,17 @@ def judge(found: dict[str, list[Experiment]], s: Settings) -> list[Evidence]:
     curves, lengths = ([one.branches[-1].curve("greedy", metric) for one in first] for metric in ("accuracy", "length"))
     baselines = lasts([one.full for one in first], "greedy")
     gains = f"{_ends(curves)}, against {each_of(baselines)} with all reasoning"
-    pairs, math = list(zip(curves, baselines, strict=True)), found.get("math")
-    on_math = [one.branches[-1].curve("greedy") for one in math or []]
+    pairs, harder = list(zip(curves, baselines, strict=True)), found.get("math", [])
+    on_math = [one.branches[-1].curve("greedy") for one in harder]
+    reached = [
+        next((str(step) for step, one in zip(first[0].branches[-1].steps, c, strict=True) if one >= b - 0.05), "none")
+        for c, b in pairs
+    ]
     return [
         Evidence(
-            "On GSM8K, GRPO quickly reaches the accuracy of SFT with all reasoning",
-            "from p_long 0.05",
-            gains,
+            "On GSM8K, GRPO reaches the accuracy of SFT with all reasoning",
+            "quickly, from p_long 0.05",
+            f"{gains}; first within 0.05 at step {', '.join(reached)}",
             "from over 0.05 below it to within 0.05, in most seeds",
             most(c[0] < b - 0.05 <= max(c) for c, b in pairs),
             large=True,
@@ -195,7 +200,7 @@ def judge(found: dict[str, list[Experiment]], s: Settings) -> list[Evidence]:
             "by its examples",
             f"overlap {_ends([one.overlap for one in first])}",
             "the overlap rises by 0.05, in most seeds",
-            most(max(one.overlap) > one.overlap[0] + 0.05 for one in first),
+            most(curve.max() > curve[0] + 0.05 for curve in np.nan_to_num([one.overlap for one in first])),
             large=True,
         ),
         _departing("Still later ones can depart from their style", first),
@@ -204,20 +209,20 @@ def judge(found: dict[str, list[Experiment]], s: Settings) -> list[Evidence]:
             "it rises",
             _ends(on_math) or None,
             "by 0.02, in most seeds",
-            most(c[-1] > c[0] + 0.02 for c in on_math) if math else None,
+            most(c[-1] > c[0] + 0.02 for c in on_math) if harder else None,
             large=True,
         ),
-        _departing("On MATH, some answers depart from the SFT traces", math or []),
+        _departing("On MATH, some answers depart from the SFT traces", harder),
     ]
 
 
 def _departing(claim: str, seeds: list[Experiment]) -> Evidence:
     ends, sft = [one.overlap[-1] for one in seeds], [one.sft_overlap for one in seeds]
     measured = f"overlap {each_of(ends)}, against {each_of(sft)} after SFT with all reasoning" if seeds else None
-    holds = most(own < other - 0.05 for own, other in zip(ends, sft, strict=True)) if seeds else None
-    return Evidence(
-        claim, "by its examples", measured, "the overlap ends 0.05 lower than that, in most seeds", holds, large=True
-    )
+    lengths = [(one.branches[-1].last("greedy", "length"), one.full.last("greedy", "length")) for one in seeds]
+    departs = [a < b - 0.05 and own > full / 2 for a, b, (own, full) in zip(ends, sft, lengths, strict=True)]
+    rule = "answers at least half as long as those overlap by 0.05 less, in most seeds"
+    return Evidence(claim, "by its examples", measured, rule, most(departs) if seeds else None, large=True)
 
 
 def _ends(curves: Sequence[Sequence[float]]) -> str:
@@ -285,7 +290,7 @@ RECIPE = Recipe(
             group_size=8,
             rl_rate=1e-6,
             lora=False,
-            test_size=1319,
+            test_size=5000,
             max_new_tokens=1024,
         ),
     },

@@ -107,8 +107,9 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
             "in none of three seeds",
             f"on {s.hard_digits} digits, sampled {each_of(sampled['too-hard'])} after "
             f"{amount(runs['too-hard'][0][0].seen[-1])} sequences; greedy {each_of(after['too-hard'])} after GRPO",
-            "both under 0.05, in every seed",
-            every(one < 0.05 for one in [*sampled["too-hard"], *after["too-hard"]]),
+            "under 5% of the long share, and under 0.05, in every seed",
+            every(one < 0.05 * _P_LONG["too-hard"] for one in sampled["too-hard"])
+            and every(one < 0.05 for one in after["too-hard"]),
             large=True,
         ),
         Evidence(
@@ -118,6 +119,7 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
             "from under 0.005",
             "most of the former end over 0.5, and all of the latter under 0.05",
             most(one > 0.5 for one in seeded) and every(one < 0.05 for one in barren) if seeded and barren else None,
+            large=True,
         ),
     ]
 

@@ -10,9 +10,9 @@ from phasetrace.data.order import seed_of
 from phasetrace.errors import InputError
 from phasetrace.recipes.curves import Results, each_of, lasts, line, over_sequences
 from phasetrace.recipes.lab import Lab
-from phasetrace.recipes.parity_training import CHANCE, PAPER_SIZE, SOLVED, ParitySettings, branch, pretrain
+from phasetrace.recipes.parity_training import CHANCE, PAPER_SIZE, SOLVED, ParitySettings, branch, lifted, pretrain
 from phasetrace.recipes.recipe import Evidence, Recipe
-from phasetrace.recipes.rules import most, most_above, most_below, within
+from phasetrace.recipes.rules import most, most_below, within
 from phasetrace.runs.claims import Figure, Panel
 from phasetrace.settings import Count, Share
 from phasetrace.theory.recurrence import sampled_accuracy
@@ -93,6 +93,7 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
         for one in own
         if one.last("greedy", "length") >= 2 * max(1, one.curve("greedy", "length")[0])
     ]
+    gains = most(lifted(one) and one.seen[-1] < 1.25 * one.seen[0] for one in runs["mature"])
     return [
         Evidence(
             "At p_long 0.25, sampling is better than chance and greedy decoding is not",
@@ -116,8 +117,8 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
             "GRPO from a mature checkpoint quickly nears full greedy accuracy",
             "near 1",
             f"{each_of(greedy['mature'])} after {s.rl_steps:,} steps",
-            f"over {SOLVED} in most seeds",
-            most_above(greedy["mature"], SOLVED),
+            f"from under 0.75 to over {SOLVED}, on under a quarter of pretraining's sequences, in most seeds",
+            gains,
         ),
         Evidence(
             "The jump in accuracy comes with longer answers",
@@ -150,8 +151,8 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
             "The gain needs a valid reward",
             "no figure; the control is ours",
             f"{each_of(greedy['random'])} with random rewards",
-            f"under {SOLVED} in most seeds",
-            most_below(greedy["random"], SOLVED),
+            f"under {SOLVED} in most seeds, while the real reward gains",
+            gains and most_below(greedy["random"], SOLVED),
         ),
     ]
 

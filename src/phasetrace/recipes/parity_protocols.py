@@ -9,9 +9,9 @@ import numpy as np
 
 from phasetrace.recipes.curves import Results, each_of, lasts, line
 from phasetrace.recipes.lab import Lab
-from phasetrace.recipes.parity_training import PAPER_SIZE, SOLVED, ParitySettings, branch, pretrain
+from phasetrace.recipes.parity_training import PAPER_SIZE, SOLVED, ParitySettings, branch, lifted, pretrain
 from phasetrace.recipes.recipe import Evidence, Recipe
-from phasetrace.recipes.rules import most, most_above
+from phasetrace.recipes.rules import most
 from phasetrace.runs.claims import Figure, Line, Panel
 from phasetrace.settings import Count, Positive, Share
 from phasetrace.training.policy_gradient import GRPO, REINFORCE
@@ -101,13 +101,9 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
     for name in _METHODS:
         cool, hot = (" and ".join(str(solved[name, reward, heat]) for reward in _REWARDS) for heat in (1, s.hot))
         measured = f"{cool} of {seeds} seeds solved with the answer and trace rewards; {hot} at temperature {s.hot:g}"
-        both = [one for reward in _REWARDS for one in greedy[name, reward, 1]]
-        rule = f"greedy accuracy over {SOLVED} in most runs at temperature 1"
-        found.append(
-            Evidence(
-                f"{name} usually improves parity at p_long 0.25", "usually", measured, rule, most_above(both, SOLVED)
-            )
-        )
+        holds = most(lifted(one) for reward in _REWARDS for one in runs[name, reward, 1])
+        rule = f"greedy accuracy goes from under 0.75 to over {SOLVED} in most runs at temperature 1"
+        found.append(Evidence(f"{name} usually improves parity at p_long 0.25", "usually", measured, rule, holds))
 
     partial = lasts(runs["partial",], "sampled:partial")
 
@@ -126,8 +122,7 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
         )
         return most(accuracy > SOLVED and own < 0.8 * other for accuracy, own, other in seen)
 
-    return [
-        *found,
+    found += [
         Evidence(
             "STaR with the final-answer reward is unstable at a high temperature",
             "unstable",
@@ -142,7 +137,6 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
             "; ".join(f"{each_of(greedy['rare', when])} from step {step:,}" for when, step in s.checkpoints.items()),
             "more seeds are solved from the later checkpoint",
             solved["rare", "late"] > solved["rare", "early"],
-            large=True,
         ),
         Evidence(
             "With partial traces, a later checkpoint can benefit from a length penalty",
@@ -159,6 +153,8 @@ def judge(runs: Runs, s: Settings) -> list[Evidence]:
             any(solved["partial", "early", one] < solved["partial", "late", one] for one in s.length_penalties),
         ),
     ]
+    # The laptop's sequences are at most half as long as the paper's.
+    return [replace(one, large=True) for one in found]
 
 
 def draw(runs: Runs, s: Settings) -> list[Figure]:

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from phasetrace.console import number
 from phasetrace.recipes.curves import Results, line
 from phasetrace.recipes.lab import Lab
 from phasetrace.recipes.parity_training import PAPER_SIZE, ParitySettings, pretrain
 from phasetrace.recipes.recipe import Evidence, Recipe
-from phasetrace.recipes.rules import crossing, every, within
+from phasetrace.recipes.rules import crossing, every, most, within
 from phasetrace.runs.claims import Figure, Panel
 from phasetrace.settings import Share
 from phasetrace.theory.recurrence import GREEDY_THRESHOLD, next_share, sampled_accuracy
@@ -24,7 +25,7 @@ _LEARNED = 0.9
 
 @dataclass(kw_only=True)
 class Settings(ParitySettings):
-    shares: Sequence[Share] = (0.1, 0.25, 0.3, 0.37, 0.42, 0.6)
+    shares: Annotated[Sequence[Share], Field(min_length=2)] = (0.1, 0.25, 0.3, 0.37, 0.42, 0.6)
 
 
 def describe(s: Settings) -> list[str]:
@@ -61,9 +62,9 @@ def judge(table: Table, s: Settings) -> list[Evidence]:
         Evidence(
             "Pretraining learns a calibrated mixture",
             "sampled accuracy (1 + p_long) / 2",
-            f"at most {number(np.abs(errors).max(initial=0))} off, {among}",
-            f"within 0.04 wherever over {_LEARNED} of long answers are right",
-            within(errors, 0, 0.04),
+            f"at most {number(np.abs(errors).max(initial=0))} off, {among}" if learned.any() else "no run learned it",
+            f"within 0.04 wherever over {_LEARNED} of long answers are right, as in most runs",
+            most(learned.flat) and within(errors, 0, 0.04),
         ),
         Evidence(
             "A transformer's greedy decoding switches at p_long 1/3",
@@ -75,9 +76,9 @@ def judge(table: Table, s: Settings) -> list[Evidence]:
         Evidence(
             "The threshold is a decision at the second token",
             "after the first bit, it goes on with chance 2p / (1 + p)",
-            f"at most {number(np.abs(going_on).max(initial=0))} off, {among}",
+            f"at most {number(np.abs(going_on).max(initial=0))} off, {among}" if learned.any() else "no run learned it",
             "within 0.06 in all of those",
-            within(going_on, 0, 0.06),
+            most(learned.flat) and within(going_on, 0, 0.06),
         ),
         Evidence(
             "Below the threshold, the greedy answer is the first bit and then EOS",

@@ -42,6 +42,11 @@ class ParitySettings(Checked):
 PAPER_SIZE: dict[str, Any] = {"layers": 4, "width": 128, "steps": 50_000, "batch_size": 200, "rl_steps": 2000}
 
 
+def lifted(one: Results) -> bool:
+    """Whether a branch solves what its first checkpoint did not."""
+    return one.curve("greedy")[0] < 0.75 and one.last("greedy") > SOLVED
+
+
 def pretrain(
     lab: Lab,
     settings: ParitySettings,

@@ -24,8 +24,9 @@ from phasetrace.recipes.curves import Results
 from phasetrace.recipes.lab import Lab
 from phasetrace.report.phasing import current_trace, find_phases
 from phasetrace.report.robustness import Variation, variations
+from phasetrace.report.traces import twin_groups
 from phasetrace.runs.files import write_file
-from phasetrace.runs.run import Run
+from phasetrace.runs.run import Run, entries, training_of
 from phasetrace.settings import Checked, Count, NotNegative, Positive
 from phasetrace.stats.phases import Phase
 from phasetrace.tasks.catalogue import load_task
@@ -38,13 +39,18 @@ _PASSAGE_WORDS = 48
 
 @dataclass(frozen=True)
 class Swept:
+    """`twins` counts the checkpoints that have all or some of another's weights."""
+
     results: Results
     phases: list[Phase]
     variations: list[Variation]
+    twins: int = 0
 
     @classmethod
     def of(cls, run: Run) -> "Swept":
-        return cls(Results.of(run), find_phases(run), variations(current_trace(run)))
+        same, partly = twin_groups([] if training_of(run) else entries(run))
+        twins = len({address for group in (*same, *partly) for address in group[1:]})
+        return cls(Results.of(run), find_phases(run), variations(current_trace(run)), twins)
 
 
 @dataclass(kw_only=True)
@@ -148,10 +154,12 @@ def pretrain(lab: Lab, s: Trained, condition: str, seed: int) -> Swept:
 
 def _keep_text(lab: Lab, s: Trained) -> None:
     """A stream is read once. Whole documents are held out, and cut into passages."""
-    if lab.out("held-out.jsonl").exists() and is_hub_dataset(lab.data["corpus"]):
+    source, kept = lab.data["corpus"], lab.out("source.txt")
+    if is_hub_dataset(source) and kept.exists() and kept.read_bytes() == source.encode():
         return
+    kept.unlink(missing_ok=True)
     texts, size = [], 0
-    for record in Corpus(lab.data["corpus"], None):
+    for record in Corpus(source, None):
         texts.append(record.value)
         if (size := size + len(record.value)) >= s.characters:
             break
@@ -164,6 +172,7 @@ def _keep_text(lab: Lab, s: Trained) -> None:
             for at in range(0, min(len(words) - 12, 4 * _PASSAGE_WORDS), _PASSAGE_WORDS)
         ]
     if len(texts) < 8:
-        raise InputError(f"{lab.data['corpus']} is too small to give {s.probe_texts:,} held-out passages and a corpus.")
+        raise InputError(f"{source} is too small to give {s.probe_texts:,} held-out passages and a corpus.")
     for name, own in (("corpus", texts), ("eighth", texts[::8]), ("held-out", passages[: s.probe_texts])):
         write_file(lab.out(f"{name}.jsonl"), "".join(json.dumps({"text": text}) + "\n" for text in own).encode())
+    write_file(kept, source.encode())

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_expit, log_softmax
+import torch
+from scipy.special import log_softmax
 
 from phasetrace.recipes.curves import Results, each_of, line
 from phasetrace.recipes.lab import Lab
@@ -11,6 +12,7 @@ from phasetrace.recipes.post_training_runs import Settings, Stages, own_chain, p
 from phasetrace.recipes.recipe import Evidence, Recipe
 from phasetrace.recipes.rules import most, within
 from phasetrace.runs.claims import Figure, Panel
+from phasetrace.training.dpo import pair_losses
 
 _STAGES = ("SFT", "DPO", "RL")
 _LEAST_MOVE = 0.01
@@ -61,12 +63,12 @@ def judge(found: Outcome, s: Settings) -> list[Evidence]:
 
     inside, outside = ([one.curve("held-out", "loss", name) for one in found.sft] for name in ("loss-id", "loss-ood"))
     wins = [one.curve("judged", "win_rate", "win-rate") for one in found.wins]
-    decided = min(min(one.curve("judged", "orders_agree", "win-rate")) for one in found.wins)
+    decided = np.nan_to_num([one.curve("judged", "orders_agree", "win-rate") for one in found.wins]).min()
     small, large = (
         [chain.passing.curve("sampled", f"pass@{k}") for chain in found.chains] for k in (s.small_k, s.large_k)
     )
     rewards = np.random.default_rng(0).normal(0, 5, (1000, 2))
-    gap = np.abs(log_expit(rewards[:, 0] - rewards[:, 1]) - log_softmax(rewards, axis=1)[:, 0]).max()
+    gap = np.abs(pair_losses(*torch.tensor(rewards).T).numpy() + log_softmax(rewards, axis=1)[:, 0]).max()
     return [
         moves("SFT", "rankme", 1, "about 670 to 930"),
         moves("DPO", "rankme", 1, "about 930 to 1,190"),
@@ -92,9 +94,9 @@ def judge(found: Outcome, s: Settings) -> list[Evidence]:
             "The win rate against SFT on AlpacaFarm drops",
             "from about 0.14 to 0.09",
             f"{_changes(wins)}; as few as {decided:.0%} of the judge's choices survive swapping the answers",
-            "under 0.5, and lower by 0.02 at the end than after a quarter, in most seeds; if half of them do",
-            None if decided < 0.5 else most(c[-1] < min(0.5, c[0] - 0.02) for c in wins),
-            large=True,
+            "under 0.25, and lower by 0.02 at the end than after a quarter, in most seeds; if half of them do",
+            None if decided < 0.5 else most(c[-1] < min(0.25, c[0] - 0.02) for c in wins),
+            stand_in=True,
         ),
         Evidence(
             "DPO's loss is a two-way contrastive softmax",

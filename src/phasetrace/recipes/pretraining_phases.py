@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -77,6 +78,12 @@ def gain_in(one: Swept, name: str, key: Key) -> float:
 
 
 def judge(found: Sweeps, s: Trained | Published) -> list[Evidence]:
+    twins = [f"{one.twins} of {name}" for name, one in found.items() if one.twins]
+    caution = f". Some checkpoints repeat another's weights: {listed(twins, 12)}" if twins else ""
+    return [replace(one, measured=one.measured and one.measured + caution) for one in _claims(found, s)]
+
+
+def _claims(found: Sweeps, s: Trained | Published) -> list[Evidence]:
     def named(*prefixes: str) -> list[Swept]:
         return [one for name, one in found.items() if name.startswith(prefixes)]
 
@@ -185,10 +192,7 @@ def _behaviour(series: Sequence[Swept]) -> list[Evidence]:
     short = [one.results.last("ngram", "short_suffix_share", "alignment") for one in aligned[:1]]
     rises, other = ([gain_in(one, "expansion", key) for one in aligned] for key in (MEM, MEM_ZEROS_LAST))
     early, late = ([gain_in(one, phase, TRIVIAQA) for one in asked] for phase in ("expansion", "compression"))
-    both = [
-        (np.array(one.results.curve(*MEM)), np.array(one.results.curve(*TRIVIAQA))) for one in aligned if one in asked
-    ]
-    at_peak = [float(accuracy[mem.argmax()] / accuracy[-1]) if accuracy[-1] else math.nan for mem, accuracy in both]
+    at_peak = [_accuracy_at_peak(one) for one in aligned if one in asked]
     return [
         Evidence(
             "Most matched suffixes have 5 tokens or fewer",
@@ -209,9 +213,9 @@ def _behaviour(series: Sequence[Swept]) -> list[Evidence]:
         Evidence(
             "Alignment peaks before TriviaQA rises",
             "before",
-            f"at its peak, accuracy is {each_of(at_peak)} of its last" if both else None,
-            "under half, in most series",
-            most(one < 0.5 for one in at_peak) if both else None,
+            f"at its peak, accuracy is {each_of(at_peak)} of its last" if at_peak else None,
+            "it rises by 0.03 to a peak, where accuracy is under half, in most series",
+            most(one < 0.5 for one in at_peak) if at_peak else None,
             large=True,
         ),
         Evidence(
@@ -223,6 +227,13 @@ def _behaviour(series: Sequence[Swept]) -> list[Evidence]:
             large=True,
         ),
     ]
+
+
+def _accuracy_at_peak(one: Swept) -> float:
+    mem, accuracy = np.array(one.results.curve(*MEM)), one.results.curve(*TRIVIAQA)
+    peak = int(np.nanargmax(mem))
+    has_risen = mem[peak] > np.nanmin(mem[: peak + 1]) + 0.03
+    return accuracy[peak] / accuracy[-1] if has_risen and accuracy[-1] else math.nan
 
 
 def _correlations(name: str, theirs: tuple[float, float], swept: Swept | None) -> Evidence:

@@ -12,7 +12,10 @@ SCALES = ("laptop", "paper")
 
 @dataclass(frozen=True)
 class Evidence:
-    """`holds` is None where nothing was measured. Only paper scale can test a claim that is `large`."""
+    """`holds` is None where nothing was measured. Only paper scale can test a claim that is `large`.
+
+    With a `stand_in`, such as another judge, no scale can.
+    """
 
     claim: str
     paper: str
@@ -20,12 +23,13 @@ class Evidence:
     rule: str
     holds: bool | None
     large: bool = False
+    stand_in: bool = False
 
     def judged(self, scale: str, *, as_written: bool) -> Claim:
-        """A recipe whose settings were changed is no longer the paper's experiment."""
+        """A recipe with other settings, or fewer seeds, is no longer the paper's experiment."""
         if self.holds is None:
             return Claim(self.claim, self.paper, self.measured, NOT_RUN, self.rule)
-        if not as_written or (self.large and scale != "paper"):
+        if not as_written or self.stand_in or (self.large and scale != "paper"):
             analogue = "agrees" if self.holds else "disagrees"
             return Claim(self.claim, self.paper, self.measured, NOT_RUN, self.rule, analogue)
         return Claim(self.claim, self.paper, self.measured, REPRODUCED if self.holds else NOT_REPRODUCED, self.rule)

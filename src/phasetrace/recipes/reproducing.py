@@ -13,11 +13,11 @@ from phasetrace.console import counted, listed, log
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.recipes.catalogue import recipe_named
 from phasetrace.recipes.lab import Lab
-from phasetrace.recipes.recipe import SCALES, Recipe
-from phasetrace.recipes.sources import sources_for
+from phasetrace.recipes.recipe import SCALES, Evidence, Recipe
+from phasetrace.recipes.sources import ON_THE_HUB, sources_for
 from phasetrace.report.page import write_report
 from phasetrace.runs import bookkeeping
-from phasetrace.runs.claims import Claim, Reproduction, read_reproductions, store_reproduction
+from phasetrace.runs.claims import NOT_RUN, Claim, Reproduction, read_reproductions, store_reproduction
 from phasetrace.runs.records import digest
 from phasetrace.runs.run import open_or_create
 from phasetrace.settings import plain_values, refuse_unknown
@@ -38,9 +38,26 @@ class Attempt:
     changes: dict[str, Any]
 
     @property
-    def label(self) -> str:
-        """Changed settings get runs and claims of their own."""
+    def folder(self) -> str:
+        """Changed settings get runs of their own."""
         return self.name + "-paper" * (self.scale == "paper") + f"-{digest(self.changes)[:6]}" * bool(self.changes)
+
+    @property
+    def label(self) -> str:
+        """Other seeds share those runs, but never replace the claims of the seeds that were fixed beforehand."""
+        usual = self.seeds == tuple(self.recipe.seeds[self.scale])
+        return self.folder if usual else f"{self.folder}-seeds-{digest(self.seeds)[:6]}"
+
+    @property
+    def departures(self) -> list[str]:
+        return [*self.changes, *["the number of seeds"] * (len(self.seeds) < len(self.recipe.seeds[self.scale]))]
+
+    def judged(self, evidence: Evidence) -> Claim:
+        claim = evidence.judged(self.scale, as_written=not self.departures)
+        own = [name for name, source in self.data.items() if ON_THE_HUB[name] not in ("", source)]
+        if own and evidence.large and claim.verdict != NOT_RUN:
+            return replace(claim, rule=f"{claim.rule}; taking the data given for {listed(own, 9)} to be the paper's")
+        return claim
 
     def described(self) -> list[str]:
         seeds = f"{counted(len(self.seeds), 'seed')}: {listed(list(map(str, self.seeds)), 5)}." * bool(self.seeds)
@@ -49,7 +66,7 @@ class Attempt:
             for name, one in self.data.items()
             if one
         ]
-        changed = f"With {listed(list(self.changes), 9)} changed, it counts only as an analogue." * bool(self.changes)
+        changed = f"With {listed(self.departures, 9)} changed, it counts only as an analogue." * bool(self.departures)
         return list(
             filter(
                 None, [*self.recipe.describe(self.settings), seeds, f"Data: {listed(data, 9)}." * bool(data), changed]
@@ -104,16 +121,14 @@ def carry_out(attempt: Attempt, out: PathLike, device: str, workers: int) -> Rep
     run, recipe, started = open_or_create(out), attempt.recipe, time.monotonic()
     log.info("%s: %s", attempt.label, " ".join(attempt.described()))
     bookkeeping.begin(run, [], [], {"recipe": attempt.label, "seeds": attempt.seeds, "data": attempt.data})
-    lab = Lab(run.path.resolve() / "runs" / attempt.label, attempt.seeds, attempt.data, device, workers)
+    lab = Lab(run.path.resolve() / "runs" / attempt.folder, attempt.seeds, attempt.data, device, workers)
     try:
         results = recipe.run(lab, attempt.settings)
     except BaseException:
         with suppress(PhasetraceError):
             bookkeeping.end(run, "interrupted")
         raise
-    claims = [
-        one.judged(attempt.scale, as_written=not attempt.changes) for one in recipe.judge(results, attempt.settings)
-    ]
+    claims = list(map(attempt.judged, recipe.judge(results, attempt.settings)))
     # Finding the work done takes no time, and that is not the recipe's cost.
     seconds = max(
         [time.monotonic() - started, *(one.seconds for one in read_reproductions(run) if one.label == attempt.label)]

@@ -8,7 +8,7 @@ import numpy as np
 from phasetrace.recipes.curves import line
 from phasetrace.recipes.lab import Lab
 from phasetrace.recipes.recipe import SCALES, Evidence, Recipe
-from phasetrace.recipes.rules import every, most, most_above, most_below
+from phasetrace.recipes.rules import every, most, most_above
 from phasetrace.runs.claims import Figure, Line, Panel
 from phasetrace.settings import Checked, Count, Positive
 from phasetrace.theory.toy_model import Paths, Start, descend
@@ -26,6 +26,7 @@ _STARTS: tuple[Start, ...] = ("figure", "random")
 # The least change of RankMe that counts, as a rise and as a fall.
 _RISE, _FALL = 0.02, 0.002
 _SMALLER_STEPS = 25
+_OURS = "no figure; the test is ours"
 
 
 @dataclass(kw_only=True)
@@ -59,6 +60,13 @@ def compression(rankme: Any) -> float:
     return float((rankme - lowest_later)[expanded].max(initial=0))
 
 
+def reuses_a_direction(paths: Paths) -> bool:
+    rankme, (_, values, directions) = paths.rankme(), np.linalg.svd(paths.features, full_matrices=False)
+    peak = rankme.argmin() + rankme[rankme.argmin() :].argmax()
+    rare, growth = (paths.features[-1] - paths.features[peak])[paths.labels >= 2], values[-1] - values[peak]
+    return bool(np.square(rare @ directions[-1, 0]).sum() > np.square(rare).sum() / 2 and growth[0] > growth[1])
+
+
 def judge(found: Descents, s: Settings) -> list[Evidence]:
     falls = {key: [compression(one.rankme()) for one in paths] for key, paths in found.items() if key[0] in _STARTS}
 
@@ -69,9 +77,16 @@ def judge(found: Descents, s: Settings) -> list[Evidence]:
         return f"{(own > _FALL).sum()} of {len(own)} seeds fall{size}"
 
     def control(name: str, claim: str, paper: str) -> Evidence:
-        measured = f"{told('figure', name)}. From random starts, {told('random', name)}"
-        rule = f"no fall of {_FALL} after the rise, in most seeds, from the figure's start"
-        return Evidence(claim, paper, measured, rule, most_below(falls["figure", name], _FALL))
+        curves = [one.rankme() for one in found["figure", name]]
+        holds = most(one[-1] > one.min() + _RISE and compression(one) < _FALL for one in curves)
+        rule = f"RankMe rises by {_RISE} with no fall of {_FALL} after, in most seeds, from the figure's start"
+        return Evidence(claim, paper, told("figure", name), rule, holds)
+
+    def frequent_first(claim: str, paper: str, start: str) -> Evidence:
+        steps = np.array([one.learned_at() for one in found[start, main]])
+        first = steps[:, :2].max(axis=1) < steps[:, 2:].min(axis=1)
+        rule = "both are learned before either rare class, in most seeds"
+        return Evidence(claim, paper, f"in {first.sum()} of {len(first)} seeds", rule, most(first))
 
     def identity(claim: str, errors: list[float]) -> Evidence:
         return Evidence(
@@ -83,9 +98,8 @@ def judge(found: Descents, s: Settings) -> list[Evidence]:
         )
 
     rule, main = f"RankMe rises by {_RISE} and then falls by {_FALL}, in most seeds", "skewed classes"
-    balanced, learned = found["balanced", main], np.array([one.learned_at() for one in found["figure", main]])
-    from_random = np.array([one.learned_at() for one in found["random", main]])
-    first = [steps[:, :2].max(axis=1) < steps[:, 2:].min(axis=1) for steps in (learned, from_random)]
+    balanced, reusing = found["balanced", main], list(map(reuses_a_direction, found["figure", main]))
+    often = [sum(one > _FALL for one in falls["random", name]) for name in _VARIANTS]
     turning = [bool(np.ptp(np.sign(one.gains()), axis=0).any()) for one in balanced]
     return [
         Evidence(
@@ -97,7 +111,7 @@ def judge(found: Descents, s: Settings) -> list[Evidence]:
         ),
         Evidence(
             "That holds from random starts too",
-            "no figure; the test is ours",
+            _OURS,
             told("random", main),
             rule,
             most_above(falls["random", main], _FALL),
@@ -106,11 +120,21 @@ def judge(found: Descents, s: Settings) -> list[Evidence]:
         control("no bottleneck", "Without the bottleneck there is none", "expansion continues"),
         control("squared error", "With squared error there is none", "the rank expands and saturates"),
         Evidence(
-            "Frequent classes separate first",
-            "in its figure",
-            f"in {first[0].sum()} of {len(learned)} seeds; from random starts, in {first[1].sum()}",
-            "both are learned before either rare class, in most seeds, from both starts",
-            most(first[0]) and most(first[1]),
+            "From random starts, each control falls less often than the model",
+            _OURS,
+            f"the model in {often[0]} seeds, and the controls in {', '.join(map(str, often[1:]))}",
+            "each in under half as many seeds",
+            max(often[1:]) < often[0] / 2,
+        ),
+        frequent_first("Frequent classes separate first", "in its figure", "figure"),
+        frequent_first("They do from random starts too", _OURS, "random"),
+        Evidence(
+            "Later classes reuse the same directions, which then grow unequally",
+            "its reading of the figure",
+            f"in {sum(reusing)} of {len(reusing)} seeds",
+            "after RankMe's peak, the rare classes move mostly along the top direction, and it grows by more than the "
+            "other, in most seeds",
+            most(reusing),
         ),
         identity("The flow conserves FᵀF - WWᵀ", [one.drift() for one in balanced]),
         identity(

@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import entr, softmax
 
+from phasetrace.errors import InputError
+
 Array = NDArray[np.float64]
 Start = Literal["figure", "random", "balanced"]
 
 # Read off the paper's figure by a public replication: where the two frequent classes and their head vectors start.
 _FREQUENT = np.array([[-0.1, 0.6], [0.75, 0.0]])
 _SAMPLE_OFFSET, _JITTER, _RANDOM_SCALE = 0.05, 1e-3, 0.3
+_DIVERGED = 1e30
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ def descend(
         logits = features @ weights
         residuals = (logits if squared_error else softmax(logits, axis=1)) - targets
         history.append((features, weights, residuals))
+        if np.abs(logits).max() > _DIVERGED:
+            raise InputError(f"The toy model diverges at a rate of {rate:g}. Choose a lower one.")
         features, weights = features - each * residuals @ weights.T, weights - each * features.T @ residuals
     every_features, every_weights, every_residuals = map(np.array, zip(*history, strict=True))
     return Paths(labels, every_features, every_weights, every_residuals, each)

@@ -20,6 +20,11 @@ from phasetrace.settings import BatchSize, Checked, Count, Positive, plain_value
 from phasetrace.training.objective import Batch, Defaults, Feed, Material, Session, at_places, size_of
 
 
+def pair_losses(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """From each pair's implicit rewards."""
+    return -logsigmoid(chosen - rejected)
+
+
 @dataclass(eq=False)
 class DPO(Checked):
     """`data` is what `Examples` takes, with `chosen` and `rejected` in every row. `batch_size` counts pairs."""
@@ -71,7 +76,7 @@ class DPO(Checked):
 
         def loss(logprobs: Tensor, one: Pass) -> Tensor:
             chosen, rejected = rewards(logprobs - at_places(reference, one), one.owners).T
-            return -logsigmoid(chosen - rejected).sum() / (len(sequences) // 2)
+            return pair_losses(chosen, rejected).sum() / (len(sequences) // 2)
 
         def review(logprobs: Tensor) -> None:
             owners = np.repeat(range(len(sequences)), [len(one.scored) for one in sequences])
