@@ -63,7 +63,7 @@ def test_each_toy_verdict_can_go_the_other_way(tmp_path):
         swapped[start, "skewed classes"] = found["figure", "squared error"]
         swapped[start, "no bottleneck"] = swapped[start, "squared error"] = found["figure", "skewed classes"]
         swapped[start, "uniform classes"] = found["figure", "no bottleneck"]
-    swapped["balanced", "skewed classes"] = [descend(0, "random", steps=1, rate=1)]
+    swapped["balanced", "skewed classes"] = [descend(0, "random", steps=1, rate=0.5)]
     holds = [one.holds for one in toy_phases.judge(swapped, settings)]
     assert holds[:6] + holds[9:] == [False, False, True] + [False] * 7
     swapped = found | {("random", name): found["figure", name] for name in toy_phases._VARIANTS}
