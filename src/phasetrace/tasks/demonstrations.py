@@ -1,5 +1,6 @@
 """A task's problems as examples to train on, in a mixture of formats."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from phasetrace.errors import InputError
 from phasetrace.settings import Checked, Share
 from phasetrace.tasks.problem import FORMATS, MARKER, Problem, graded
 
+_PATIENCE = 1000
+
 
 @dataclass(eq=False)
 class Demonstrations(Checked):
@@ -18,6 +21,10 @@ class Demonstrations(Checked):
     task: Any
     p_long: Share
     p_partial: Share
+    slips: Share = 0.0
+    carried_slips: Share = 0.0
+    mismatched: Share = 0.0
+    other_task: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,6 +39,24 @@ class Demonstrations(Checked):
                         f"The task grades its own {format} demonstration {text[-80:]!r} as wrong. End it with "
                         f"`{MARKER} answer`, or override final_answer."
                     )
+        if (flawed := self.slips + self.carried_slips + self.mismatched) > 1 + 1e-9:
+            raise InputError(f"slips, carried_slips and mismatched add up to {flawed:g}, which is over 1.")
+        if bool(self.mismatched) != hasattr(self.other_task, "training_problems"):
+            raise InputError(
+                "A share that is mismatched needs an other_task, which is a Task, and that needs the share."
+            )
+        if flawed and not self.p_long:
+            raise InputError("slips, carried_slips and mismatched are shares of the long demonstrations. Raise p_long.")
+        for carried in [False] * bool(self.slips) + [True] * bool(self.carried_slips):
+            problems = self.task.training_problems(0, 16)
+            if all(self.task.with_slip(one, random.Random(0), carried) == one.long for one in problems):
+                raise InputError("The task's long demonstrations have no digit to get wrong. Override its with_slip.")
+        if self.mismatched:
+            self.other_task.demonstrations()
+
+    def flaws(self) -> dict[str, float]:
+        """Only those in use, so that a training stored without them keeps its identity."""
+        return {name: share for name in ("slips", "carried_slips", "mismatched") if (share := getattr(self, name))}
 
     def examples(self, start: int, count: int, seed: int) -> list[Example]:
         problems = self.task.training_problems(start, count, seed)
@@ -46,7 +71,25 @@ class Demonstrations(Checked):
     def _example(self, problem: Problem, key: tuple[Any, ...]) -> Example:
         chance = seed_of("format", *key) / 2**63
         format = "long" if chance < self.p_long else "partial" if chance < self.p_long + self.p_partial else "short"
-        return example_for(self.task, problem, self._shown(problem, format))
+        text = self._shown(problem, format)
+        if format == "long" and self.flaws():
+            rng = random.Random(seed_of("flaw", *key))
+            if (luck := rng.random()) < self.slips + self.carried_slips:
+                text = self.task.with_slip(problem, rng, luck >= self.slips)
+            elif luck < self.slips + self.carried_slips + self.mismatched:
+                other = self._other_problem(rng)
+                return example_for(self.other_task, other, self._shown(other, "long"))
+        return example_for(self.task, problem, text)
+
+    def _other_problem(self, rng: random.Random) -> Problem:
+        """It may have the very prompts of the task, whose test problems must stay unseen."""
+        for _ in range(_PATIENCE):
+            problem: Problem = self.other_task.training_problems(rng.randrange(self.other_task.train_size or 10**9), 1)[
+                0
+            ]
+            if repr(problem.prompt) not in self.task._test_prompts:
+                return problem
+        raise InputError("The other task's problems are all test problems of this one.")
 
     def _shown(self, problem: Problem, format: str) -> str:
         if (text := problem.demonstration(format)) is None:

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Annotated
 
 from pydantic import Field
@@ -31,13 +32,27 @@ class Multiplication(Task):
         n = self.digits
         if not (0 <= first < 10**n and 0 <= second < 10**n):
             raise InputError(f"{first} and {second} are not both whole numbers of at most {n} digits.")
-        terms = [_spelled(first * (second // 10**at % 10) * 10**at, n + 1 + at) for at in range(n)]
-        sums = [f" ( {_spelled(first * (second % 10 ** (at + 1)), n + 1 + at)} )" for at in range(n)]
-        steps = [term + sums[at] * (0 < at < n - 1) for at, term in enumerate(terms)]
-        product = _spelled(first * second, 2 * n)
-        short = f"{MARKER} {product}"
-        long, partial = (f"{' + '.join(parts)} {short}" for parts in (steps, terms))
-        return Problem(f"{_spelled(first, n)} * {_spelled(second, n)}||", product, long, short, partial)
+        terms, product = [first * (second // 10**at % 10) * 10**at for at in range(n)], _spelled(first * second, 2 * n)
+        long, partial = (self._worked(terms, terms, with_sums=with_sums) for with_sums in (True, False))
+        return Problem(f"{_spelled(first, n)} * {_spelled(second, n)}||", product, long, f"{MARKER} {product}", partial)
+
+    def with_slip(self, problem: Problem, rng: random.Random, carried: bool) -> str:
+        """One digit of one term is wrong. It is neither the leading one nor one of the zeros that shift it."""
+        parts = (problem.partial or "").partition(MARKER)[0].split("+")
+        terms = [int("".join(reversed(part.split()))) for part in parts]
+        shown, at = list(terms), rng.randrange(self.digits)
+        place = 10 ** rng.randrange(at, self.digits + at)
+        digit = terms[at] // place % 10
+        shown[at] += (rng.choice([other for other in range(10) if other != digit]) - digit) * place
+        return self._worked(shown, shown if carried else terms, with_sums=True)
+
+    def _worked(self, shown: list[int], summed: list[int], *, with_sums: bool) -> str:
+        n, sums = self.digits, list(accumulate(summed))
+        steps = [
+            _spelled(term, n + 1 + at) + f" ( {_spelled(sums[at], n + 1 + at)} )" * (with_sums and 0 < at < n - 1)
+            for at, term in enumerate(shown)
+        ]
+        return f"{' + '.join(steps)} {MARKER} {_spelled(sums[-1], 2 * n)}"
 
     def format_of(self, problem: Problem, completion: str) -> str:
         working, marked, _ = completion.partition(MARKER)

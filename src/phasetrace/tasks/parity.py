@@ -29,6 +29,12 @@ class Parity(Task):
         partial = steps[(self.bits + 1) % 2 :: 2]
         return Problem(" ".join(bits) + " =", steps[-1], long=" ".join(steps), partial=" ".join(partial))
 
+    def with_slip(self, problem: Problem, rng: random.Random, carried: bool) -> str:
+        """Never the last step, so that the answer is wrong exactly if the slip is carried."""
+        steps, first = (problem.long or "").split(), rng.randrange(self.bits - 1)
+        wrong = range(first, self.bits if carried else first + 1)
+        return " ".join("10"[int(step)] if at in wrong else step for at, step in enumerate(steps))
+
     def final_answer(self, completion: str) -> str:
         return "".join(completion.split()[-1:])
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from phasetrace.console import counted
 from phasetrace.runs.records import Measurement, Row
+from phasetrace.runs.records import Sample as Sample
 from phasetrace.stats.means import mean_estimate, share_estimate
 from phasetrace.stats.pass_at_k import pass_curves
 from phasetrace.tasks.problem import FORMATS, Problem, graded
-
-Sample = dict[str, Any]
 
 CHOICES = "choices"
 _MANY_CUT = 0.05

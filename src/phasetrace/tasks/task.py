@@ -1,6 +1,7 @@
 """A task: problems, their demonstrations and their grading, for supervised training, RL and evaluation alike."""
 
 import random
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,9 +88,37 @@ class Task(Checked):
             return [self._unseen(random.Random(seed_of("endless", seed, at))) for at in range(start, start + count)]
         return [self._drawn("train", self._fixed_draws[at]) for at in shuffled(self.train_size, start, count, seed)]
 
-    def demonstrations(self, p_long: float = 1.0, p_partial: float = 0.0) -> Demonstrations:
-        """Each is long with chance `p_long`, partial with chance `p_partial`, and otherwise short."""
-        return Demonstrations(self, p_long, p_partial)
+    def demonstrations(
+        self,
+        p_long: float = 1.0,
+        p_partial: float = 0.0,
+        *,
+        slips: float = 0.0,
+        carried_slips: float = 0.0,
+        mismatched: float = 0.0,
+        other_task: Any = None,
+    ) -> Demonstrations:
+        """Each is long with chance `p_long`, partial with chance `p_partial`, and otherwise short.
+
+        The others are shares of the long ones: those with one wrong step, those that go on from such a step, and
+        those that are `other_task`'s.
+        """
+        return Demonstrations(self, p_long, p_partial, slips, carried_slips, mismatched, other_task)
+
+    def with_slip(self, problem: Problem, rng: random.Random, carried: bool) -> str:
+        """The long demonstration with one wrong step. Override it to say how a slip is `carried` into later steps.
+
+        Here, one digit before the final answer is changed.
+        """
+        if carried:
+            raise InputError(f"For carried_slips, {type(self).__name__} needs a with_slip that works on from a slip.")
+        text = problem.long or ""
+        end = max(text.rfind(mark) for mark in (MARKER, "\\boxed"))
+        end = end if end >= 0 else text.rstrip().rfind("\n")
+        if not (digits := [at for at in range(end) if text[at] in string.digits]):
+            return text
+        at = rng.choice(digits)
+        return text[:at] + rng.choice(string.digits.replace(text[at], "")) + text[at + 1 :]
 
     def probe(self) -> list[str]:
         """Texts for `Geometry`: each test problem with its long demonstration, cut after a random word."""

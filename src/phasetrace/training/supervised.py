@@ -43,6 +43,15 @@ def task_material(task: Task, room: int = 0) -> Material:
     return Material(task.vocabulary, lambda: (example.text() for example in examples), context)
 
 
+def _together(parts: Sequence[Material]) -> Material:
+    words = [word for part in parts for word in part.words or ()] if all(part.words for part in parts) else None
+    return Material(
+        words,
+        lambda: chain.from_iterable(part.texts() for part in parts),
+        lambda tokenizer: max(part.context(tokenizer) for part in parts),
+    )
+
+
 @dataclass(eq=False)
 class _Supervised(Checked):
     data: Any
@@ -59,14 +68,16 @@ class _Supervised(Checked):
 
     def describe(self) -> Mapping[str, Any]:
         if isinstance(self.data, Demonstrations):
-            data = {"task": describe(self.data.task, training=True), **plain_values(self.data, "task")}
+            data = {"task": describe(self.data.task, training=True), **self.data.flaws()}
+            data |= {"p_long": self.data.p_long, "p_partial": self.data.p_partial}
+            data |= {"other_task": describe(other, training=True)} if (other := self.data.other_task) else {}
         else:
             data = self.data._described()
         return {**plain_values(self, "data"), **data}
 
     def material(self) -> Material:
         if isinstance(self.data, Demonstrations):
-            return task_material(self.data.task)
+            return _together([task_material(task) for task in (self.data.task, self.data.other_task) if task])
         return Material(None, self.data.texts, lambda _: self.max_tokens)
 
     def start(self, session: Session) -> Feed:
