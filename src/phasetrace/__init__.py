@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from phasetrace.measures.ablation import Ablation
     from phasetrace.measures.accuracy import Accuracy
     from phasetrace.measures.alignment import Alignment
+    from phasetrace.measures.forecast import Forecast
     from phasetrace.measures.geometry import Geometry
     from phasetrace.measures.grading import grade
+    from phasetrace.measures.intervention import Intervention
     from phasetrace.measures.loss import Loss
     from phasetrace.measures.tracing import plan_trace, trace
     from phasetrace.measures.win_rate import WinRate
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from phasetrace.recipes.reproducing import reproduce
     from phasetrace.report.comparisons import compare_checkpoints
     from phasetrace.report.correlations import correlate
+    from phasetrace.report.forecasts import readiness
     from phasetrace.report.page import write_report
     from phasetrace.report.phasing import find_phases
     from phasetrace.report.shifts import compare_stages
@@ -48,6 +51,7 @@ if TYPE_CHECKING:
     from phasetrace.training.dpo import DPO
     from phasetrace.training.options import LoRA
     from phasetrace.training.policy_gradient import GRPO, REINFORCE
+    from phasetrace.training.rank_penalty import RankPenalty
     from phasetrace.training.star import STaR
     from phasetrace.training.supervised import NTP, SFT
     from phasetrace.training.training import train
@@ -65,9 +69,11 @@ __all__ = [
     "Checkpoint",
     "Covariance",
     "Examples",
+    "Forecast",
     "Geometry",
     "Grade",
     "InfiniGramAPI",
+    "Intervention",
     "Judge",
     "LoRA",
     "Loss",
@@ -79,6 +85,7 @@ __all__ = [
     "PhasetraceWarning",
     "Problem",
     "Problems",
+    "RankPenalty",
     "Run",
     "STaR",
     "Scratch",
@@ -98,6 +105,7 @@ __all__ = [
     "pass_at_k",
     "plan_trace",
     "read_features",
+    "readiness",
     "reproduce",
     "spectrum_rows",
     "trace",
@@ -114,10 +122,12 @@ _HOMES = {
     "Covariance": "stats.covariance",
     "DPO": "training.dpo",
     "Examples": "data.examples",
+    "Forecast": "measures.forecast",
     "GRPO": "training.policy_gradient",
     "Geometry": "measures.geometry",
     "Grade": "tasks.problem",
     "InfiniGramAPI": "ngram.web",
+    "Intervention": "measures.intervention",
     "Judge": "models.judges",
     "LM": "models.lm",
     "LoRA": "training.options",
@@ -132,6 +142,7 @@ _HOMES = {
     "Problem": "tasks.problem",
     "Problems": "tasks.problem_file",
     "REINFORCE": "training.policy_gradient",
+    "RankPenalty": "training.rank_penalty",
     "Run": "runs.run",
     "SFT": "training.supervised",
     "STaR": "training.star",
@@ -152,6 +163,7 @@ _HOMES = {
     "pass_at_k": "stats.pass_at_k",
     "plan_trace": "measures.tracing",
     "read_features": "data.features",
+    "readiness": "report.forecasts",
     "reproduce": "recipes.reproducing",
     "spectrum_rows": "stats.summary",
     "trace": "measures.tracing",

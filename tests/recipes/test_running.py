@@ -66,7 +66,7 @@ def tiny_run(name, out, settings, scale="paper", **more):
 
 def test_the_recipes_are_listed_with_their_cost(cli):
     listed = cli("reproduce", "--json").json()
-    assert len(listed) == 10 and all(1 <= one["laptop_minutes"] <= 45 for one in listed)
+    assert len(listed) == 12 and all(1 <= one["laptop_minutes"] <= 45 for one in listed)
     assert all(
         one.recipe in cli("reproduce").out and recipe_named(one.recipe).settings.keys() == {"laptop", "paper"}
         for one in LISTINGS
@@ -86,6 +86,12 @@ def test_parity_resumes_and_workers_change_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "count"),
     [
+        (
+            "noisy-traces",
+            PARITY | {"rates": [0.5], "problems": 8, "samples": 4, "rounds": 1, "round_samples": 16, "round_steps": 1},
+            7,
+        ),
+        ("geometry-intervention", {"layers": 1, "width": 16, "steps": 2, "checkpoints": 1, "problems": 4}, 6),
         ("parity-threshold", PARITY | {"shares": [0.25, 0.5]}, 4),
         (
             "parity-protocols",

@@ -8,8 +8,10 @@ import pytest
 
 from phasetrace.recipes import (
     ablation,
+    geometry_intervention,
     math_rl,
     multiplication,
+    noisy_traces,
     parity,
     parity_protocols,
     parity_threshold,
@@ -18,14 +20,18 @@ from phasetrace.recipes import (
     rules,
 )
 from phasetrace.recipes.curves import Results
+from phasetrace.recipes.echoes import LAGS
+from phasetrace.recipes.forecast_trials import Trial
 from phasetrace.recipes.phase_sweeps import Swept
 from phasetrace.recipes.post_training_runs import Stages
 from phasetrace.recipes.recipe import Evidence
 from phasetrace.recipes.reproducing import attempt_of
+from phasetrace.report.forecasts import Readiness
 from phasetrace.report.robustness import Variation
 from phasetrace.stats.phases import detect_phases
 
 AT_THE_PAPERS_SIZE = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}
+AT_THE_PAPERS_SIZE |= {noisy_traces: list(range(7)), geometry_intervention: list(range(6))}
 
 
 def results(values):
@@ -216,3 +222,30 @@ def test_pretraining_phases():
     small = {"narrow-0": swept(True), "repeated-0": swept(True), "wide-0": swept(False)}
     assert holds(pretraining_phases, small)[-3:] == [True, True, False]
     assert holds(pretraining_phases, small | {"narrow-0": swept(False)})[-3:] == [False, False, True]
+
+
+def test_noisy_traces():
+    def trials(greedy, sampled):
+        one = Trial(Readiness(None, "", "ready", "", 1, 1.0), 0.9, [0.5, greedy], [1, 0], sampled, 0.2)
+        flaws = ("slips", "carried_slips", "partial", "mismatched")
+        return dict.fromkeys([("clean", 0.0), *((flaw, 0.5) for flaw in flaws)], [one] * 3)
+
+    assert holds(noisy_traces, trials(1.0, 0.88)) == [True] * 7
+    assert holds(noisy_traces, trials(0.5, 0.5)) == [False] * 7
+
+
+def test_geometry_intervention():
+    def arm(rankme, accuracy=0.8, tail_cost=0.0, noise_cost=0.0, loss=2.0):
+        scores = {}
+        for lag in LAGS:
+            own = dict.fromkeys(("original", "choices", "head-remove"), accuracy)
+            own |= {"tail-remove": accuracy - tail_cost * lag, "tail-noise-2": accuracy - noise_cost}
+            scores |= {f"lag-{lag} {variant} accuracy": [value] for variant, value in own.items()}
+        training = results({"geometry last rankme": [rankme], "loss held-out loss": [loss]})
+        return [geometry_intervention.Arm(training, 0, results(scores), results(scores))]
+
+    agreeing = {"up": arm(20, 0.7), "none": arm(10, tail_cost=0.02), "down": arm(5, noise_cost=0.1)}
+    assert holds(geometry_intervention, agreeing) == [True] * 6
+    assert holds(geometry_intervention, dict.fromkeys(agreeing, arm(10))) == [False] * 6
+    unmatched = agreeing | {"up": arm(20, 0.7, loss=3.0)}
+    assert holds(geometry_intervention, unmatched) == [False, None, True, True, True, None]

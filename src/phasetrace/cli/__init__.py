@@ -12,8 +12,10 @@ from phasetrace.cli import (
     correlate,
     evaluate,
     export,
+    forecast,
     grade,
     index,
+    intervene,
     phases,
     report,
     reproduce,
@@ -32,7 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_WITH_MODELS = (trace, evaluate, ablate, align, winrate, train, reproduce)
+_WITH_MODELS = (trace, evaluate, ablate, intervene, align, forecast, winrate, train, reproduce)
 for module in (*_WITH_MODELS, index, spectrum, phases, grade, compare, correlate, report, export):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 

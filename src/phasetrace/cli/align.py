@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import corpus_option, data_option
-from phasetrace.cli.sweeping import Sweeping, sweeps
+from phasetrace.cli.sweeping import Sweeping
 from phasetrace.errors import InputError
 
 
-@sweeps
+@options.grouped
 def align(
     sweeping: Sweeping,
     models: options.Models,

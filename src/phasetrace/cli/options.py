@@ -1,8 +1,12 @@
 """Options that several commands share."""
 
+import inspect
 import re
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
@@ -14,7 +18,7 @@ def _in_panel(panel: str) -> Any:
 
 
 probe_option, feature_option, model_option = _in_panel("Probe"), _in_panel("Features and metrics"), _in_panel("Models")
-task_option, ablation_option = _in_panel("Task"), _in_panel("Ablation")
+task_option, ablation_option, forecast_option = _in_panel("Task"), _in_panel("Directions"), _in_panel("Forecast")
 corpus_option, data_option = _in_panel("Corpus"), _in_panel("Data")
 
 Models = Annotated[
@@ -62,6 +66,37 @@ TrustRemoteCode = Annotated[bool, model_option("--trust-remote-code", help="Run 
 AllowPickle = Annotated[bool, model_option("--allow-pickle", help="Open pickles that hold more than tensors.")]
 KeepDownloads = Annotated[bool, model_option("--keep-downloads", help="Leave downloads in the hub's cache.")]
 DownloadDir = Annotated[Path | None, model_option(metavar="DIR", help="Where downloads wait their turn.")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter that is a dataclass becomes an option for each of its fields."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
+    parameters = [one for name, one in own.items() if name not in groups]
+    for group in groups.values():
+        hints, keyword = get_type_hints(group, include_extras=True), inspect.Parameter.KEYWORD_ONLY
+        parameters += [
+            inspect.Parameter(one.name, keyword, default=one.default, annotation=hints[one.name])
+            for one in fields(group)
+        ]
+
+    @wraps(command)
+    def with_options(**given: Any) -> None:
+        made = {name: kind(**{one.name: given.pop(one.name) for one in fields(kind)}) for name, kind in groups.items()}
+        command(**made, **given)
+
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {one.name: one.annotation for one in parameters}
+    return with_options
+
+
+def parse_numbers(text: str, flag: str, kind: type) -> list[Any]:
+    try:
+        return [kind(item) for item in text.split(",") if item.strip()]
+    except ValueError:
+        raise InputError(
+            f"{flag} takes {'whole ' * (kind is int)}numbers with commas between; not {text!r:.40}."
+        ) from None
 
 
 def parse_window(text: str | None) -> tuple[int, int] | None:

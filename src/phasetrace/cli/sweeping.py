@@ -1,10 +1,9 @@
 """What the commands that sweep a series share: their model options, the dry run, and the exit status."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields
-from functools import cache, wraps
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -63,25 +62,6 @@ class Sweeping:
         self.run(
             models, made, out, lambda run, done: print_behaviour(run, done, [one.name for one in made()], self.json)
         )
-
-
-def sweeps(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the options of `Sweeping`, in place of its first parameter."""
-    hints = get_type_hints(Sweeping, include_extras=True)
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    shared = [
-        inspect.Parameter(one.name, keyword, default=one.default, annotation=hints[one.name])
-        for one in fields(Sweeping)
-    ]
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *shared]
-
-    @wraps(command)
-    def with_options(**given: Any) -> None:
-        command(Sweeping(**{one.name: given.pop(one.name) for one in shared}), **given)
-
-    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {one.name: one.annotation for one in parameters}
-    return with_options
 
 
 def print_behaviour(run: "Run", addresses: set[str], names: Sequence[str], json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,33 +16,48 @@ TASK_HELP = (
     "sciq, triviaqa, gsm8k, math, amc23, parity[:BITS], multiplication[:DIGITS]; multiple-choice, short-answer or "
     "math-answer for a file of your own; or file.py:Class."
 )
-Limit = Annotated[int | None, task_option(metavar="N", help="Use the first N problems.")]
-Shots = Annotated[int, task_option(metavar="N", help="Put N solved examples before each question.")]
-Train = Annotated[str | None, task_option(metavar="SOURCE", help="Where those come from. Default: see the manual.")]
-Chat = Annotated[bool, task_option("--chat", help="Ask in each model's chat template.")]
-Prompt = Annotated[str | None, task_option(metavar="TEXT", help=r"Default: 'Question: {question}\nAnswer:'.")]
-Stop = Annotated[
-    list[str] | None, task_option(metavar="TEXT", help=r"End an answer here, as in '\n'. May be repeated.")
-]
+Name = Annotated[str, task_option(metavar="NAME", help=TASK_HELP)]
+Data = Annotated[str | None, task_option(metavar="SOURCE", help="The test problems. Default: the hub's.")]
 Columns = Annotated[list[str] | None, task_option("--column", metavar="OURS=YOURS", help="As in question=query.")]
-MaxNewTokens = Annotated[int | None, task_option(metavar="N", help="The longest answer. Default: by task.")]
 
 
-def named_task(name: str, data: str | None, *, prompt: str | None, stop: list[str] | None, **settings: Any) -> "Task":
-    """Only the settings that were given are passed on, so that a task which takes none of them can say so."""
-    from phasetrace.tasks.catalogue import load_task
-    from phasetrace.tasks.user_code import own_task
+@dataclass(kw_only=True)
+class Asking:
+    limit: Annotated[int | None, task_option(metavar="N", help="Use the first N problems.")] = None
+    max_new_tokens: Annotated[int | None, task_option(metavar="N", help="The longest answer. Default: by task.")] = None
+    shots: Annotated[int, task_option(metavar="N", help="Put N solved examples before each question.")] = 0
+    train: Annotated[
+        str | None, task_option(metavar="SOURCE", help="Where those come from. Default: see the manual.")
+    ] = None
+    chat: Annotated[bool, task_option("--chat", help="Ask in each model's chat template.")] = False
+    prompt: Annotated[str | None, task_option(metavar="TEXT", help=r"Default: 'Question: {question}\nAnswer:'.")] = None
+    stop: Annotated[
+        list[str] | None, task_option(metavar="TEXT", help=r"End an answer here, as in '\n'. May be repeated.")
+    ] = None
+    columns: Columns = None
 
-    settings |= {"prompt": prompt and unescaped(prompt), "stop": stop and [unescaped(one) for one in stop]}
-    settings["columns"] = pairs_of(settings.get("columns") or [], "--column", "question=query")
-    given = {key: value for key, value in settings.items() if value}
-    if ".py:" in name:
-        if data or given.keys() - {"limit"}:
-            raise InputError("A task of your own makes its own prompts, so of the task's options only --limit applies.")
-        return own_task(name, {}, Path())
-    if name.lower().startswith(("parity", "multiplication")):
-        given.pop("limit", None)
-    return load_task(name, data, **given)
+    def sizes(self) -> dict[str, Any]:
+        """For a measure."""
+        return {"limit": self.limit, "max_new_tokens": self.max_new_tokens}
+
+    def task(self, name: str, data: str | None) -> "Task":
+        """Only the settings that were given are passed on, so that a task which takes none of them can say so."""
+        from phasetrace.tasks.catalogue import load_task
+        from phasetrace.tasks.user_code import own_task
+
+        settings = asdict(self) | {"prompt": self.prompt and unescaped(self.prompt), "max_new_tokens": None}
+        settings["stop"] = [unescaped(one) for one in self.stop or []]
+        settings["columns"] = pairs_of(self.columns or [], "--column", "question=query")
+        given = {key: value for key, value in settings.items() if value}
+        if ".py:" in name:
+            if data or given.keys() - {"limit"}:
+                raise InputError(
+                    "A task of your own makes its own prompts, so of the task's options only --limit applies."
+                )
+            return own_task(name, {}, Path())
+        if name.lower().startswith(("parity", "multiplication")):
+            given.pop("limit", None)
+        return load_task(name, data, **given)
 
 
 def pairs_of(texts: Sequence[str], flag: str, example: str) -> dict[str, str]:

@@ -3,13 +3,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from phasetrace.cli import options
 from phasetrace.cli.options import feature_option, probe_option
 from phasetrace.cli.output import print_json, print_sentences, print_table
-from phasetrace.cli.sweeping import Sweeping, sweeps
+from phasetrace.cli.sweeping import Sweeping
 
 if TYPE_CHECKING:
     from phasetrace.runs.run import Run
 
 
-@sweeps
+@options.grouped
 def trace(
     sweeping: Sweeping,
     models: options.Models,

@@ -4,13 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
+from phasetrace.cli import options
 from phasetrace.cli.options import task_option
 from phasetrace.cli.output import print_json, print_rows
-from phasetrace.cli.sweeping import Sweeping, print_behaviour, sweeps
+from phasetrace.cli.sweeping import Sweeping, print_behaviour
 from phasetrace.errors import InputError
 
 
-@sweeps
+@options.grouped
 def winrate(
     sweeping: Sweeping,
     candidates: Annotated[

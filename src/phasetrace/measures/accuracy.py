@@ -20,7 +20,7 @@ from phasetrace.settings import Checked, Count, NotNegative, Seed
 from phasetrace.tasks.identity import describe, own_code
 from phasetrace.tasks.scores import CHOICES, Sample, measurement_of, variant_at, with_grade
 
-_SAMPLING = ("problems", "temperatures", "samples")
+_SAMPLING = ("problems", "temperatures", "samples", "forecast")
 MOST_SAMPLES = 5_000_000
 
 

@@ -12,6 +12,7 @@ from phasetrace.data.examples import name_of, records_of
 from phasetrace.data.records import Record
 from phasetrace.data.row_shapes import parsed_cell
 from phasetrace.errors import InputError, warn
+from phasetrace.forecasting.forecast import Filtering, add_forecast
 from phasetrace.report.page import write_report
 from phasetrace.runs import bookkeeping
 from phasetrace.runs.records import COLUMNS, Row, Series
@@ -118,6 +119,8 @@ def _regraded(run: Run, wanted: str | Task | None) -> list[Row]:
             changed += sum(one["correct"] != other["correct"] for one, other in zip(before, after, strict=True))
             total += len(after)
             result = measurement_of(after)
+            if "forecast" in series.settings:
+                add_forecast(result, Filtering(**series.settings["forecast"]))
             result.details = read_details(run, key)[0] | result.details
             results.append((new, entry, result))
         log.info("%s: %s graded again, of which %s changed.", series.measure, counted(total, "sample"), f"{changed:,}")

@@ -1,9 +1,12 @@
 """Changing a model's hidden states on their way through it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,16 +16,54 @@ from phasetrace.models.forward import HEAD_INPUT, find_blocks
 
 Edit = Callable[[Tensor], Tensor]
 
+# States that differ by 3% of the spread get unrelated noise, and those that differ by rounding the same.
+_FREQUENCY = 100
+
 
 def projection(mean: NDArray[Any], directions: NDArray[Any], *, keep: bool) -> Edit:
     """About `mean`, keep only the span of these orthonormal columns, or remove it."""
-    centre, basis = torch.tensor(mean, dtype=torch.float32), torch.tensor(directions.copy(), dtype=torch.float32)
+
+    def change(states: Tensor, origin: Tensor, columns: Tensor) -> Tensor:
+        inside = (states - origin) @ columns @ columns.T
+        return origin + inside if keep else states - inside
+
+    return _edit(change, mean, directions)
+
+
+def rescaling(mean: NDArray[Any], directions: NDArray[Any], into: NDArray[Any], factor: float) -> Edit:
+    """About `mean`, scale the part in the span of `directions`. Other columns for `into` turn the change aside."""
+
+    def change(states: Tensor, origin: Tensor, source: Tensor, target: Tensor) -> Tensor:
+        return states + (factor - 1) * ((states - origin) @ source) @ target.T
+
+    return _edit(change, mean, directions, into)
+
+
+def noising(mean: NDArray[Any], spread: float, into: NDArray[Any], variance: float, seed: int) -> Edit:
+    """Noise of this total variance, evenly over the columns of `into`, for states whose total variance is `spread`.
+
+    It is a fast wave in the state itself, and no generator's draw, so that it does not depend on the batch.
+    """
+    generator, size = np.random.default_rng(seed), into.shape[1]
+    waves = generator.normal(size=into.shape) * _FREQUENCY / math.sqrt(spread)
+
+    def change(states: Tensor, origin: Tensor, waves: Tensor, phases: Tensor, target: Tensor) -> Tensor:
+        return states + math.sqrt(2 * variance / size) * torch.cos((states - origin) @ waves + phases) @ target.T
+
+    return _edit(change, mean, waves, np.multiply(2 * math.pi, generator.random(size)), into)
+
+
+def _edit(change: Callable[..., Tensor], *arrays: NDArray[Any]) -> Edit:
+    """In float32 at least, with the arrays as tensors on the states' device."""
+
+    @cache
+    def held(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        return [torch.tensor(one.copy(), dtype=dtype, device=device) for one in arrays]
 
     def edit(states: Tensor) -> Tensor:
         dtype = torch.promote_types(states.dtype, torch.float32)
-        origin, columns = centre.to(states.device, dtype), basis.to(states.device, dtype)
-        inside = (states - origin) @ columns @ columns.T
-        return (origin + inside if keep else states - inside).to(states.dtype)
+        with torch.autocast(states.device.type, enabled=False):
+            return change(states.to(dtype), *held(states.device, dtype)).to(states.dtype)
 
     return edit
 

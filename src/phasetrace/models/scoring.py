@@ -1,7 +1,7 @@
 """The log-probabilities of given tokens, with gradients or without. Training and measuring both go through here."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -42,8 +42,13 @@ class Scorer:
         shared_row = self._longest_shared_row * self._shortcuts[1]
         return plan_passes(sequences, Limits(self.budget, self._overhead, shared_row, self._width), together, most)
 
-    def logprobs(self, one: Pass, temperature: float = 1.0) -> Tensor:
-        return self._logprobs(one, temperature, self._shortcuts[0])
+    def states_and_logprobs(self, one: Pass, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The states are the head's inputs if `logits_of` is not None, and otherwise logits."""
+        states, targets, logits_of = self._states(one, self.logits_of)
+        return states, head.target_logprobs(logits_of, states, targets, temperature, self._vocabulary)
+
+    def states(self, one: Pass) -> Tensor:
+        return self._states(one, self.logits_of)[0]
 
     @property
     def logits_of(self) -> Callable[[Tensor], Tensor] | None:
@@ -142,8 +147,8 @@ class Scorer:
 
         with checking(self._model):
             plain = read(apart, None)
-            detaches = agrees("logits in chunks", lambda: read(apart, head.detached_head(self._model)))
-            logits_of = head.detached_head(self._model) if detaches else None
+            detached = cache(lambda: head.detached_head(self._model))
+            logits_of = detached() if agrees("logits in chunks", lambda: read(apart, detached())) else None
             return logits_of, agrees("shared prompts", lambda: read(shared, logits_of))
 
 

@@ -55,7 +55,7 @@ def pretrain(
     *,
     saves: Sequence[int] = (),
     points: int = 1,
-    **shares: float,
+    **shares: Any,
 ) -> Run:
     task = settings.task
     return train(

@@ -8,6 +8,7 @@ from phasetrace.recipes.lab import Lab
 from phasetrace.runs.claims import NOT_REPRODUCED, NOT_RUN, REPRODUCED, Claim, Figure
 
 SCALES = ("laptop", "paper")
+OPEN_QUESTION = "left open; the test is ours"
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from phasetrace.console import Table, number
 from phasetrace.report import alignment
 from phasetrace.report.findings import shown
+from phasetrace.report.forecasts import forecast_tables
 from phasetrace.report.tables import without_empty_columns
 from phasetrace.report.traces import Point, Trace, read_traces
 from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run, every_series, measured
 
+EDITS = ("ablation", "intervention")
 _ONLY_VARIANTS = ("choices", "held-out", "judged")
 _LEADING = re.compile(r"accuracy|loss|margin|win_rate|mem")
 
@@ -50,8 +52,10 @@ def kind_of(trace: Trace) -> str | None:
 def leading_curves(trace: Trace) -> list[Curve]:
     """Those that sum a measure up. A user's own measure has no known ones, and gives its first few."""
     keys = list(dict.fromkeys(key for point in trace.points for key in point.rows))
-    if kind_of(trace) == "ablation":
+    if kind_of(trace) in EDITS:
         return []
+    if kind_of(trace) == "forecast":
+        keys = [key for key in keys if key[1] == "accuracy"]
     chosen = [(variant, metric) for variant, metric in keys if ":" not in variant and _LEADING.fullmatch(metric)]
     chosen += [(variant, f"pass@{k}") for variant, k in largest_k(trace).items()]
     return [Curve(trace, *key) for key in chosen or keys[:3]]
@@ -65,7 +69,9 @@ def largest_k(trace: Trace) -> dict[str, int]:
 def behaviour_tables(trace: Trace) -> list[Table]:
     if kind_of(trace) == "alignment":
         return [alignment.alignment_table(trace), alignment.suffix_table(trace)]
-    return [_ablation_table(trace) if kind_of(trace) == "ablation" else _score_table(trace)]
+    if kind_of(trace) == "forecast":
+        return forecast_tables(trace)
+    return [_edits_table(trace) if kind_of(trace) in EDITS else _score_table(trace)]
 
 
 def _score_table(trace: Trace) -> Table:
@@ -89,14 +95,15 @@ def _score_table(trace: Trace) -> Table:
     return without_empty_columns([trace.series.measure, "", *(one.replace("_", " ") for one in header)], rows)
 
 
-def _ablation_table(trace: Trace) -> Table:
+def _edits_table(trace: Trace) -> Table:
+    more = {"change": "Paired change (95%)", "beyond_control": "Beyond its control (95%)", "moved": "Variance moved"}
     rows = [
-        [point.name, variant, shown(row), shown(point.row("change", variant))]
+        [point.name, variant, shown(row), *(shown(point.row(other, variant)) for other in more)]
         for point in trace.points
         for (variant, metric), row in point.rows.items()
         if metric == "accuracy"
     ]
-    return Table([trace.series.measure, "Directions", "Accuracy (95%)", "Paired change (95%)"], rows)
+    return without_empty_columns([trace.series.measure, "Directions", "Accuracy (95%)", *more.values()], rows)
 
 
 def behaviour_cautions(trace: Trace) -> list[str]:

@@ -23,6 +23,9 @@ def behaviour_charts(traces: list[Trace]) -> list[Chart]:
                 "Bars are 95% intervals. A random subspace has as many directions as the ranks that it stands beside."
             )
             drawn.append(("ablation", f"{name}: accuracy with directions kept or removed", caption, _ablations(trace)))
+        if kind_of(trace) == "intervention":
+            caption = "Bars are 95% intervals. A random control moves each state as far as the edit above it does."
+            drawn.append(("intervention", f"{name}: accuracy under each edit", caption, _ablations(trace)))
     kinds = [kind for kind, *_ in drawn]
     return [
         chart(kind + f"-{kinds[: at + 1].count(kind)}" * (kinds.count(kind) > 1), title, caption, spec)

@@ -5,6 +5,7 @@ from phasetrace.report.alignment import NOT_COPYING, highest_point, peak_sentenc
 from phasetrace.report.behaviour import Curve, kind_of, leading_curves
 from phasetrace.report.comparisons import compared, comparison_sentences, usual_pairs
 from phasetrace.report.findings import shown
+from phasetrace.report.forecasts import forecast_findings
 from phasetrace.report.traces import Trace
 
 
@@ -12,6 +13,10 @@ def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
     """With `levels`, a lone checkpoint's values too, which a table beside them would repeat."""
     if kind_of(trace) == "ablation":
         return _ablation_findings(trace) if levels else []
+    if kind_of(trace) == "intervention":
+        return _intervention_findings(trace)
+    if kind_of(trace) == "forecast":
+        return forecast_findings(trace)
     curves = leading_curves(trace)
     if kind_of(trace) == "alignment":
         peaks = [text for curve in curves if curve.metric == "mem" for text in _peak_findings(curve)]
@@ -38,6 +43,19 @@ def _peak_findings(curve: Curve) -> list[str]:
     fall = compared(curve, peak, points[-1])
     after = comparison_sentences(fall, "it") if fall else []
     return [" ".join([peak_sentence(curve.trace, peak, curve.variant, curve.title), *after])]
+
+
+def _intervention_findings(trace: Trace) -> list[str]:
+    last = trace.points[-1]
+    compared = {variant: row for (variant, metric), row in last.rows.items() if metric == "beyond_control"}
+    worse = [variant for variant, row in compared.items() if row["high"] < 0]
+    better = [variant for variant, row in compared.items() if row["low"] > 0]
+    parts = [f"{how} under {listed(names, 12)}" for how, names in (("lower", worse), ("higher", better)) if names]
+    found = "; and ".join(parts) or "never clearly different"
+    sentence = (
+        f"{trace.series.measure}, {last.name}: beside as large a change in random directions, accuracy is {found}."
+    )
+    return [sentence] * bool(compared)
 
 
 def _ablation_findings(trace: Trace) -> list[str]:

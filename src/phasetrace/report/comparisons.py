@@ -103,7 +103,11 @@ def compared(curve: Curve, start: Point, end: Point) -> Comparison | None:
 
 
 def _arrays_of(point: Point) -> dict[str, Any]:
-    return read_arrays(point.run, point.key) if point.details.get("kind") in ("accuracy", "loss", "alignment") else {}
+    return (
+        read_arrays(point.run, point.key)
+        if point.details.get("kind") in ("accuracy", "forecast", "loss", "alignment")
+        else {}
+    )
 
 
 def comparison_sentences(one: Comparison, title: str) -> list[str]:

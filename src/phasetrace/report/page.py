@@ -20,6 +20,7 @@ from phasetrace.report.claims import claim_charts, claims_table, tally
 from phasetrace.report.correlations import correlation_sentences, correlation_table, correlations_of
 from phasetrace.report.detail_charts import detail_charts
 from phasetrace.report.findings import findings
+from phasetrace.report.forecast_charts import forecast_charts
 from phasetrace.report.marks import Chart
 from phasetrace.report.method import method
 from phasetrace.report.phasing import stage_phasing
@@ -95,7 +96,8 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None) -> tuple[
     trajectories = Trajectories(traces, phases, behaviour) if traces or evaluated else None
     current = {trace.run: trace for trace in reversed(traces)}.values()
     correlations = {trace.label: correlations_of(trace, behaviour) for trace in current}
-    close_ups = behaviour_charts(behaviour)
+    close_ups = forecast_charts(runs, [one for study in studies for one in study.trainings])
+    close_ups += behaviour_charts(behaviour)
     overview = trajectories.charts() if trajectories else []
     overview += later_stage_charts(traces[0], phases) if traces else []
     details = [chart for at, t in enumerate(traces, 1) for chart in detail_charts(t, f"-{at}" * several, several)]

@@ -17,7 +17,7 @@ _OVERHEAD = 80
 
 def searchable_samples(traces: Sequence[Trace]) -> dict[str, Any]:
     """Each checkpoint of each measure gets an equal share of the room, for every problem's first draws."""
-    graded = [trace for trace in traces if kind_of(trace) in ("accuracy", "win rate")]
+    graded = [trace for trace in traces if kind_of(trace) in ("accuracy", "forecast", "win rate")]
     chosen = [(trace, point) for trace in graded for point in evenly_chosen(trace.points, _MOST_CHECKPOINTS)]
     rows, total = [], 0
     for trace, point in chosen:

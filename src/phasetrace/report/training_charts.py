@@ -36,6 +36,7 @@ _LOGGED = {
     "groups_truncated": "Groups with a cut sample",
     "kept": "Samples kept",
     "clipped": "Tokens clipped",
+    "batch_rankme": "RankMe of the batch",
     "grad_norm": "Gradient norm",
 }
 _MOST_LOGGED_POINTS = 100

@@ -16,6 +16,7 @@ from phasetrace.errors import InputError
 COLUMNS = ("checkpoint", "stage", "step", "tokens", "measure", "variant", "metric", "value", "low", "high", "n")
 
 Row = dict[str, Any]
+Sample = dict[str, Any]
 
 
 def digest(value: Any) -> str:
@@ -108,4 +109,4 @@ class Measurement:
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    samples: list[dict[str, Any]] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)

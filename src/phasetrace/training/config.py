@@ -12,7 +12,9 @@ from phasetrace.errors import InputError
 from phasetrace.measures.ablation import Ablation
 from phasetrace.measures.accuracy import Accuracy
 from phasetrace.measures.alignment import Alignment
+from phasetrace.measures.forecast import Forecast
 from phasetrace.measures.geometry import Geometry
+from phasetrace.measures.intervention import Intervention
 from phasetrace.measures.loss import Loss
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.win_rate import WinRate
@@ -28,6 +30,7 @@ from phasetrace.tasks.user_code import named_object, near, own_task
 from phasetrace.training.dpo import DPO
 from phasetrace.training.options import LoRA
 from phasetrace.training.policy_gradient import GRPO, REINFORCE
+from phasetrace.training.rank_penalty import RankPenalty
 from phasetrace.training.star import STaR
 from phasetrace.training.supervised import NTP, SFT
 from phasetrace.training.training import SETTINGS, train_recording
@@ -36,6 +39,7 @@ Table = dict[str, Any]
 
 _TABLES = ("model", "objective", "task", "data", "measures")
 _OBJECTIVES: dict[str, Any] = {kind.name: kind for kind in (NTP, SFT, DPO, STaR, REINFORCE, GRPO)}
+_ON_A_TASK: dict[str, Any] = {"ablation": Ablation, "intervention": Intervention, "forecast": Forecast}
 _SOURCES = ("source", "test", "held_out", "data", "train", "prompts", "index")
 _PATHS = (*_SOURCES, "texts", "against", "judge", "tokenizer", "index_tokenizer", "base", "chat_template")
 _MOST_HELD_OUT = 500
@@ -49,14 +53,15 @@ def train_from(config: Table, path: Path, out: Path, start: str | None) -> Run:
         raise InputError(
             f"{path} needs either a [task] or a [data] table, {'not both' if task else 'and has neither'}."
         )
-    if isinstance(settings.get("lora"), dict):
-        settings["lora"] = build(LoRA, settings["lora"], "[lora]")
+    for name, made in (("lora", LoRA), ("rank_penalty", RankPenalty)):
+        if isinstance(settings.get(name), dict):
+            settings[name] = build(made, settings[name], f"[{name}]")
     kind = _OBJECTIVES.get(str(objective.pop("name", "")).lower())
     if kind is None:
         raise InputError(f"[objective] needs a name, one of: {', '.join(_OBJECTIVES)}.")
     source = _model(model, start)
     the_task = _task(task, path.parent) if task else None
-    material, held_out = _demonstrations(kind, the_task, objective) if the_task else _examples(kind, data)
+    material, held_out = _demonstrations(kind, the_task, objective, path.parent) if the_task else _examples(kind, data)
     if "reward" in objective:
         named = objective["reward"] if isinstance(objective["reward"], list) else [objective["reward"]]
         objective["reward"] = [named_object(one, path.parent) if ":" in str(one) else one for one in named]
@@ -105,12 +110,16 @@ def _task(table: Table, folder: Path) -> Task:
     return own_task(name, table, folder)
 
 
-def _demonstrations(kind: Any, task: Task, objective: Table) -> tuple[Any, Demonstrations | None]:
+def _demonstrations(kind: Any, task: Task, objective: Table, folder: Path) -> tuple[Any, Demonstrations | None]:
     if kind is DPO:
         raise InputError("DPO learns from pairs, so it needs [data] and not [task].")
     if kind not in (NTP, SFT):
         return task, None
-    shares: Table = {name: objective.pop(name) for name in ("p_long", "p_partial") if name in objective}
+    shares: Table = {
+        name: objective.pop(name) for name in inspect.signature(task.demonstrations).parameters if name in objective
+    }
+    if "other_task" in shares:
+        shares["other_task"] = _task(_table(shares["other_task"], "objective.other_task"), folder)
     shown = build(task.demonstrations, shares, "[objective]")
     return shown, shown if task.test_problems else None
 
@@ -156,7 +165,7 @@ def _measures(
         if ":" in kind:
             found.append(build(named_object(kind, folder), table, where))
             continue
-        refuse_unknown([kind], [*usual, *TASK_NAMES, "ablation", "alignment", "win-rate"], "[measures]")
+        refuse_unknown([kind], [*usual, *TASK_NAMES, *_ON_A_TASK, "alignment", "win-rate"], "[measures]")
         if kind not in usual:
             found.append(_benchmark(kind, {"name": name, **table}, where, task))
             continue
@@ -179,7 +188,7 @@ def _benchmark(kind: str, table: Table, where: str, trained_on: Task | None) -> 
             table["index"] = NgramIndex.open(table["index"], tokenizer=table.pop("index_tokenizer"))
         return build(Alignment, table, where)
     make: Any
-    make, named = (Ablation, table.pop("task", None)) if kind == "ablation" else (Accuracy, kind)
+    make, named = (_ON_A_TASK[kind], table.pop("task", None)) if kind in _ON_A_TASK else (Accuracy, kind)
     own = {key: table.pop(key) for key in inspect.signature(make).parameters if key in table}
     if named is None and (trained_on is None or table):
         raise InputError(f"{where} needs a task, by its name.")

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from phasetrace.errors import InputError
 from phasetrace.settings import Checked, Count, NotNegative, Positive, Seed, Share, Whole
+from phasetrace.training.rank_penalty import RankPenalty
 
 Steps = Count | str | Sequence[Whole]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -39,6 +40,7 @@ class Options(Checked):
     max_grad_norm: NotNegative = 1.0
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     lora: Any = None
+    rank_penalty: Any = None
     chat_template: str | None = None
     micro_batch_size: Count | None = None
     activation_checkpointing: bool = False
@@ -55,6 +57,8 @@ class Options(Checked):
         self.lora = LoRA() if self.lora is True else self.lora
         if not (self.lora is None or self.lora is False or isinstance(self.lora, LoRA)):
             raise InputError(f"lora is a LoRA(...), true or false; not {self.lora!r:.60}.")
+        if not (self.rank_penalty is None or isinstance(self.rank_penalty, RankPenalty)):
+            raise InputError(f'rank_penalty is a RankPenalty("up" or "down", ...); not {self.rank_penalty!r:.60}.')
 
 
 # These change where the work is done and what is kept of it, so they may differ when a training resumes.

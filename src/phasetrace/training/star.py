@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import ClassVar
 
 from phasetrace.data.order import seed_of, shuffled
@@ -46,10 +47,15 @@ class STaR(Sampled):
         stats, seen = {}, (0, 0)
         if taken == 0:
             rollouts = roller.roll(round * self.prompts, self.prompts, self.group_size, done)
-            samples = zip(rollouts.sequences, rollouts.completions, rollouts.rewards, strict=True)
-            kept = [one for one, text, reward in samples if text.finished and reward > self.keep_above]
+            samples = zip(rollouts.completions, rollouts.rewards, strict=True)
+            keeping = [text.finished and reward > self.keep_above for text, reward in samples]
+            kept = list(compress(rollouts.sequences, keeping))
             state = {"kept": stored(kept), "why": None if kept else rollouts.why_no_signal()}
             stats = rollouts.stats() | {"kept": len(kept) / len(rollouts.sequences)}
+            if rollouts.grades:
+                stats["kept_long"] = sum(one.format != "short" for one in compress(rollouts.grades, keeping)) / len(
+                    keeping
+                )
             stats |= roller.tracked_kl(rollouts.sequences[:256], range(done + 1, done + 1 + self.round_steps))
             seen = size_of(rollouts.sequences)
         if not state["kept"]:

@@ -149,7 +149,9 @@ def _resolved(options: Options, objective: Objective, start: Start, feed: Feed) 
 def _record(
     start: Start, objective: Objective, options: Options, load: LoadOptions, config: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    settings = plain_values(options, "epochs") | {"lora": options.lora and plain_values(options.lora)}
+    settings = plain_values(options, "epochs", "rank_penalty") | {"lora": options.lora and plain_values(options.lora)}
+    # Only if it is used, so that a training stored without it keeps its identity.
+    settings |= {"rank_penalty": plain_values(options.rank_penalty)} if options.rank_penalty else {}
     settings["chat_template"] = options.chat_template and digest(start.lm.tokenizer.chat_template)
     record = {
         "stage": options.stage,

@@ -1,0 +1,85 @@
+"""How often the forecast is right: verdicts and switching rounds beside what STaR then does, and beside pass@k.
+
+    python benchmarks/forecast.py RUN [SEED]
+
+RUN keeps the trainings, so the command resumes. The multiplication checkpoints are those of `phasetrace reproduce
+multiplication --out RUN`, which is run first if need be.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from phasetrace import NTP, Multiplication, Parity, Run, Scratch, reproduce, train
+from phasetrace.forecasting.verdict import NOTHING, READY, TOO_EARLY
+from phasetrace.recipes.forecast_trials import TrialSizes, trial
+from phasetrace.recipes.lab import Lab
+
+SHARES = (0.17, 0.085, 0.045, 0.022, 0.012)
+# Step 0 of a training is only noise, and would be an easy case.
+EARLY_STEPS = (30, 60, 90)
+
+
+def parity_cases(lab, seed):
+    """One pretraining, its early checkpoints, and continuations at which long answers are rarer, or absent."""
+    task, model = Parity(14 + seed % 2 * 6, test_size=256), Scratch("gpt2", init_std=0.1)
+    parent = train(
+        model,
+        NTP(task.demonstrations(p_long=0.25)),
+        steps=700,
+        warmup_steps=50,
+        save_at=EARLY_STEPS,
+        seed=seed,
+        out=lab.out("parity", seed),
+    )
+    cases = {f"step {one.step}": one for one in parent.checkpoints()[1:]}
+    for share in (*SHARES[seed % 2 :: 2], SHARES[-1], 0):
+        start, settings = (parent, {"steps": 250, "learning_rate": 5e-4}) if share else (model, {"steps": 200})
+        objective, out = NTP(task.demonstrations(p_long=share)), lab.out("parity", seed, share)
+        cases[f"p_long {share}"] = train(start, objective, **settings, save_at=[], seed=seed, out=out).checkpoints()[-1]
+    return [(f"parity:{task.bits}, seed {seed}, {name}", task, start) for name, start in cases.items()]
+
+
+def multiplication_cases(out):
+    reproduce("multiplication", out, workers=2)
+    for seed, places in ((0, (1, 4)), (1, (1, 2)), (2, (1, 3))):
+        saved = Run.open(out / "runs" / "multiplication" / f"learnable-pretrain-seed-{seed}").checkpoints()
+        for at in places:
+            yield f"multiplication:3, seed {seed}, step {saved[at].step}", Multiplication(3, test_size=500), saved[at]
+
+
+def tried(lab, name, task, start):
+    label = "".join(letter if letter.isalnum() else "-" for letter in name)
+    found = trial(lab, TrialSizes(), task, start, label, lab.seeds[0])
+    told = Run.open(lab.out(label, "forecast"))
+    arrays = told.arrays(told.checkpoints()[0], "forecast")
+    right, drawn = arrays["sampled/correct"], arrays["sampled/samples"]
+    return found, by_pass_at_k(np.mean(right / drawn), np.mean(right > 0))
+
+
+def by_pass_at_k(first, last):
+    """The usual reading: RL can turn what some sample gets right into what most do."""
+    return READY if last - first >= 0.1 else NOTHING if last < 0.1 else TOO_EARLY
+
+
+def main(out, seed=20):
+    lab = Lab(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
+    parity = lab.each(parity_cases, [(lab.seeds[0] + at,) for at in range(2)])
+    cases = [*multiplication_cases(Path(out)), *(case for own in parity for case in own)]
+    trials, baselines = zip(*lab.each(tried, cases), strict=True)
+    print("| Checkpoint | Forecast | pass@k alone | STaR | Greedy accuracy | Switch: forecast | seen |")
+    for (name, *_), one, baseline in zip(cases, trials, baselines, strict=True):
+        cells = [name, one.forecast.verdict, baseline, one.outcome, f"{one.greedy[0]:.2f} to {one.greedy[-1]:.2f}"]
+        print("|", " | ".join(map(str, [*cells, one.forecast.switch_round, one.switch_round])), "|")
+    outcomes = np.array([one.outcome for one in trials])
+    for name, verdicts in (("Forecast", [one.forecast.verdict for one in trials]), ("pass@k", baselines)):
+        whether = np.sum((np.array(verdicts) == READY) == (outcomes == READY))
+        print(f"{name}: {np.sum(outcomes == verdicts)} of {len(trials)} verdicts; {whether} as to ready or not.")
+    switching = [one for one in trials if one.switch_round]
+    near = sum(abs((one.forecast.switch_round or 99) - one.switch_round) <= 1 for one in switching)
+    print(f"The round is within one in {near} of the {len(switching)} that switch.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,105 @@
+"""A forecast's rows and verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from phasetrace.forecasting.formats import MEDIAN, Formats, find_formats
+from phasetrace.forecasting.groups import signal_shares
+from phasetrace.forecasting.parting import find_parting
+from phasetrace.forecasting.rounds import Rounds, run_rounds
+from phasetrace.forecasting.tally import Array, Tally, estimate
+from phasetrace.forecasting.verdict import READY, judge
+from phasetrace.runs.records import Measurement, Row, Sample
+from phasetrace.settings import Checked, Count
+from phasetrace.stats.means import paired_estimate, share_estimate
+
+_LATEST_SWITCH = 20
+_FLAGS = {"answer": "correct", "trace": "trace_correct"}
+
+
+@dataclass(kw_only=True)
+class Filtering(Checked):
+    """The RL that is forecast."""
+
+    reward: Literal["answer", "trace"] = "answer"
+    rounds: Annotated[int, Field(ge=1, le=100)] = 8
+    round_samples: Count = 3200
+    group_sizes: Sequence[Annotated[int, Field(ge=2, le=4096)]] = (2, 4, 8, 16, 32, 64)
+
+
+def add_forecast(result: Measurement, filtering: Filtering) -> Measurement:
+    """Its samples are a greedy answer to each problem, and several that were drawn at one temperature."""
+    samples = result.samples
+    greedy, sampled = ([one for one in samples if (one["variant"] == "greedy") == kind] for kind in (True, False))
+    formats = find_formats(sampled)
+    places = formats.places(sampled)
+    tally = Tally.of(sampled, places, len(formats.names), _FLAGS[filtering.reward])
+    drawn, correct = (one.sum(axis=(1, 2)) for one in (tally.count, tally.correct))
+    verdict = judge(tally, formats, _greedy_lead(greedy, correct / drawn))
+    rows: list[Row] = [{"variant": f"verdict:{verdict.name}", "metric": "ready", "value": int(verdict.name == READY)}]
+    rows += [{"variant": "forecast", "metric": "lead", **verdict.lead}] if verdict.lead else []
+    rows += _format_rows(tally, formats)
+    details = {"kind": "forecast", "verdict": verdict.name, "reason": verdict.reason, "formats": formats.names}
+    result.details |= details | {"found_by": formats.found_by, "boundary": formats.boundary}
+    if tally.kept.any():
+        rounds = run_rounds(tally, max(filtering.rounds, _LATEST_SWITCH), filtering.round_samples)
+        rows += _round_rows(rounds, filtering.rounds)
+        ceiling = rounds.everywhere[:, [0, verdict.best or 0]].max(axis=1)
+        rows.append({"variant": "forecast", "metric": "ceiling", **estimate(ceiling)})
+        rewarded = np.bincount(
+            np.unique([one["problem"] for one in sampled], return_inverse=True)[1],
+            [one[_FLAGS[filtering.reward]] for one in sampled],
+        )
+        signals = signal_shares(drawn, rewarded, filtering.group_sizes).T
+        rows += [
+            {"variant": f"group:{size}", "metric": "signal", **estimate(one)}
+            for size, one in zip(filtering.group_sizes, signals, strict=True)
+        ]
+        if verdict.best and formats.found_by != MEDIAN:
+            parting = find_parting(sampled, places > 0)
+            result.details["parting_word"] = parting.word
+            rows += _switch_rows(rounds, parting.odds, bool(np.mean(formats.places(greedy) > 0) > 0.5))
+    result.rows += [{"low": None, "high": None, "n": len(sampled), **row} for row in rows]
+    return result
+
+
+def _greedy_lead(greedy: Sequence[Sample], sampled: Array) -> dict[str, Any]:
+    right = np.array([one["correct"] for one in sorted(greedy, key=lambda one: one["problem"])], float)
+    return paired_estimate(sampled, right)
+
+
+def _format_rows(tally: Tally, formats: Formats) -> list[Row]:
+    count, kept, correct = (one.sum(axis=1) for one in (tally.count, tally.kept, tally.correct))
+    return [
+        {"variant": f"format:{name}", "metric": metric, **share_estimate(hits[:, at], among)}
+        for at, name in enumerate(formats.names)
+        for metric, hits, among in (
+            ("format_share", count, count.sum(axis=1)),
+            ("format_accuracy", correct, count[:, at]),
+            ("format_kept", kept, count[:, at]),
+        )
+        if count[:, at].any()
+    ]
+
+
+def _round_rows(rounds: Rounds, last: int) -> list[Row]:
+    curves = {"accuracy": rounds.accuracy, "length": rounds.length, "share_long": rounds.shares[..., 1:-1].sum(axis=2)}
+    return [
+        {"variant": f"round:{at}", "metric": metric, **estimate(values[:, at])}
+        for at in range(last + 1)
+        for metric, values in curves.items()
+    ]
+
+
+def _switch_rows(rounds: Rounds, odds: Array, is_long_now: bool) -> list[Row]:
+    """Round 0 is what greedy decoding was seen to do."""
+    short = rounds.shares[:, : _LATEST_SWITCH + 1, 0]
+    turned = 1 - short > odds[:, None] * short
+    turned[:, 0] = is_long_now
+    first = np.where(turned.any(axis=1), turned.argmax(axis=1), np.inf)
+    rows = [{"variant": "forecast", "metric": "switch_share", **estimate(odds / (1 + odds))}]
+    return rows + [{"variant": "forecast", "metric": "switch_round", **estimate(first)}] * bool(np.isfinite(first[0]))

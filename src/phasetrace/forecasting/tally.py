@@ -1,0 +1,69 @@
+"""Samples counted by problem and format, and reweighted problems for intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phasetrace.runs.records import Sample
+
+Array = NDArray[Any]
+
+RESAMPLES = 400
+_STRATA = 5
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Each array is by problem, stratum and format. `kept` counts the samples that a round would train on.
+
+    A sample's stratum is how often the problem's other samples are long. A model that reasons on the hard problems
+    alone would otherwise seem to be the worse for reasoning.
+    """
+
+    count: Array
+    kept: Array
+    correct: Array
+    length: Array
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], formats: Array, size: int, rewarded: str) -> "Tally":
+        owners = np.unique([one["problem"] for one in samples], return_inverse=True)[1]
+        longer, drawn = formats > 0, np.bincount(owners)[owners]
+        among_others = (np.bincount(owners, longer)[owners] - longer) / np.maximum(1, drawn - 1)
+        strata = np.minimum(among_others * _STRATA, _STRATA - 1).astype(int)
+
+        def total(values: Sequence[float]) -> Array:
+            found = np.zeros((owners.max() + 1, _STRATA, size))
+            np.add.at(found, (owners, strata, formats), np.array(values, float))
+            return found
+
+        return cls(
+            total([1] * len(samples)),
+            total([one[rewarded] and one["finished"] for one in samples]),
+            total([one["correct"] for one in samples]),
+            total([one["length"] for one in samples]),
+        )
+
+
+def resampled(values: Array) -> Array:
+    """Sums over the first axis, which is the problems: as they are, and then under the Bayesian bootstrap's weights.
+
+    The weights are the same at every call, so that all parts of one resample belong together.
+    """
+    generator, flat = np.random.default_rng(0), values.reshape(len(values), -1).astype(float)
+    sums = [flat.sum(axis=0), *(generator.exponential(size=len(flat)) @ flat for _ in range(RESAMPLES))]
+    return np.reshape(sums, (-1, *values.shape[1:]))
+
+
+def estimate(values: Array) -> dict[str, Any]:
+    """From a value for the samples as they are, and one for each resample. An infinite bound is unknown."""
+    low, high = np.quantile(values[1:], [0.025, 0.975], method="inverted_cdf")
+    found = {"value": values[0], "low": min(low, values[0]), "high": max(high, values[0])}
+    return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
+
+
+def ratio(above: Array, below: Array, otherwise: Any = 0.0) -> Array:
+    return np.where(below > 0, above / np.where(below > 0, below, 1), otherwise)

@@ -1,0 +1,122 @@
+"""A task's accuracy under edits of one layer, which are made from a probe's spectrum there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phasetrace.data.order import seed_of
+from phasetrace.data.probes import Probe
+from phasetrace.errors import InputError
+from phasetrace.measures.answering import answer_room, chosen_answers, test_problems_of, written_answers
+from phasetrace.measures.kept_probe import kept_probe, source_or_probe
+from phasetrace.models.editing import Edit, edited
+from phasetrace.models.forward import HEAD_INPUT
+from phasetrace.models.lm import LM, head_detaches, resolve_layer
+from phasetrace.runs.inputs import Inputs
+from phasetrace.runs.records import Measurement, Row, Sample
+from phasetrace.settings import Checked, Count, Seed, Whole
+from phasetrace.stats.means import paired_estimate
+from phasetrace.stats.spectrum import Spectrum, decompose
+from phasetrace.tasks.identity import describe, own_code
+from phasetrace.tasks.scores import measurement_of
+
+CONTROL = "-random"
+_REPORTED = ("accuracy", "accuracy_norm", "truncated")
+
+
+@dataclass(eq=False)
+class EditedTask(Checked):
+    task: Any
+    texts: Any = None
+    _: KW_ONLY
+    layer: int | str = "last"
+    controls: Whole = 1
+    probe_limit: Count | None = None
+    max_tokens: Count = 512
+    limit: Count | None = None
+    max_new_tokens: Count | None = None
+    seed: Seed = 0
+
+    _kind: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._problems = test_problems_of(self.task, self.limit)
+        self._texts = None if self.texts is None else source_or_probe(self.texts, self.probe_limit, None)
+        self._probe: Probe | None = None
+
+    def _settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _edits(self, spectrum: Spectrum) -> list[tuple[str, Edit]]:
+        """Those of one name are averaged."""
+        raise NotImplementedError
+
+    def _more_rows(self, spectrum: Spectrum, scores: Mapping[str, NDArray[Any]]) -> list[Row]:
+        return []
+
+    def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
+        # With no texts of its own, it shares the probe that the run's geometry has.
+        holder = inputs if self._texts is not None else inputs.of("geometry")
+        self._probe = kept_probe(holder, "probe", self._texts, self.probe_limit, None)
+        return {
+            "task": describe(self.task, training=False) | {"code": own_code(type(self.task))},
+            "problems": len(self._problems),
+            "probe": self._probe.digest,
+            "texts": len(self._probe.texts),
+            **self._settings(),
+            **{name: getattr(self, name) for name in ("max_tokens", "layer", "controls", "max_new_tokens", "seed")},
+        }
+
+    def __call__(self, lm: LM) -> Measurement:
+        if self._probe is None:
+            self.prepare(Inputs(None))
+        assert self._probe
+        features = lm.features(self._probe.texts, self.max_tokens, layer=self.layer)
+        spectrum = decompose(features.astype(float), vectors=True)
+        variants: list[tuple[str, Edit | None]] = [("original", None), *self._edits(spectrum)]
+        edits, layer = [edit for _, edit in variants], resolve_layer(lm, self.layer, final_norm=True)
+        if layer == HEAD_INPUT and head_detaches(lm):
+            answers = self._answers(lm, edits)
+        else:
+            answers = []
+            for edit in edits:
+                with edited(lm.model, layer, edit):
+                    answers += self._answers(lm, [None])
+        result = measurement_of(
+            [{"variant": name, **one} for (name, _), own in zip(variants, answers, strict=True) for one in own]
+        )
+        result.rows = [row for row in result.rows if row["metric"] in _REPORTED and ":" not in row["variant"]]
+        scores = {name: result.arrays[f"{name}/correct"] / result.arrays[f"{name}/samples"] for name, _ in variants}
+        original = scores.pop("original")
+        result.rows += [
+            {"variant": name, "metric": "change", **paired_estimate(original, one)} for name, one in scores.items()
+        ]
+        result.rows += self._more_rows(spectrum, scores)
+        result.details = {"kind": self._kind}
+        return result
+
+    def _random_bases(self, width: int, first: int, last: int) -> list[NDArray[Any]]:
+        """For each control, as many orthonormal columns as there are ranks."""
+        generators = [np.random.default_rng(seed_of(self.seed, first, last, at)) for at in range(self.controls)]
+        return [np.linalg.qr(one.normal(size=(width, last - first + 1)))[0] for one in generators]
+
+    def _answers(self, lm: LM, edits: Sequence[Edit | None]) -> list[list[Sample]]:
+        if self._problems[0].choices:
+            return chosen_answers(lm, self._problems, edits)
+        limit = self.max_new_tokens or answer_room(lm, self.task)
+        return written_answers(lm, self.task, self._problems, temperature=0, draws=range(1), limit=limit, edits=edits)
+
+
+def spanned(spectrum: Spectrum, needed: int) -> int:
+    """The number of directions that the probe spans."""
+    assert spectrum.mean is not None
+    rank = int((spectrum.eigenvalues > 1e-12 * spectrum.eigenvalues[0]).sum())
+    if needed > rank:
+        raise InputError(
+            f"Rank {needed} is past the {rank} directions that this probe spans, at a width of {len(spectrum.mean)}."
+        )
+    return rank
