@@ -58,7 +58,7 @@ def _axis(field: str, title: str, log: bool, rows: Sequence[Spec]) -> Spec:
     positive = [value for value in values if value > 0]
     if not (log and positive):
         # An axis of no extent would label its one value in whole numbers.
-        room = {"domain": [values[0] - 0.5, values[0] + 0.5]} if len(set(values)) == 1 else {}
+        room = {"domain": [min(0, values[0]), max(1, values[0])]} if len(set(values)) == 1 else {}
         return quantity(field, title, nice=field == "y", **room) | {"axis": {"tickCount": 6}}
     powers = range(math.floor(math.log10(min(positive))), math.ceil(math.log10(max(positive))) + 1)
     ticks = [step * 10.0**power for power in powers for step in ((1, 2, 5) if len(powers) < 4 else (1,))]
