@@ -64,5 +64,7 @@ def _axis(field: str, title: str, log: bool, rows: Sequence[Spec]) -> Spec:
     ticks = [step * 10.0**power for power in powers for step in ((1, 2, 5) if len(powers) < 4 else (1,))]
     # Step 0 stays in view.
     scale = {"type": "log"} if len(positive) == len(values) else {"type": "symlog", "constant": min(positive) / 2}
-    axis = {"values": [0] * (scale["type"] != "log") + ticks, "format": "~s" if max(positive) >= 1000 else "~g"}
+    # A format for the whole axis would take its prefix from the largest tick, and write 1,000 as 0M.
+    labels = "datum.value < 1000 ? format(datum.value, '~g') : replace(format(datum.value, '~s'), 'G', 'B')"
+    axis = {"values": [0] * (scale["type"] != "log") + ticks, "labelExpr": labels}
     return quantity(field, title, nice=False, **scale) | {"axis": axis}
