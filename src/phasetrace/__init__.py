@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from phasetrace.data.features import read_features
     from phasetrace.errors import PhasetraceError, PhasetraceWarning
     from phasetrace.integrations.callback import MeasureCallback
+    from phasetrace.integrations.for_trl import ForTRL
+    from phasetrace.integrations.for_verl import ForVerl
     from phasetrace.measures.ablation import Ablation
     from phasetrace.measures.accuracy import Accuracy
     from phasetrace.measures.alignment import Alignment
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from phasetrace.models.lm import LM
     from phasetrace.models.scratch import Scratch
     from phasetrace.models.series import checkpoints
+    from phasetrace.models.server import Server
     from phasetrace.ngram.building import build_index
     from phasetrace.ngram.index import NgramIndex
     from phasetrace.ngram.web import InfiniGramAPI
@@ -36,7 +39,8 @@ if TYPE_CHECKING:
     from phasetrace.report.phasing import find_phases
     from phasetrace.report.shifts import compare_stages
     from phasetrace.runs.export import export_rows
-    from phasetrace.runs.records import Checkpoint
+    from phasetrace.runs.mirroring import Mirror
+    from phasetrace.runs.records import Checkpoint, Measurement
     from phasetrace.runs.run import Run
     from phasetrace.stats.covariance import Covariance
     from phasetrace.stats.pass_at_k import pass_at_k
@@ -69,6 +73,8 @@ __all__ = [
     "Checkpoint",
     "Covariance",
     "Examples",
+    "ForTRL",
+    "ForVerl",
     "Forecast",
     "Geometry",
     "Grade",
@@ -78,6 +84,8 @@ __all__ = [
     "LoRA",
     "Loss",
     "MeasureCallback",
+    "Measurement",
+    "Mirror",
     "Multiplication",
     "NgramIndex",
     "Parity",
@@ -89,6 +97,7 @@ __all__ = [
     "Run",
     "STaR",
     "Scratch",
+    "Server",
     "Spectrum",
     "Task",
     "WinRate",
@@ -122,6 +131,8 @@ _HOMES = {
     "Covariance": "stats.covariance",
     "DPO": "training.dpo",
     "Examples": "data.examples",
+    "ForTRL": "integrations.for_trl",
+    "ForVerl": "integrations.for_verl",
     "Forecast": "measures.forecast",
     "GRPO": "training.policy_gradient",
     "Geometry": "measures.geometry",
@@ -133,6 +144,8 @@ _HOMES = {
     "LoRA": "training.options",
     "Loss": "measures.loss",
     "MeasureCallback": "integrations.callback",
+    "Measurement": "runs.records",
+    "Mirror": "runs.mirroring",
     "Multiplication": "tasks.multiplication",
     "NTP": "training.supervised",
     "NgramIndex": "ngram.index",
@@ -147,6 +160,7 @@ _HOMES = {
     "SFT": "training.supervised",
     "STaR": "training.star",
     "Scratch": "models.scratch",
+    "Server": "models.server",
     "Spectrum": "stats.spectrum",
     "Task": "tasks.task",
     "WinRate": "measures.win_rate",

@@ -101,14 +101,15 @@ class Progress:
         self._line = StatusLine()
 
     @contextmanager
-    def item(self, label: str) -> Iterator[None]:
+    def item(self, label: str, finished: int) -> Iterator[None]:
+        """`finished` counts the items before it, those of other workers too."""
+        self._finished = finished
         self._line.keep(f"[{self._finished + 1}/{self._total}] {printable(label)}{self._remaining(0)}")
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
-            self._finished += 1
             self._line.show("")
 
     def show(self, share: float) -> None:

@@ -1,10 +1,19 @@
-"""The machine's cores and memory."""
+"""The machine's cores, memory and locks, and this process's place in a launch."""
 
 import ctypes
 import os
 import platform
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -15,6 +24,47 @@ def cores() -> int:
 
 def machine_memory() -> int:
     return int(psutil.virtual_memory().total)
+
+
+def own_memory() -> int:
+    """What this process holds, without the pages of files, which the system takes back when it needs them."""
+    held = psutil.Process().memory_info()
+    return int(held.rss - getattr(held, "shared", 0))
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """In a daemon rather than a pool's thread, so that Ctrl-C does not wait for a download or a server."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def launch_rank() -> int | None:
+    """This process's rank, if torchrun or `accelerate launch` started it with others."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not (rank.isdecimal() and size.isdecimal() and int(size) > 1 and {"MASTER_ADDR", "LOCAL_RANK"} <= {*os.environ}):
+        return None
+    # A command that a training script runs inherits these variables, and has no partners to wait for.
+    for parent in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if "LOCAL_RANK" in parent.environ() and "python" in Path(parent.exe()).name.lower():
+                return None
+    return int(rank)
+
+
+def locks_stay_local(path: Path) -> str | None:
+    """The mount option, if any, under which a lock on this path is not seen from other machines."""
+    mounts = [one for one in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(one.mountpoint)]
+    options = max(mounts, key=lambda one: len(one.mountpoint)).opts if mounts else ""
+    found = re.search(r"\b(localflock|noflock|nolock|local_lock=(all|flock))\b", options)
+    return found[0] if found else None
 
 
 def keep_freed_pages() -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import re
 import typing
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
@@ -25,6 +26,15 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *([kmgt])(i?)b?")
+
+
+def parse_size(size: int | str) -> int:
+    if isinstance(size, int):
+        return size
+    if not (match := _SIZE.fullmatch(str(size).strip().lower())):
+        raise InputError(f"The memory is a size with its unit, such as 8GB or 900MB; not {size!r:.40}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
 class Checked:

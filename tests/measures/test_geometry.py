@@ -1,5 +1,4 @@
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,10 +51,13 @@ def test_robustness_shares_one_forward_pass_a_probe(lm):
     assert sum(seen) <= 2 * (80 + 2)
 
 
-def test_little_memory_means_more_passes_and_the_same_rows(lm, monkeypatch):
-    expected = rankmes(Geometry(TEXTS, layers="all")(lm))
-    monkeypatch.setattr(geometry.psutil, "virtual_memory", lambda: SimpleNamespace(available=1))
-    assert rankmes(Geometry(TEXTS, layers="all")(lm)) == pytest.approx(expected, rel=1e-5)
+@pytest.mark.parametrize(("pooling", "passes"), [("last", 1), ("tokens", 4)])
+def test_little_memory_means_disk_or_more_passes_and_the_same_rows(lm, monkeypatch, pooling, passes):
+    expected, seen = rankmes(Geometry(TEXTS, layers="all", pooling=pooling)(lm)), []
+    monkeypatch.setattr(geometry, "memory_beside", lambda _: 1)
+    lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    assert rankmes(Geometry(TEXTS, layers="all", pooling=pooling)(lm)) == pytest.approx(expected, rel=1e-5)
+    assert sum(seen) // len(TEXTS) == passes
 
 
 def test_a_series_is_tokenised_once_for_each_tokenizer(monkeypatch):

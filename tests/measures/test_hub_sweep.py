@@ -56,11 +56,13 @@ def test_a_family_gives_the_rows_of_its_files_and_resumes_with_no_download(hub, 
     assert not hub.downloads
 
 
-def test_the_plan_states_download_and_disk_without_fetching(hub, size, tmp_path):
+def test_the_plan_states_download_and_disk_without_fetching_weights(hub, size, tmp_path):
     plan = plan_trace("pythia-14m", Geometry(), tmp_path / "run")
     small_files = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
     shared = sum(len(hub.repos[REPO]["main"][name]) for name in small_files)
-    assert (plan.download_bytes, plan.disk_bytes, hub.downloads) == (4 * size + shared, 2 * size + shared, [])
+    assert (plan.download_bytes, plan.disk_bytes) == (4 * size + shared, 2 * size + shared)
+    assert {name for _, name in hub.downloads} == {"config.json"} and plan.memory_bytes > size
+    assert not list((hub.home / "phasetrace").iterdir())
 
 
 def test_the_next_checkpoint_is_fetched_meanwhile_and_disk_holds_two(hub, size, tmp_path, monkeypatch):

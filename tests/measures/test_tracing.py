@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import re
 import shutil
 import weakref
 
@@ -187,7 +188,10 @@ def test_the_trainers_loss_is_copied_into_the_run(work):
 
 
 def test_a_dry_run_writes_nothing(work):
-    assert str(plan_trace(work.series, Geometry(), work.out)) == "3 checkpoints: 3 to measure. Nothing to download."
+    said = str(plan_trace(work.series, Geometry(), work.out))
+    assert re.fullmatch(
+        r"3 checkpoints: 3 to measure\. Nothing to download\. It takes about \S+ [MG]B of memory\.", said
+    )
     assert not work.out.exists()
     trace(work.folders[0], Geometry(work.probe), work.out)
     assert [item.done for item in plan_trace(work.series, Geometry(work.probe), work.out).items] == [True, False, False]

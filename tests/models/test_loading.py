@@ -33,11 +33,13 @@ def test_weights_stored_in_float16_load_as_float32(tmp_path):
     assert LM.load(tmp_path, dtype="bfloat16").features(TEXTS).dtype == np.float32
 
 
-@pytest.mark.parametrize(("cuda", "mps", "kind"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
+@pytest.mark.parametrize(("cuda", "mps", "kind"), [(True, True, "cuda:1"), (False, True, "mps"), (False, False, "cpu")])
 def test_the_best_device_is_picked(monkeypatch, cuda, mps, kind):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * cuda)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert choose_device("auto").type == kind
+    assert str(choose_device("auto")) == kind
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The command line. Commands import their work when they run, so that those without a model never load torch."""
 
 import sys
+import time
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -26,6 +28,7 @@ from phasetrace.cli import (
 )
 from phasetrace.cli.output import complain, speaking
 from phasetrace.errors import InputError, PhasetraceError
+from phasetrace.machine import launch_rank
 from phasetrace.version import __version__
 
 app = typer.Typer(
@@ -35,8 +38,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _WITH_MODELS = (trace, evaluate, ablate, intervene, align, forecast, winrate, train, reproduce)
+_SECONDS_FOR_THE_FIRST = 5
+
+
+def _name_of(module: ModuleType) -> str:
+    return module.__name__.rpartition(".")[2]
+
+
 for module in (*_WITH_MODELS, index, spectrum, phases, grade, compare, correlate, report, export):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+    app.command()(getattr(module, _name_of(module)))
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,16 +57,27 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Show what training does to a language model that the loss curve hides."""
+    if launch_rank() is not None:
+        if context.invoked_subcommand in list(map(_name_of, _WITH_MODELS)):
+            from phasetrace.models.launching import joining
+
+            context.with_resource(joining(True))
+        elif launch_rank():
+            raise typer.Exit
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit status: 0 done, 1 some of the work failed, 2 the call or its input is wrong."""
     try:
-        with speaking():
+        with speaking(aloud=not launch_rank()):
             app(arguments, prog_name="phasetrace")
     except (PhasetraceError, OSError) as error:
+        if launch_rank():
+            # The first process most often has the same error. It says it once, and the launcher then ends the rest.
+            time.sleep(_SECONDS_FOR_THE_FIRST)
         complain("error", str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

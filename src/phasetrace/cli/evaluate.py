@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import task_option
-from phasetrace.cli.sweeping import Sweeping
+from phasetrace.cli.sweeping import Serving, Sweeping
 from phasetrace.cli.task_options import Asking
 from phasetrace.errors import InputError
 
@@ -11,6 +11,7 @@ from phasetrace.errors import InputError
 def evaluate(
     asking: Asking,
     sweeping: Sweeping,
+    serving: Serving,
     models: options.Models,
     out: options.Out,
     task: Annotated[
@@ -65,4 +66,4 @@ def evaluate(
         found += [Loss(source, limit=asking.limit, name=f"loss-{label}") for label, source in sets.items()]
         return found + ([Geometry(texts)] if texts else [])
 
-    sweeping.run_behaviour(models, measures, out)
+    sweeping.run_behaviour(models, measures, out, serving.chosen())

@@ -19,13 +19,21 @@ def export(
         bool, typer.Option("--all-series", help="Include rows made under earlier settings, with a series column.")
     ] = False,
     steps: Annotated[bool, typer.Option("--steps", help="Write a training's log instead: a row a step.")] = False,
+    mirror: options.Mirror = None,
     json: options.Json = False,
 ) -> None:
-    """Write a run's measurements as a table."""
+    """Write a run's measurements as a table, or copy them to a tracker."""
     from phasetrace.runs.export import encode_rows, export_rows
     from phasetrace.runs.run import Run, outdated
 
     opened = Run.open(run)
+    if mirror:
+        if format or out or all_series or steps or json:
+            raise InputError("--mirror copies the rows and the log of steps, and takes no other option.")
+        from phasetrace.runs.mirroring import Mirror
+
+        Mirror(opened, *mirror).copy()
+        return
     rows = opened.rows(all_series=all_series)
     for caution in outdated(opened):
         warn(caution)

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import forecast_option, task_option
-from phasetrace.cli.sweeping import Sweeping
+from phasetrace.cli.sweeping import Serving, Sweeping
 from phasetrace.cli.task_options import Asking
 
 
@@ -23,6 +23,7 @@ def forecast(
     seed: Annotated[int, forecast_option(metavar="N", help="Of the sampling.")] = 0,
     name: Annotated[str | None, task_option("--name", metavar="NAME", help="Default: forecast-TASK.")] = None,
     sweeping: Sweeping,
+    serving: Serving,
 ) -> None:
     """Say from samples whether each checkpoint is ready for RL, and what RL will do."""
     settings: dict[str, Any] = {"samples": samples, "temperature": temperature, "reward": reward, "rounds": rounds}
@@ -35,4 +36,4 @@ def forecast(
         chosen = asking.task(task, data)
         return [Forecast(chosen, name=name or f"forecast-{chosen.name}", **asking.sizes(), **settings)]
 
-    sweeping.run_behaviour(models, measures, out)
+    sweeping.run_behaviour(models, measures, out, serving.chosen())

@@ -19,7 +19,7 @@ def _in_panel(panel: str) -> Any:
 
 probe_option, feature_option, model_option = _in_panel("Probe"), _in_panel("Features and metrics"), _in_panel("Models")
 task_option, ablation_option, forecast_option = _in_panel("Task"), _in_panel("Directions"), _in_panel("Forecast")
-corpus_option, data_option = _in_panel("Corpus"), _in_panel("Data")
+corpus_option, data_option, server_option = _in_panel("Corpus"), _in_panel("Data"), _in_panel("Server")
 
 Models = Annotated[
     list[str],
@@ -34,6 +34,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON list and noth
 Scores = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE", help="A CSV of scores by step or tokens, or a trainer_state.json, to draw as well."),
+]
+Mirror = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TRACKER", help="Copy the rows to tensorboard[:DIR] or wandb[:PROJECT]. May be repeated."),
 ]
 FromInit = Annotated[
     bool | None,
@@ -57,6 +61,9 @@ Count = Annotated[
 Device = Annotated[str, model_option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Dtype = Annotated[str, model_option(metavar="NAME", help="float32, bfloat16, float16 or float64.")]
 BatchTokens = Annotated[int | None, model_option(metavar="N", help="Tokens in a batch. Default: by device.")]
+Memory = Annotated[
+    str | None, model_option(metavar="SIZE", help="Such as 20GB. Weights and features past it stay on disk.")
+]
 Tokenizer = Annotated[str | None, model_option(metavar="MODEL", help="Take the tokenizer from here.")]
 Base = Annotated[str | None, model_option(metavar="MODEL", help="The model that adapters apply to.")]
 WeightLayout = Annotated[

@@ -5,14 +5,16 @@ import json
 import logging
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len
 
 from phasetrace.console import Table, log, printable
 from phasetrace.errors import PhasetraceWarning
+from phasetrace.team import current_team
 
 
 class _ToStandardError(logging.Handler):
@@ -21,7 +23,12 @@ class _ToStandardError(logging.Handler):
 
 
 @contextmanager
-def speaking() -> Iterator[None]:
+def speaking(*, aloud: bool = True) -> Iterator[None]:
+    """In a launch, only the first process speaks aloud."""
+    if not aloud:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore", category=PhasetraceWarning):
+            yield
+        return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     handler, level, said = _ToStandardError(), log.level, set()
@@ -40,6 +47,14 @@ def speaking() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def mirroring(run: Path, trackers: Sequence[str] | None) -> AbstractContextManager[object]:
+    if not (trackers and current_team().is_first):
+        return nullcontext()
+    from phasetrace.runs.mirroring import Mirror
+
+    return Mirror(run, *trackers)
 
 
 def complain(kind: str, message: str) -> None:

@@ -8,12 +8,39 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from phasetrace.cli import options
-from phasetrace.cli.output import print_json, print_sentences, print_table
+from phasetrace.cli.output import mirroring, print_json, print_sentences, print_table
 from phasetrace.console import Table, byte_size, log
+from phasetrace.errors import InputError
+from phasetrace.team import current_team
 
 if TYPE_CHECKING:
     from phasetrace.measures.plan import Plan
+    from phasetrace.models.server import Server
     from phasetrace.runs.run import Run
+
+
+@dataclass(kw_only=True)
+class Serving:
+    server: Annotated[
+        str | None, options.server_option(metavar="URL", help="Sample at this OpenAI-compatible server, up to /v1.")
+    ] = None
+    server_model: Annotated[
+        str | None,
+        options.server_option(metavar="NAME", help="Its name for the model, or such as lora-{step}. Default: MODEL."),
+    ] = None
+    concurrency: Annotated[int | None, options.server_option(metavar="N", help="Requests at a time. Default: 32.")] = (
+        None
+    )
+
+    def chosen(self) -> "Server | None":
+        if self.server is None:
+            if self.server_model or self.concurrency is not None:
+                raise InputError("--server-model and --concurrency go with --server.")
+            return None
+        from phasetrace.models.server import Server
+
+        concurrency = Server.concurrency if self.concurrency is None else self.concurrency
+        return Server(self.server, model=self.server_model, concurrency=concurrency)
 
 
 @dataclass(kw_only=True)
@@ -22,6 +49,7 @@ class Sweeping:
     device: options.Device = "auto"
     dtype: options.Dtype = "float32"
     batch_tokens: options.BatchTokens = None
+    memory: options.Memory = None
     tokenizer: options.Tokenizer = None
     base: options.Base = None
     weights: options.WeightLayout = None
@@ -30,11 +58,17 @@ class Sweeping:
     keep_downloads: options.KeepDownloads = False
     download_dir: options.DownloadDir = None
     scores: options.Scores = None
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, download and disk, and stop.")] = False
+    mirror: options.Mirror = None
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, disk and memory, and stop.")] = False
     json: options.Json = False
 
     def run(
-        self, models: Sequence[str], measures: Callable[[], Any], out: Any, show: Callable[["Run", set[str]], None]
+        self,
+        models: Sequence[str],
+        measures: Callable[[], Any],
+        out: Any,
+        show: Callable[["Run", set[str]], None],
+        server: "Server | None" = None,
     ) -> None:
         """`measures` is called once the models' names are known to be good. `show` gets the addresses measured."""
         from phasetrace.models.series import checkpoints
@@ -43,24 +77,37 @@ class Sweeping:
 
         from phasetrace.measures import tracing
 
-        own = ("count", "download_dir", "scores", "dry_run", "json")
+        own = ("count", "download_dir", "scores", "mirror", "dry_run", "json")
         loading = {name: value for name, value in asdict(self).items() if name not in own}
+        loading["server"] = server
+        is_first = current_team().is_first
         if self.dry_run:
+            if not is_first:
+                raise typer.Exit
             plan = tracing.plan_trace(series, measures(), out, **loading)
             _print_plan(plan, self.json)
             raise typer.Exit(int(any(item.error for item in plan.items)))
-        run = tracing.trace(
-            series, measures(), out, scores=self.scores or (), download_dir=self.download_dir, **loading
-        )
+        with mirroring(out, self.mirror):
+            run = tracing.trace(
+                series, measures(), out, scores=self.scores or (), download_dir=self.download_dir, **loading
+            )
+        if not is_first:
+            raise typer.Exit
         addresses = {checkpoint.address for checkpoint in series}
         show(run, addresses - run.failures().keys())
         log.info("Report: %s", run.path / "report.html")
         raise typer.Exit(int(bool(addresses & run.failures().keys())))
 
-    def run_behaviour(self, models: Sequence[str], measures: Callable[[], list[Any]], out: Any) -> None:
+    def run_behaviour(
+        self, models: Sequence[str], measures: Callable[[], list[Any]], out: Any, server: "Server | None" = None
+    ) -> None:
         made = cache(measures)
         self.run(
-            models, made, out, lambda run, done: print_behaviour(run, done, [one.name for one in made()], self.json)
+            models,
+            made,
+            out,
+            lambda run, done: print_behaviour(run, done, [one.name for one in made()], self.json),
+            server,
         )
 
 

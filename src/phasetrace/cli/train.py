@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from phasetrace.cli import options
-from phasetrace.cli.output import print_json, print_sentences, print_table
+from phasetrace.cli.output import mirroring, print_json, print_sentences, print_table
 from phasetrace.console import log
+from phasetrace.team import current_team
 
 
 def train(
@@ -19,6 +20,7 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in seed=1 or objective.p_long=0.05."),
     ] = None,
+    mirror: options.Mirror = None,
     json: options.Json = False,
 ) -> None:
     """Train with NTP, SFT, DPO, STaR, REINFORCE or GRPO, measuring along the way, and write a report."""
@@ -32,7 +34,10 @@ def train(
     from phasetrace.report.trainings import read_studies
     from phasetrace.training.config import train_from
 
-    run = train_from(table, config, out, start)
+    with mirroring(out, mirror):
+        run = train_from(table, config, out, start)
+    if not current_team().is_first:
+        return
     if json:
         print_json(run.rows())
     else:

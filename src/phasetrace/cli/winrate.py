@@ -9,6 +9,7 @@ from phasetrace.cli.options import task_option
 from phasetrace.cli.output import print_json, print_rows
 from phasetrace.cli.sweeping import Sweeping, print_behaviour
 from phasetrace.errors import InputError
+from phasetrace.team import current_team
 
 
 @options.grouped
@@ -51,5 +52,5 @@ def winrate(
         sweeping.run(
             candidates, measure, out, lambda run, done: print_behaviour(run, done, [measure().name], sweeping.json)
         )
-    rows = [row for file in candidates for row in measure().of_outputs(file)]
+    rows = current_team().first("judging", lambda: [row for file in candidates for row in measure().of_outputs(file)])
     print_json(rows) if sweeping.json else print_rows(rows)

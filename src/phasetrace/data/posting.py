@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import urlsplit
 
-from phasetrace.errors import PhasetraceError, first_line
+from phasetrace.errors import InputError, PhasetraceError, first_line
 
 RETRY_SECONDS = (1.0, 4.0, 15.0, 60.0)
 _LONGEST_PAUSE = 300
@@ -39,12 +39,20 @@ def post_json(
     timeout: float = 120,
     busy: Collection[int] = (408, 429),
     before_each: Callable[[], None] = lambda: None,
+    patient: bool = True,
 ) -> Any:
-    """The reply, or None if it is not JSON. A status of 500 or more, or in `busy`, is a passing fault."""
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    """The reply, or None if it is not JSON. A status of 500 or more, or in `busy`, is a passing fault.
+
+    With no `body`, the request is a GET. One that is not `patient` is tried only twice.
+    """
+    content = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, content, {"Content-Type": "application/json"})
     if key:
+        if not (key.strip().isascii() and key.strip().isprintable()):
+            # The library's own error would quote it.
+            raise InputError(f"{who} cannot be sent this key, which holds a line break or other odd characters.")
         request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
-    pauses = list(RETRY_SECONDS)
+    pauses = list(RETRY_SECONDS if patient else RETRY_SECONDS[:1])
     while True:
         before_each()
         asked = ""

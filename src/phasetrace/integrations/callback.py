@@ -9,12 +9,11 @@ from transformers import TrainerCallback
 
 from phasetrace.data.tables import BOOKKEEPING
 from phasetrace.errors import InputError, warn
+from phasetrace.integrations.subject import Subject
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.milestones import milestones
 from phasetrace.measures.preparing import existing_run, prepared
 from phasetrace.measures.recorder import Recorder
-from phasetrace.models.lm import LM
-from phasetrace.models.modes import replaced_forwards
 from phasetrace.runs.inputs import Inputs
 from phasetrace.runs.run import Run, entries, open_or_create, training_of
 
@@ -50,17 +49,19 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
         return Run.open(self._out)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **held: Any) -> None:
-        if getattr(args, "fsdp", None) or getattr(args, "deepspeed", None):
-            raise InputError("MeasureCallback cannot measure a sharded model. Trace the saved checkpoints instead.")
-        if not state.is_world_process_zero:
-            return
         tokenizer = self._tokenizer or held.get("processing_class")
         if tokenizer is None:
             raise InputError("The trainer has no tokenizer. Give one as MeasureCallback(..., tokenizer=tokenizer).")
-        self._lm = LM(held["model"], getattr(tokenizer, "tokenizer", tokenizer))
+        self._subject = Subject(held["model"], getattr(tokenizer, "tokenizer", tokenizer), args.device)
+        self._due, self._measured_last = milestones(self._every, state.max_steps, "every"), None
+        if state.is_world_process_zero:
+            self._begin(args, state)
+        if state.global_step in self._due:
+            self._measure(args, state, control)
+
+    def _begin(self, args: Any, state: Any) -> None:
         inputs = Inputs(existing_run(self._out))
-        watched = prepared(self._measures, inputs, str(self._lm.model.dtype).removeprefix("torch."))
-        self._due = milestones(self._every, state.max_steps, "every")
+        watched = prepared(self._measures, inputs, str(self._subject.dtype).removeprefix("torch."))
         run = open_or_create(self._out)
         if state.global_step == 0 and any(entry.checkpoint.step for entry in entries(run)):
             warn(f"{self._out} held an earlier training. This one starts at step 0, and takes its place.")
@@ -73,17 +74,14 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
         }
         self._recorder = Recorder(run, watched)
         self._recorder.begin(training, None, state.global_step or None)
-        self._measured_last = None
-        if state.global_step in self._due:
-            self._measure(args, state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._recorder and state.global_step in self._due:
+        if state.global_step in self._due:
             self._measure(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Here and not at the end of training, by when the trainer may have loaded its best weights instead.
-        if self._recorder and control.should_training_stop:
+        if control.should_training_stop:
             self._measure(args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
@@ -103,15 +101,16 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
             self._recorder = None
 
     def _measure(self, args: Any, state: Any, control: Any) -> None:
-        assert self._recorder
+        """In every process, since all of them hold a part of a sharded model."""
         if self._measured_last == state.global_step:
             return
         self._measured_last = state.global_step
-        # accelerate wraps the forward pass in autocast, and a sweep of the same weights would not.
-        plain = {one: one._original_forward for one in self._lm.model.modules() if "_original_forward" in vars(one)}
-        with replaced_forwards(plain):
-            entry = self._recorder.enter(self._lm, state.global_step, None, _tokens(state), saved=False)
-            rows = self._recorder.measure(self._lm, entry)
+        with self._subject.as_it_is(wanted=self._recorder is not None) as lm:
+            if not (lm and self._recorder):
+                return
+            rows = self._recorder.measure(
+                lm, self._recorder.enter(lm, state.global_step, None, _tokens(state), saved=False)
+            )
         if self._trainer is not None and rows:
             logs = {"/".join(row[part] for part in ("measure", "variant", "metric")): row["value"] for row in rows}
             state.log_history.append({**logs, "step": state.global_step})

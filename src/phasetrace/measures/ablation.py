@@ -24,6 +24,7 @@ class Ablation(EditedTask):
     name: str = "ablation"
 
     _kind = "ablation"
+    _splits = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

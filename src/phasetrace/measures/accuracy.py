@@ -40,6 +40,8 @@ class Accuracy(Checked):
     seed: Seed = 0
     name: str = "accuracy"
 
+    _splits = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.temperatures = sorted({float(temperature) for temperature in self.temperatures})

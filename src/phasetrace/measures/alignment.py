@@ -48,6 +48,8 @@ class Alignment(Checked):
     continuation_words: Count = 4
     name: str = "alignment"
 
+    _splits = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.index, str | os.PathLike | Sequence):

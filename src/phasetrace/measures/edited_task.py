@@ -22,6 +22,7 @@ from phasetrace.stats.means import paired_estimate
 from phasetrace.stats.spectrum import Spectrum, decompose
 from phasetrace.tasks.identity import describe, own_code
 from phasetrace.tasks.scores import measurement_of
+from phasetrace.team import current_team
 
 CONTROL = "-random"
 _REPORTED = ("accuracy", "accuracy_norm", "truncated")
@@ -76,7 +77,8 @@ class EditedTask(Checked):
             self.prepare(Inputs(None))
         assert self._probe
         features = lm.features(self._probe.texts, self.max_tokens, layer=self.layer)
-        spectrum = decompose(features.astype(float), vectors=True)
+        # Once, since another machine's eigenvectors may have other signs.
+        spectrum = current_team().first("the spectrum", lambda: decompose(features.astype(float), vectors=True))
         variants: list[tuple[str, Edit | None]] = [("original", None), *self._edits(spectrum)]
         edits, layer = [edit for _, edit in variants], resolve_layer(lm, self.layer, final_norm=True)
         if layer == HEAD_INPUT and head_detaches(lm):

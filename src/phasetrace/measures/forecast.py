@@ -36,6 +36,8 @@ class Forecast(Checked):
     seed: Seed = 0
     name: str = "forecast"
 
+    _splits = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._filtering = Filtering(

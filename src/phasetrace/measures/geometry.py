@@ -1,26 +1,37 @@
 """The geometry of a model's representations of a probe."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
-from numpy.typing import NDArray
 
 from phasetrace.data.probes import BUILTIN, PAPER_TEXTS, Probe
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.kept_probe import Texts, kept_probe, source_or_probe
+from phasetrace.measures.probe_samples import Room, row_samples, token_samples
 from phasetrace.models import tokens
 from phasetrace.models.forward import HEAD_INPUT, View
-from phasetrace.models.lm import LM, check_pooling, depth_of, encode, extract, resolve_layer, token_limit
+from phasetrace.models.lm import (
+    LM,
+    check_pooling,
+    depth_of,
+    encode,
+    memory_beside,
+    pass_bytes,
+    resolve_layer,
+    token_limit,
+)
+from phasetrace.models.placing import Shape
 from phasetrace.runs.inputs import Inputs
 from phasetrace.runs.records import Measurement, digest
 from phasetrace.stats.conventions import convention_named
 from phasetrace.stats.powerlaw import Window, check_window
-from phasetrace.stats.samples import GROUPS, RowSample, Sample, TokenSample
+from phasetrace.stats.samples import Sample
 from phasetrace.stats.summary import Summary, summarise
+from phasetrace.team import current_team
 
 Layers = int | str | Sequence[int | str]
 
@@ -44,6 +55,8 @@ class Geometry:
     `texts` is a list of strings, or names a file, a folder, a hub data set or `builtin`. Left out, it is the probe
     that the run already has, or else FineWeb.
     """
+
+    _splits = True
 
     def __init__(
         self,
@@ -127,16 +140,26 @@ class Geometry:
             "variants": {},
         }
         for probe, ids in enumerate(encoded):
-            for variant, sample in self._samples(lm, ids, [one for one in variants if one.probe == probe]):
-                try:
-                    summary = summarise(sample, self._convention, self._window)
-                except InputError as error:
-                    if variant is headline:
-                        raise CheckpointError(str(error)) from error
-                    result.notes.append(f"{variant.name} is left out. {error}")
-                    continue
-                self._add(result, variant, summary, sample.width)
+            own = {one.view: one for one in variants if one.probe == probe}
+            for view, sample in self._samples(lm, ids, list(own)):
+                current_team().first("statistics", partial(self._summarise, result, own[view], sample))
         return result
+
+    def _summarise(self, result: Measurement, variant: _Variant, sample_of: Callable[[], Sample]) -> None:
+        sample = sample_of()
+        try:
+            self._add(result, variant, summarise(sample, self._convention, self._window), sample.width)
+        except InputError as error:
+            if variant.name == result.details["headline"]:
+                raise CheckpointError(str(error)) from error
+            result.notes.append(f"{variant.name} is left out. {error}")
+
+    def _footprint(self, shape: Shape, spare: int, passing: int) -> tuple[int, int]:
+        """The memory and the scratch space that it will take."""
+        texts = len(self._probes[0].texts) if self._probes else self._limit or PAPER_TEXTS
+        views = len(shape.blocks) + 1 if self._layers == ["all"] else len(self._layers) + 3 * self._robustness
+        room = Room(texts, shape.width, views + 3 * self._robustness, self._pooling, spare, passing)
+        return room.memory, room.scratch
 
     def _variants(self, lm: LM, limit: int) -> tuple[_Variant, list[_Variant]]:
         """The variant that leads the report, which is the deepest layer asked for, and all of them."""
@@ -165,25 +188,11 @@ class Geometry:
             self._encoded = identity, [encode(lm, probe.texts, limit) for probe in self._probes]
         return self._encoded[1]
 
-    def _samples(self, lm: LM, ids: list[list[int]], variants: list[_Variant]) -> Iterator[tuple[_Variant, Sample]]:
-        """All variants from one pass over the texts, or from as few as half of the free memory allows."""
-        width = lm.model.get_input_embeddings().weight.shape[1]
-        size = 8 * width * (2 * GROUPS * width + len(ids)) if self._pooling == "tokens" else 4 * width * len(ids)
-        at_once = max(1, psutil.virtual_memory().available // 2 // size)
-        for start in range(0, len(variants), at_once):
-            chosen = variants[start : start + at_once]
-            views = [variant.view for variant in chosen]
-            samples = _token_samples(lm, ids, views) if self._pooling == "tokens" else self._rows(lm, ids, views)
-            yield from ((variant, samples.pop(variant.view)) for variant in chosen)
-
-    def _rows(self, lm: LM, ids: list[list[int]], views: list[View]) -> dict[View, Sample]:
-        matrices: dict[View, NDArray[Any]] = {}
-        for index, found in extract(lm, ids, views, self._pooling):
-            for view, vector in found.items():
-                if view not in matrices:
-                    matrices[view] = np.empty((len(ids), len(vector)), vector.dtype)
-                matrices[view][index] = vector
-        return {view: RowSample(matrix) for view, matrix in matrices.items()}
+    def _samples(self, lm: LM, ids: list[list[int]], views: list[View]) -> Iterator[tuple[View, Callable[[], Sample]]]:
+        width, spare = lm.model.get_input_embeddings().weight.shape[1], memory_beside(lm)
+        spare = min(current_team().gather("free memory", spare))
+        room = Room(len(ids), width, len(views), self._pooling, spare, pass_bytes(lm))
+        return token_samples(lm, ids, views, room) if self._pooling == "tokens" else row_samples(lm, ids, views, room)
 
     def _add(self, result: Measurement, variant: _Variant, summary: Summary, width: int) -> None:
         probe = self._probes[variant.probe]
@@ -206,22 +215,6 @@ class Geometry:
                 for at, share in list(summary.dominant.items())[:_NAMED_TEXTS]
             ],
         }
-
-
-def _token_samples(lm: LM, ids: list[list[int]], views: list[View]) -> dict[View, Sample]:
-    def start(view: View, width: int) -> TokenSample:
-        def again(texts: Sequence[int]) -> Iterator[NDArray[Any]]:
-            return (found[view] for _, found in extract(lm, [ids[at] for at in texts], [view], "tokens"))
-
-        return TokenSample(len(ids), width, again)
-
-    samples: dict[View, TokenSample] = {}
-    for index, found in extract(lm, ids, views, "tokens"):
-        for view, vectors in found.items():
-            if view not in samples:
-                samples[view] = start(view, vectors.shape[1])
-            samples[view].add(index, vectors)
-    return dict(samples)
 
 
 def _parse_layers(layers: Layers) -> list[int | str]:

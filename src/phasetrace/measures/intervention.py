@@ -30,6 +30,7 @@ class Intervention(EditedTask):
     name: str = "intervention"
 
     _kind = "intervention"
+    _splits = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,6 +29,8 @@ class Loss(Checked):
     max_tokens: Count = 1024
     name: str = "loss"
 
+    _splits = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.data, Demonstrations):

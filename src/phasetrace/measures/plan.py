@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 
-from phasetrace.console import byte_size, counted
+from phasetrace.console import byte_size, counted, listed
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError
 from phasetrace.models import hub
 from phasetrace.models.model_files import ModelFiles, locate
@@ -27,24 +27,39 @@ class Planned:
     weights: Weights | None = None
     done: bool = False
     error: str | None = None
+    served: bool = False
 
     @property
     def pending(self) -> bool:
         return not (self.done or self.error)
 
+    @property
+    def needed(self) -> ModelFiles:
+        """The files that must be on disk."""
+        assert self.files
+        return self.files.without_weights() if self.served else self.files
+
     def downloads(self) -> dict[str, int]:
         """Sizes by digest."""
-        needed = self.files.hub_files() if self.files and self.pending else []
+        needed = self.needed.hub_files() if self.files and self.pending else []
         return {file.digest: file.size for file in needed if not hub.cached_path(file)}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`download_bytes` is fetched in all, and `disk_bytes` is the most of it on disk at one time."""
+    """`download_bytes` is fetched in all, and `disk_bytes` is the most of it on disk at one time.
+
+    The rest are estimates for one process, where a dry run could make them. `scratch_bytes` is for features that wait
+    on disk, and `placement` says where the blocks of a model go that does not fit on one device.
+    """
 
     items: list[Planned]
     download_bytes: int
     disk_bytes: int
+    memory_bytes: int | None = None
+    gpu_bytes: int | None = None
+    scratch_bytes: int | None = None
+    placement: str = ""
 
     def cautions(self) -> list[str]:
         """What the metadata already shows: unusable checkpoints, shared weights, stale files."""
@@ -57,11 +72,20 @@ class Plan:
         if self.download_bytes:
             size = f"Download: {byte_size(self.download_bytes)}; on disk at once: {byte_size(self.disk_bytes)}."
         states = ", ".join([*parts, *[f"{failed} unusable"] * bool(failed)])
+        needs = {"memory": self.memory_bytes, "GPU memory": self.gpu_bytes, "scratch disk": self.scratch_bytes}
+        if held := [f"{byte_size(count)} of {name}" for name, count in needs.items() if count]:
+            size += f" It takes about {listed(held)}. {self.placement}".rstrip()
         return f"{counted(len(self.items), 'checkpoint')}: {states}. {size}"
 
 
 def make_plan(
-    checkpoints: Sequence[Checkpoint], series: Sequence[Series], run: Run | None, options: LoadOptions, keep: bool
+    checkpoints: Sequence[Checkpoint],
+    series: Sequence[Series],
+    run: Run | None,
+    options: LoadOptions,
+    keep: bool,
+    *,
+    served: bool = False,
 ) -> Plan:
     finished = set(finished_keys(run)) if run else set()
     known = {entry.checkpoint.address for entry in entries(run) if entry.weights} if run else set()
@@ -77,7 +101,7 @@ def make_plan(
                 absent[checkpoint] = str(error)
             return Planned(checkpoint, error=str(error) if isinstance(error, PhasetraceError) else repr(error))
         done = bool(weights and series) and all(weights and one.key(checkpoint, weights) in finished for one in series)
-        return Planned(checkpoint, files, weights, done)
+        return Planned(checkpoint, files, weights, done, served=served)
 
     pool = ThreadPoolExecutor(_LISTINGS_AT_ONCE)
     try:

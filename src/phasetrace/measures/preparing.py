@@ -19,6 +19,7 @@ from phasetrace.runs.inputs import Inputs
 from phasetrace.runs.records import Series
 from phasetrace.runs.run import Run, check_place, is_run, lock
 from phasetrace.settings import build
+from phasetrace.team import current_team
 
 
 def load_options_of(values: Mapping[str, Any]) -> LoadOptions:
@@ -50,15 +51,25 @@ def prepared(measures: Measure | Sequence[Measure], inputs: Inputs, dtype: str) 
     return found
 
 
+def save_inputs(inputs: Inputs, run: Run) -> None:
+    """One worker at a time, so that the others find the slow answers of a web service already there."""
+    with lock(run, "inputs"):
+        inputs.save(run)
+
+
 @contextmanager
 def alone(run: Run, command: str) -> Iterator[None]:
-    """The same command started twice takes turns, and the second finds the work done. Others may share the run."""
+    """The same command started twice takes turns, and the second finds the work done."""
     turn = lock(run, command)
-    try:
-        turn.acquire(timeout=0)
-    except Timeout:
-        log.info("The same command is already running in %s. Waiting for it.", run.path)
-        turn.acquire()
+
+    def take() -> None:
+        try:
+            turn.acquire(timeout=0)
+        except Timeout:
+            log.info("The same command is already running in %s. Waiting for it.", run.path)
+            turn.acquire()
+
+    current_team().first("its turn", take)
     try:
         yield
     finally:

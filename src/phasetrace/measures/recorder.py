@@ -5,13 +5,15 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError, warn
 from phasetrace.measures.measure import Measure
-from phasetrace.measures.storing import measurement_in
+from phasetrace.measures.storing import measure_into
 from phasetrace.measures.sweep import failure_reason
 from phasetrace.models.fingerprint import weights_in_memory
 from phasetrace.models.lm import LM
@@ -21,11 +23,14 @@ from phasetrace.models.options import LoadOptions
 from phasetrace.report.page import write_report
 from phasetrace.runs import bookkeeping
 from phasetrace.runs.records import Checkpoint, Entry, Row, Series, Weights
-from phasetrace.runs.run import Run, editing, entries, finished_keys, measured, store, training_of
+from phasetrace.runs.run import Run, editing, entries, finished_keys, training_of
 from phasetrace.runs.step_log import Step, append_steps, rewind_steps
+from phasetrace.team import current_team
 
 
 class Recorder:
+    """In a team, every process calls `log` and `measure`, and only the first one anything else."""
+
     def __init__(self, run: Run, measures: Sequence[tuple[Series, Measure]]) -> None:
         self.run, self._measures = run, measures
         self._steps: list[Step] = []
@@ -43,9 +48,10 @@ class Recorder:
         bookkeeping.begin(self.run, [], [series for series, _ in self._measures], {"from_step": step})
 
     def log(self, step: Step) -> None:
-        self._steps.append(
-            {name: one for name, one in step.items() if not isinstance(one, float) or math.isfinite(one)}
-        )
+        if current_team().is_first:
+            self._steps.append(
+                {name: one for name, one in step.items() if not isinstance(one, float) or math.isfinite(one)}
+            )
 
     def flush(self) -> None:
         append_steps(self.run.path, self._steps)
@@ -67,22 +73,24 @@ class Recorder:
     def measure(self, lm: LM, entry: Entry) -> list[Row]:
         """A measure that fails costs its own rows, and not the training."""
         assert entry.weights
-        address, errors = entry.checkpoint.address, {}
-        for series, measure in self._measures:
-            if series.key(entry.checkpoint, entry.weights) not in finished_keys(self.run):
-                try:
-                    with _undisturbed(lm):
-                        measurement = measurement_in(self.run, series, measure, lm, entry.checkpoint, entry.weights)
-                    store(self.run, series, entry.checkpoint, entry.weights, measurement)
-                except Exception as error:
-                    # A wrong input shows at step 0, where stopping loses nothing.
-                    late = isinstance(error, InputError) and entry.checkpoint.step
-                    errors[address] = f"{series.measure}: {error if late else failure_reason(error)}"
-                    warn(f"Step {entry.checkpoint.step:,} lacks {errors[address]}")
+        team, errors = current_team(), {}
+        keys = [series.key(entry.checkpoint, entry.weights) for series, _ in self._measures]
+        missing = team.first("what is missing", lambda: [key not in finished_keys(self.run) for key in keys])
+        for series, measure in compress(self._measures, missing):
+            try:
+                with _undisturbed(lm):
+                    measure_into(self.run, series, measure, lm, entry.checkpoint, entry.weights)
+            except Exception as error:
+                # A wrong input shows at step 0, where stopping loses nothing.
+                late = isinstance(error, InputError) and entry.checkpoint.step
+                errors[entry.checkpoint.address] = why = f"{series.measure}: {error if late else failure_reason(error)}"
+                warn(f"Step {entry.checkpoint.step:,} lacks {why}")
+        return team.first("the rows", partial(self._rows, entry, keys, errors))
+
+    def _rows(self, entry: Entry, keys: list[str], errors: dict[str, str]) -> list[Row]:
         if errors or entry.error:
-            bookkeeping.note_checkpoints(self.run, {address: entry.weights}, errors)
-        found = (item for series, _ in self._measures for item in measured(self.run, series))
-        return [row for other, _, rows in found if other.checkpoint.address == address for row in rows]
+            bookkeeping.note_checkpoints(self.run, {entry.checkpoint.address: entry.weights}, errors)
+        return [row for key in keys for row in finished_keys(self.run).get(key, [])]
 
     def end(self) -> None:
         self.flush()

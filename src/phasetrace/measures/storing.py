@@ -1,22 +1,43 @@
 """Taking one measurement into a run."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from phasetrace.measures.measure import Measure
-from phasetrace.models.lm import LM
-from phasetrace.runs.records import Checkpoint, Measurement, Series, Weights
+from phasetrace.models.lm import LM, require_unchanged
+from phasetrace.runs.records import Checkpoint, Measurement, Sample, Series, Weights
 from phasetrace.runs.results import read_samples
-from phasetrace.runs.run import Run, every_series, finished_keys
+from phasetrace.runs.run import Run, every_series, finished_keys, store
+from phasetrace.team import current_team
 
 
-def measurement_in(
-    run: Run, series: Series, measure: Measure, lm: LM, checkpoint: Checkpoint, weights: Weights
-) -> Measurement:
+def measure_into(
+    run: Run,
+    series: Series,
+    measure: Measure,
+    lm: LM,
+    checkpoint: Checkpoint,
+    weights: Weights,
+    notes: Sequence[str] = (),
+) -> None:
     """A measure that can build on samples stored under other settings is given those of the same weights."""
+    team = current_team()
     builder: Any = measure
-    if not hasattr(builder, "builds_on"):
-        return measure(lm)
-    usable = [one for one in every_series(run) if builder.builds_on(one.settings, series.settings)]
-    keys = [key for one in usable if (key := one.key(checkpoint, weights)) in finished_keys(run)]
-    found: Measurement = builder(lm, [sample for key in keys for sample in read_samples(run, key)])
-    return found
+
+    def stored() -> list[Sample]:
+        usable = [one for one in every_series(run) if builder.builds_on(one.settings, series.settings)]
+        keys = [key for one in usable if (key := one.key(checkpoint, weights)) in finished_keys(run)]
+        return [sample for key in keys for sample in read_samples(run, key)]
+
+    def keep(found: Measurement) -> None:
+        require_unchanged(lm)
+        found.notes += notes
+        store(run, series, checkpoint, weights, found)
+
+    take = partial(builder, lm, *([team.first("stored samples", stored)] if hasattr(builder, "builds_on") else []))
+    # Only a class that says so itself: a user's code may not make the same calls in every process.
+    if vars(type(measure)).get("_splits"):
+        team.first("storing", partial(keep, team.jointly(series.measure, take)))
+    else:
+        team.first(series.measure, lambda: keep(take()))

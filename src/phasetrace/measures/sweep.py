@@ -1,87 +1,106 @@
-"""Measure each checkpoint of a plan once, fetching the next meanwhile."""
+"""Measure each checkpoint of a plan once, alone or with the other processes of a launch."""
 
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 from phasetrace.console import Progress, log
 from phasetrace.errors import CheckpointError, DiskFullError, InputError, first_line, is_disk_full
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.plan import Planned
-from phasetrace.measures.storing import measurement_in
+from phasetrace.measures.storing import measure_into
+from phasetrace.measures.turns import Turns
 from phasetrace.models.downloads import Downloads
-from phasetrace.models.lm import load_fetched
+from phasetrace.models.lm import LM, load_fetched
 from phasetrace.models.memory import release_memory
-from phasetrace.models.model_files import ModelFiles
 from phasetrace.models.options import LoadOptions
+from phasetrace.models.server import Server, ServerError
+from phasetrace.models.serving import served
 from phasetrace.runs import bookkeeping
+from phasetrace.runs.cache import Cache
 from phasetrace.runs.labels import short_names
-from phasetrace.runs.records import Checkpoint, Series, Weights
-from phasetrace.runs.run import Run, finished_keys, store
+from phasetrace.runs.records import Series, Weights, digest
+from phasetrace.runs.run import Run
+from phasetrace.team import TeamBroken, current_team
 
 
 class Sweep:
     def __init__(
-        self, run: Run, measures: Sequence[tuple[Series, Measure]], options: LoadOptions, downloads: Downloads
+        self,
+        run: Run,
+        measures: Sequence[tuple[Series, Measure]],
+        options: LoadOptions,
+        downloads: Downloads,
+        server: Server | None,
     ) -> None:
         self._run, self._measures, self._options, self._downloads = run, measures, options, downloads
-        self._finished = set(finished_keys(run))
+        self._server = server
 
     def __call__(self, items: Sequence[Planned]) -> None:
         """Failures of single checkpoints are noted in the run, not raised."""
-        pending = [(item.checkpoint, item.files) for item in items if item.pending and item.files]
-        names: Mapping[str, str] = short_names([item.checkpoint for item in items])
-        progress = Progress(len(pending))
-        fetches = [self._fetch_behind(*pending[0])] if pending else []
-        for at, (checkpoint, files) in enumerate(pending):
-            with progress.item(names[checkpoint.address]):
-                fetch = fetches.pop()
-                # The next fetch starts when this one has ended, and the one before is off the disk by now.
-                fetch.exception()
-                fetches += [self._fetch_behind(*following) for following in pending[at + 1 : at + 2]]
-                try:
-                    self._measure(checkpoint, files, fetch.result())
-                except Exception as error:
-                    reason = failure_reason(error)
-                    log.info("  Failed: %s", reason)
-                    bookkeeping.note_checkpoints(self._run, {}, {checkpoint.address: reason})
-                finally:
-                    self._downloads.release(files)
-            release_memory()
+        self._names = short_names([item.checkpoint for item in items])
+        self._jobs = [item for item in items if item.pending]
+        team = current_team()
+        if len(self._jobs) >= team.size:
+            team.each("a sweep", self._take_turns)
+        else:
+            self._take_turns()
 
-    def _missing(self, checkpoint: Checkpoint, weights: Weights) -> list[tuple[Series, Measure]]:
-        return [pair for pair in self._measures if pair[0].key(checkpoint, weights) not in self._finished]
+    def _take_turns(self) -> None:
+        """A team takes each turn together, and its first process speaks for it."""
+        team, progress = current_team(), Progress(len(self._jobs))
+        self._turns = Turns(self._run, self._jobs, [series for series, _ in self._measures], self._downloads)
+        self._fetch = Future[Weights]()
 
-    def _fetch_behind(self, checkpoint: Checkpoint, files: ModelFiles) -> Future[Weights]:
-        future: Future[Weights] = Future()
+        def next_turn() -> int | None:
+            at, self._fetch = next(turns, (None, self._fetch))
+            return at
 
-        def fetch() -> None:
-            try:
-                weights = files.weights()
-                if self._missing(checkpoint, weights):
-                    self._downloads.fetch(files)
-                future.set_result(weights)
-            except Exception as error:
-                future.set_exception(error)
+        with closing(iter(self._turns)) as turns:
+            while (at := team.first("the next checkpoint", next_turn)) is not None:
+                address = self._jobs[at].checkpoint.address
+                with progress.item(self._names[address], len(self._jobs) - self._turns.left - 1):
+                    try:
+                        team.jointly("measuring", partial(self._measure, at))
+                    except Exception as error:
+                        reason = failure_reason(error)
+                        log.info("  Failed: %s", reason)
+                        team.first("a failure", partial(bookkeeping.note_checkpoints, self._run, {}, {address: reason}))
+                release_memory()
 
-        self._downloads.reserve(files)
-        # A daemon rather than a pool's thread, so that Ctrl-C does not wait for gigabytes to arrive.
-        threading.Thread(target=fetch, daemon=True).start()
-        return future
+    def _measure(self, at: int) -> None:
+        team, job = current_team(), self._jobs[at]
 
-    def _measure(self, checkpoint: Checkpoint, files: ModelFiles, weights: Weights) -> None:
-        bookkeeping.note_checkpoints(self._run, {checkpoint.address: weights})
-        if missing := self._missing(checkpoint, weights):
-            lm, notes = load_fetched(files, self._downloads, self._options)
-            for series, measure in missing:
-                measurement = measurement_in(self._run, series, measure, lm, checkpoint, weights)
-                measurement.notes += notes
-                store(self._run, series, checkpoint, weights, measurement)
+        def fetched() -> tuple[Weights, list[int], dict[str, Path]]:
+            weights = self._fetch.result()
+            bookkeeping.note_checkpoints(self._run, {job.checkpoint.address: weights})
+            return weights, self._turns.missing(at, weights), self._downloads.paths(job.needed)
+
+        weights, missing, paths = team.first("fetching", fetched)
+        if not missing:
+            return
+        key = digest([job.checkpoint.address, weights.fingerprint, [series.id for series, _ in self._measures]])
+        drawn = Cache(self._run.path / "cache" / "samples" / key)
+        with self._downloads.borrowing(job.needed, paths):
+            lm, notes = team.jointly("loading", partial(self._load, job, drawn))
+            for series, measure in (self._measures[place] for place in missing):
+                measure_into(self._run, series, measure, lm, job.checkpoint, weights, notes)
+        drawn.discard()
+
+    def _load(self, job: Planned, drawn: Cache) -> tuple[LM, list[str]]:
+        if not current_team().is_first:
+            self._downloads.fetch(job.needed)
+        if self._server:
+            with self._downloads.staged(job.needed) as folder:
+                return served(folder, self._options, self._server, job.checkpoint, drawn)
+        return load_fetched(job.needed, self._downloads, self._options)
 
 
 def failure_reason(error: Exception) -> str:
     """Why one checkpoint failed. What would fail every other one too is raised."""
-    if isinstance(error, DiskFullError | InputError):
+    if isinstance(error, DiskFullError | InputError | ServerError | TeamBroken):
         raise error
     if is_disk_full(error):
         raise DiskFullError("The disk is full. Everything finished is kept: free some space and run again.") from error

@@ -4,26 +4,31 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from phasetrace.console import listed, log
 from phasetrace.errors import InputError, PhasetraceError, PhasetraceWarning
+from phasetrace.measures.footprint import footprint_of
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.plan import Plan, make_plan
-from phasetrace.measures.preparing import alone, existing_run, load_options_of, prepared
+from phasetrace.measures.preparing import existing_run, load_options_of, prepared, save_inputs
 from phasetrace.measures.sweep import Sweep
 from phasetrace.models.downloads import Downloads
+from phasetrace.models.launching import joining
+from phasetrace.models.options import LoadOptions
 from phasetrace.models.series import Model, checkpoints
+from phasetrace.models.server import Server
 from phasetrace.report.behaviour import behaviour_cautions, read_behaviour
 from phasetrace.report.cautions import run_cautions
 from phasetrace.report.page import write_report
 from phasetrace.report.scores import import_trainer_logs, keep_scores, read_score_files
 from phasetrace.runs import bookkeeping
 from phasetrace.runs.inputs import Inputs, NotStreamed
-from phasetrace.runs.records import Series, digest
-from phasetrace.runs.run import Run, entries, open_or_create
+from phasetrace.runs.records import Series
+from phasetrace.runs.run import Run, entries, keep_to, open_or_create
 
 PathLike = str | os.PathLike[str]
 
@@ -36,53 +41,57 @@ def trace(
     scores: PathLike | Sequence[PathLike] = (),
     keep_downloads: bool = False,
     download_dir: PathLike | None = None,
+    server: Server | None = None,
+    distributed: bool = False,
     **load_options: Any,
 ) -> Run:
     """Apply the measures to each checkpoint, add the rows to the run at `out`, and refresh its report.
 
-    What the run already has is skipped. A checkpoint that fails is named in a warning and in `Run.failures`, and
-    the rest go on. `scores` are tables to show beside the geometry. `load_options` are those of `LM.load`.
+    What the run already has is skipped, and the same call made elsewhere at the same time shares the work. A
+    checkpoint that fails is named in a warning and in `Run.failures`, and the rest go on. `scores` are tables to show
+    beside the geometry. With a `server`, answers are sampled there. With `distributed`, every process of a launch makes
+    this call. `load_options` are those of `LM.load`.
     """
-    options, series_of, inputs = load_options_of(load_options), checkpoints(models), Inputs(existing_run(out))
-    tables = read_score_files(scores)
-    ready = _prepared(measures, inputs, options.dtype)
-    series = [one for one, _ in ready]
-    plan = make_plan(series_of, series, existing_run(out), options, keep_downloads)
-    log.info("%s", plan)
-    run = open_or_create(out)
-    with alone(run, digest([[one.address for one in series_of], [one.id for one in series]])):
-        inputs.save(run)
-        bookkeeping.begin(run, series_of, series, {**asdict(options), "checkpoints": [c.address for c in series_of]})
-        # Files that are there but unusable are not the ones measured before. A deleted or unreachable model may be.
-        broken = [item for item in plan.items if item.error and Path(item.checkpoint.source).is_dir()]
-        seen = {item.checkpoint.address: item.weights for item in plan.items if item.weights or item in broken}
-        errors = {item.checkpoint.address: item.error for item in plan.items if item.error}
-        bookkeeping.note_checkpoints(run, seen, errors)
-        told = _tell(plan.cautions(), [])
-        try:
-            import_trainer_logs(run)
+    with joining(distributed) as team:
+        options, ready = load_options_of(load_options), list[tuple[Series, Measure]]()
+
+        def begin() -> Plan:
+            named, inputs, tables = checkpoints(models), Inputs(existing_run(out)), read_score_files(scores)
+            ready.extend(_prepared(measures, inputs, options, server))
+            series = [one for one, _ in ready]
+            plan = make_plan(named, series, existing_run(out), options, keep_downloads, served=bool(server))
+            if server:
+                server._check([item.checkpoint for item in plan.items if item.pending], len(named))
+            log.info("%s", plan)
+            save_inputs(inputs, run := open_or_create(out))
+            _note_plan(run, plan, series, options)
             for path, rows in tables.items():
                 keep_scores(run, path, rows)
+            import_trainer_logs(run)
+            return plan
+
+        def follow() -> None:
+            """After the first process, whose copies of the inputs the run now holds."""
+            if not team.is_first:
+                ready.extend(_prepared(measures, inputs := Inputs(run), options, server))
+                save_inputs(inputs, run)
+
+        plan, run = team.first("planning", begin), Run.open(out)
+        team.each("preparing", follow)
+        team.require_same("measures", [series.id for series, _ in ready])
+        keep_to(run, [series for series, _ in ready])
+        told = _tell(plan.cautions() if team.is_first else [], [])
+        try:
             with Downloads(Path(download_dir).expanduser() if download_dir else None, keep=keep_downloads) as downloads:
-                Sweep(run, ready, options, downloads)(plan.items)
+                Sweep(run, ready, options, downloads, server)(plan.items)
         except BaseException:
-            with suppress(PhasetraceError):
-                bookkeeping.end(run, "interrupted")
-                write_report(run)
+            if team.is_first:
+                with suppress(PhasetraceError):
+                    bookkeeping.end(run, "interrupted")
+                    write_report(run)
             raise
-        failed = run.failures().keys() & {checkpoint.address for checkpoint in series_of}
-        bookkeeping.end(run, "incomplete" if failed else "finished")
-        write_report(run)
-    gone = [Path(one.checkpoint.source).name for one in entries(run) if one.weights and one.is_gone()]
-    kept = f"The run also keeps its earlier measurements of {listed(gone)}, whose folders are gone."
-    _tell(
-        [
-            *run_cautions(run),
-            *(text for one in read_behaviour([run]) for text in behaviour_cautions(one)),
-            *[kept] * bool(gone),
-        ],
-        told,
-    )
+        team.first("the report", partial(_end, run, plan))
+    _tell(_cautions(run) if team.is_first else [], told)
     return run
 
 
@@ -92,21 +101,58 @@ def plan_trace(
     out: PathLike,
     *,
     keep_downloads: bool = False,
+    server: Server | None = None,
     **load_options: Any,
 ) -> Plan:
-    """What `trace` would measure and download. Nothing is written, and no weights are fetched."""
+    """What `trace` would measure, download and hold. Nothing is written, and no weights are fetched."""
     options, run = load_options_of(load_options), existing_run(out)
     series = []
     # A probe that has yet to be streamed has nothing measured on it.
     with suppress(NotStreamed):
-        series = [one for one, _ in _prepared(measures, Inputs(run, may_stream=False), options.dtype)]
-    return make_plan(checkpoints(models), series, run, options, keep_downloads)
+        series = [one for one, _ in _prepared(measures, Inputs(run, may_stream=False), options, server)]
+    plan = make_plan(checkpoints(models), series, run, options, keep_downloads, served=bool(server))
+    files = [item.files for item in plan.items if item.pending and item.files and not server]
+    needs = footprint_of(files, measures if isinstance(measures, Sequence) else [measures], options)
+    return replace(plan, **asdict(needs)) if needs else plan
 
 
-def _prepared(measures: Measure | Sequence[Measure], inputs: Inputs, dtype: str) -> list[tuple[Series, Measure]]:
-    if not (found := prepared(measures, inputs, dtype)):
+def _prepared(
+    measures: Measure | Sequence[Measure], inputs: Inputs, options: LoadOptions, server: Server | None
+) -> list[tuple[Series, Measure]]:
+    if not (found := prepared(measures, inputs, options.dtype)):
         raise InputError("Give at least one measure, such as Geometry(texts).")
-    return found
+    if server is None:
+        return found
+    if not isinstance(server, Server):
+        raise InputError("The server is a Server(url), with the URL up to /v1.")
+    if weighed := [series.measure for series, _ in found if not series.settings.get("temperatures")]:
+        raise InputError(f"A server only writes answers. Measure {listed(weighed)} without it, from the weights.")
+    # A server's samples never mix with local ones, nor with those of a model that it knows by another name.
+    marks = {"dtype": "served", "served_as": server.model}
+    return [(Series(series.measure, {**series.settings, **marks}), measure) for series, measure in found]
+
+
+def _note_plan(run: Run, plan: Plan, series: list[Series], options: LoadOptions) -> None:
+    named = [item.checkpoint for item in plan.items]
+    bookkeeping.begin(run, named, series, {**asdict(options), "checkpoints": [one.address for one in named]})
+    # Files that are there but unusable are not the ones measured before. A deleted or unreachable model may be.
+    broken = [item for item in plan.items if item.error and Path(item.checkpoint.source).is_dir()]
+    seen = {item.checkpoint.address: item.weights for item in plan.items if item.weights or item in broken}
+    errors = {item.checkpoint.address: item.error for item in plan.items if item.error}
+    bookkeeping.note_checkpoints(run, seen, errors)
+
+
+def _end(run: Run, plan: Plan) -> None:
+    failed = run.failures().keys() & {item.checkpoint.address for item in plan.items}
+    bookkeeping.end(run, "incomplete" if failed else "finished")
+    write_report(run)
+
+
+def _cautions(run: Run) -> list[str]:
+    gone = [Path(one.checkpoint.source).name for one in entries(run) if one.weights and one.is_gone()]
+    kept = f"The run also keeps its earlier measurements of {listed(gone)}, whose folders are gone."
+    behaviour = [text for one in read_behaviour([run]) for text in behaviour_cautions(one)]
+    return [*run_cautions(run), *behaviour, *[kept] * bool(gone)]
 
 
 def _tell(cautions: list[str], told: list[str]) -> list[str]:

@@ -138,11 +138,11 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         used = self.keys.shape[2]
         for filled in (self.keys, self.values):
             self._stores.append(filled.new_empty(len(rows), filled.shape[1], used + self._room, filled.shape[3]))
-            self._stores[-1][:, :, :used] = filled[rows]
+            self._stores[-1][:, :, :used] = filled[rows.to(filled.device)]
         self.keys, self.values = (store[:, :, :used] for store in self._stores)
 
     def drop(self, count: int, holes: Tensor, fillers: Tensor) -> None:
         for filled in (self.keys, self.values):
-            filled[holes] = filled[fillers]
+            filled[holes.to(filled.device)] = filled[fillers.to(filled.device)]
         self._stores = [store[:count] for store in self._stores]
         self.keys, self.values = self.keys[:count], self.values[:count]

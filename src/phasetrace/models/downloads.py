@@ -5,7 +5,7 @@ import tempfile
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -75,6 +75,20 @@ class Downloads:
             if self._keep or file.digest not in self._paths:
                 self._paths[file.digest] = hub.cached_path(file) or self._download(file)
 
+    def paths(self, files: ModelFiles) -> dict[str, Path]:
+        """Where the fetched files are, by digest."""
+        return {file.digest: self._paths[file.digest] for file in files.hub_files()}
+
+    @contextmanager
+    def borrowing(self, files: ModelFiles, paths: Mapping[str, Path]) -> Iterator[None]:
+        """Use the copies that another process holds meanwhile, as far as this machine can see them."""
+        self.reserve(files)
+        self._paths.update({digest: path for digest, path in paths.items() if path.is_file()})
+        try:
+            yield
+        finally:
+            self.release(files)
+
     @contextmanager
     def staged(self, files: ModelFiles) -> Iterator[Path]:
         """A folder of links to just the chosen files, so that transformers cannot pick others."""
@@ -85,6 +99,15 @@ class Downloads:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     _link(self._path(file).resolve(), folder / name)
             yield folder
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder that is cleared as downloads are, for offloaded weights that cannot be read from their files."""
+        with Downloads(self._parent) as own:
+            with writing(self._parent):
+                self._parent.mkdir(parents=True, exist_ok=True)
+                own._owner.acquire()
+            yield own._folder
 
     def _path(self, file: StoredFile) -> Path:
         return file.path if isinstance(file, LocalFile) else self._paths[file.digest]

@@ -15,9 +15,7 @@ from phasetrace.models.forward import Batch, Reader, View, find_blocks
 from phasetrace.models.lanes import in_order, lanes_for
 from phasetrace.models.memory import is_out_of_memory, release_memory
 from phasetrace.models.modes import evaluating
-
-# On a CPU, larger batches lose more to page faults and cache misses than their larger products gain.
-_BATCH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 16_384}
+from phasetrace.models.placing import usual_batch_tokens
 
 
 class Shortcut(IntEnum):
@@ -45,18 +43,19 @@ class Extractor:
         self._model = model
         self.blocks = find_blocks(model)
         self.shortcut = Shortcut.TRIMMED
-        self.budget = batch_tokens or _BATCH_TOKENS.get(model.device.type, _BATCH_TOKENS["cuda"])
+        self.budget = batch_tokens or usual_batch_tokens(model.device)
 
     def extract(
-        self, texts: Sequence[list[int]], views: Sequence[View], pooling: str
+        self, texts: Sequence[list[int]], chosen: Sequence[int], views: Sequence[View], pooling: str
     ) -> Iterator[tuple[list[int], Batch]]:
-        """Batches of features, each with the indices of its texts, in no fixed order."""
+        """Batches of the chosen texts' features, each with the indices of its texts, in no fixed order."""
         lengths = [len(text) for text in texts]
-        batches = batches_by_length(lengths, self.budget)
+        places = batches_by_length([lengths[at] for at in chosen], self.budget)
+        batches = [[chosen[place] for place in batch] for batch in places]
         # The longest batch and the most padded one go first, because they are the ones that are checked.
         padded = max(batches, key=lambda batch: lengths[batch[0]] / lengths[batch[-1]])
         batches[1:] = sorted(batches[1:], key=lambda batch: batch is not padded)
-        done, total = 0, sum(lengths)
+        done, total = 0, sum(lengths[at] for at in chosen)
         reader = Reader(self._model, self.blocks, views, pooling)
         with evaluating(self._model), reader, closing(self._checked(reader, texts, batches)) as results:
             for indices, features in zip(batches, results, strict=True):

@@ -84,7 +84,8 @@ class Reader:
         ends = {view: [min(len(text), view.cut or length) for text in texts] for view in self._views}
         trimmed = None
         if trim and self._trimmable is not None:
-            positions = torch.tensor(sorted({tuple(end) for end in ends.values()}), device=device).T - 1
+            there = next((one.device for one in self._trimmable.parameters() if not one.is_meta), device)
+            positions = torch.tensor(sorted({tuple(end) for end in ends.values()}), device=there).T - 1
             trimmed = Trimmed(self._trimmable, positions, length)
         current = self._thread.current = _Pass((len(texts), length), ends, trimmed, ExitStack())
         strips = CausalStrips() if trim and device.type == "cpu" else nullcontext()

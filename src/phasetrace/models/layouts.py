@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from phasetrace.data.row_shapes import common_length
 from phasetrace.models.tokens import Tokens
+from phasetrace.team import SOLO, Team
 
 Indices = NDArray[np.int64]
 
@@ -96,11 +97,14 @@ def token_starts(sequences: Sequence[Tokens]) -> Indices:
     return np.cumsum([0, *(len(one.scored) for one in sequences)], dtype=np.int64)
 
 
-def plan_passes(sequences: Sequence[Tokens], limits: Limits, together: int = 1, most: int | None = None) -> list[Pass]:
-    """Each run of `together` sequences stays in one pass, and a pass has at most `most` such runs."""
+def plan_passes(
+    sequences: Sequence[Tokens], limits: Limits, together: int = 1, most: int | None = None, team: Team = SOLO
+) -> list[Pass]:
+    """This process's. Each run of `together` sequences stays in one pass, and a pass has at most `most` such runs."""
     # A sequence's last token is a target only.
     inputs = [one.ids[: one.scored[-1]] for one in sequences]
     units = [range(start, start + together) for start in range(0, len(sequences), together)]
+    units = [units[at] for at in team.portion([sum(len(inputs[index]) for index in unit) for unit in units])]
     starts, size = token_starts(sequences), most or len(units) or 1
     return [
         Pass(rows, sequences, starts)

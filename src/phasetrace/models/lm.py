@@ -1,6 +1,8 @@
 """A causal language model with its tokenizer: the only code that knows padding, positions, layers and devices."""
 
+import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,13 +20,15 @@ from phasetrace.models.forward import HEAD_INPUT, POOLINGS, View
 from phasetrace.models.layouts import token_starts
 from phasetrace.models.model_files import ModelFiles, locate
 from phasetrace.models.options import LoadOptions
+from phasetrace.models.placing import Shape, is_offloaded, spare_memory
 from phasetrace.models.rendering import Renderer
-from phasetrace.models.sampling import Completion, Request, Rules, Sampler, completions_of
+from phasetrace.models.sampling import Completion, Request, Rules, Sampler, Sampling
 from phasetrace.models.scoring import Scorer
 from phasetrace.models.series import Model, one_checkpoint
 from phasetrace.models.stop_strings import StopStrings
 from phasetrace.models.stored_file import LocalFile
 from phasetrace.models.tokens import Tokens
+from phasetrace.team import current_team
 
 
 class LM:
@@ -35,13 +39,15 @@ class LM:
             raise InputError("Prompt-learning adapters change the input, not the weights, and are not read.")
         self.tokenizer = tokenizer
         self._batch_tokens = batch_tokens
+        self._memory: int | None = None
+        self._files: ModelFiles | None = None
         self._hold(model)
 
     def _hold(self, model: Any) -> None:
         self.model = model
         self._extractor = Extractor(model, self._batch_tokens)
         self._scorer = Scorer(model, self._batch_tokens)
-        self._sampler = Sampler(model)
+        self._sampler: Sampling = Sampler(model)
 
     @classmethod
     def load(
@@ -56,10 +62,11 @@ class LM:
         trust_remote_code: bool = False,
         allow_pickle: bool = False,
         batch_tokens: int | None = None,
+        memory: int | str | None = None,
     ) -> "LM":
         """Load one model or adapter. docs/checkpoints.md explains the options. Downloads stay in the hub's cache."""
-        options = LoadOptions(device, dtype, tokenizer, base, weights, trust_remote_code, allow_pickle, batch_tokens)
-        return load_one(source, options)
+        choices = (device, dtype, tokenizer, base, weights, trust_remote_code, allow_pickle, batch_tokens, memory)
+        return load_one(source, LoadOptions(*choices))
 
     def features(
         self,
@@ -77,7 +84,8 @@ class LM:
         """
         check_pooling(pooling)
         view = View(resolve_layer(self, layer, final_norm))
-        rows = {index: found[view] for index, found in extract(self, encode(self, texts, max_tokens), [view], pooling)}
+        own = extract(self, encode(self, texts, max_tokens), [view], pooling)
+        rows = {index: found[view] for index, found in current_team().pooled("features", own)}
         return np.vstack([rows[index] for index in range(len(rows))])
 
     def sample(
@@ -178,8 +186,7 @@ def complete(
     rules = Rules(
         temperature, tokens.stop_ids(lm.model, lm.tokenizer), StopStrings(lm.tokenizer, stop) if stop else None, heads
     )
-    lm._sampler.fill(requests, rules)
-    found = [text for text in completions_of(requests, rules, lm.tokenizer) for _ in range(n // len(draws))]
+    found = [text for text in lm._sampler.completions(requests, rules, lm.tokenizer) for _ in range(n // len(draws))]
     return [found[start : start + n * len(edits)] for start in range(0, len(found), n * len(edits))]
 
 
@@ -220,11 +227,42 @@ def load_one(source: Model, options: LoadOptions, *, to_train: bool = False) -> 
 def load_fetched(
     files: ModelFiles, downloads: Downloads, options: LoadOptions, *, to_train: bool = False
 ) -> tuple[LM, list[str]]:
-    with downloads.staged(files) as folder:
-        model, tokenizer, notes = loading.load(folder, options, to_train=to_train)
+    with ExitStack() as on_disk:
+        folder, scratch = (
+            on_disk.enter_context(downloads.staged(files)),
+            partial(on_disk.enter_context, downloads.scratch()),
+        )
+        model, tokenizer, notes = loading.load(folder, scratch, options, to_train=to_train)
+        _require_unchanged(files)
+        lm = LM(model, tokenizer, batch_tokens=options.batch_tokens)
+        lm._memory, lm._files = options.memory_bytes, files if is_offloaded(model) else None
+        lm._sampler = Sampler(model, lm._memory)
+        if lm._files:
+            weakref.finalize(model, on_disk.pop_all().close)
+    return lm, notes
+
+
+def require_unchanged(lm: LM) -> None:
+    """An offloaded model reads its files at every pass."""
+    if lm._files:
+        _require_unchanged(lm._files)
+
+
+def _require_unchanged(files: ModelFiles) -> None:
     if changed := [file.name for file in files.files.values() if isinstance(file, LocalFile) and file.changed()]:
         raise CheckpointError(f"Its {changed[0]} changed while it was being read. Run again once it is saved.")
-    return LM(model, tokenizer, batch_tokens=options.batch_tokens), notes
+
+
+def pass_bytes(lm: LM) -> int:
+    """What its forward passes take of the machine's memory."""
+    if lm.model.device.type != "cpu":
+        return 0
+    return Shape.of(lm.model).pass_bytes(lm._extractor.budget, offloaded=is_offloaded(lm.model))
+
+
+def memory_beside(lm: LM) -> int:
+    """What a measure may take of the machine's memory."""
+    return spare_memory(lm._memory)
 
 
 def check_pooling(pooling: str) -> None:
@@ -267,11 +305,15 @@ def encode(lm: LM, texts: Sequence[str], max_tokens: int) -> list[list[int]]:
 def extract(
     lm: LM, texts: Sequence[list[int]], views: Sequence[View], pooling: str
 ) -> Iterator[tuple[int, dict[View, NDArray[Any]]]]:
-    """Each text's index with its features under every view, in no fixed order."""
+    """This process's share of the texts: each one's index with its features under every view, in no fixed order."""
     _check_ids(lm, texts)
-    for indices, batch in lm._extractor.extract(texts, views, pooling):
-        for row, index in enumerate(indices):
-            yield index, {view: rows[row].numpy() for view, rows in batch.items()}
+    team = current_team()
+    own = sorted(range(len(texts)), key=lambda at: -len(texts[at]))[team.rank :: team.size]
+    return (
+        (index, {view: rows[row].numpy() for view, rows in batch.items()})
+        for indices, batch in (lm._extractor.extract(texts, own, views, pooling) if own else ())
+        for row, index in enumerate(indices)
+    )
 
 
 def _check_ids(lm: LM, texts: Sequence[list[int]]) -> None:

@@ -3,7 +3,7 @@
 import json
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,48 +12,90 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from phasetrace.console import listed
+from phasetrace.console import listed, log
 from phasetrace.errors import CheckpointError, InputError, first_line, is_disk_full
+from phasetrace.machine import launch_rank
+from phasetrace.models.adapting import with_adapter
 from phasetrace.models.memory import is_out_of_memory
 from phasetrace.models.options import LoadOptions
+from phasetrace.models.placing import Placement, Shape, free_on_gpus, place
 
 
 def choose_device(name: str) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        return torch.device(next(kind for kind, present in available.items() if present))
+        name = next(kind for kind, present in available.items() if present)
     try:
         device = torch.device(name)
     except RuntimeError:
         raise InputError(f"There is no device {name!r}. Choose auto, cpu, cuda, cuda:N or mps.") from None
     if not available.get(device.type) or (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()):
         raise InputError(f"The device {name} is not available here. Choose auto or cpu.")
-    return device
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
 
 
-def load(folder: Path, options: LoadOptions, *, to_train: bool = False) -> tuple[Any, Any, list[str]]:
+def load(
+    folder: Path, scratch: Callable[[], Path], options: LoadOptions, *, to_train: bool = False
+) -> tuple[Any, Any, list[str]]:
     """The model, its tokenizer, and notes for the user, from a folder that `Downloads.staged` laid out.
 
-    `to_train` leaves an adapter apart from its base, and trainable.
+    A model that is offloaded goes on reading from there, and from `scratch`. `to_train` keeps it on one device, and
+    leaves an adapter apart from its base, and trainable.
     """
     device = choose_device(options.device)
+    with _explaining(folder, options):
+        device_map: Any = None if device.type == "cpu" else {"": device}
+        if not to_train and (placement := placement_of(empty := skeleton(folder / "model", options), options)).devices:
+            log.info("  It does not fit on %s. %s", device, placement)
+            device_map = placement.device_map(empty)
+        offload = scratch() if "disk" in (device_map or {}).values() else None
+        model, notes = _model(folder / "model", options, device_map, offload)
+        if (folder / "adapter").is_dir():
+            model = with_adapter(model, folder / "adapter", to_train)
+        return model.eval(), _tokenizer(folder, options), notes
+
+
+def load_weightless(folder: Path, options: LoadOptions) -> tuple[Any, Any]:
+    """A model that has only its shapes and its stop tokens, and the tokenizer."""
+    with _explaining(folder, options):
+        model = skeleton(folder / "model", options)
+        if (folder / "model" / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder / "model")
+        return model, _tokenizer(folder, options)
+
+
+def skeleton(folder: Path, options: LoadOptions) -> Any:
+    trust = {"trust_remote_code": options.trust_remote_code}
+    with _explaining(folder.parent, options), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder, **trust)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype), **trust)
+
+
+def placement_of(model: Any, options: LoadOptions) -> Placement:
+    """In a launch, the other GPUs are other processes'."""
+    device = choose_device(options.device)
+    gpus = free_on_gpus(device, spread=options.device in ("auto", "cuda") and launch_rank() is None)
+    return place(Shape.of(model), device, gpus, options)
+
+
+def _tokenizer(folder: Path, options: LoadOptions) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=options.trust_remote_code)
+
+
+@contextmanager
+def _explaining(folder: Path, options: LoadOptions) -> Iterator[None]:
     try:
         with quiet():
-            model, notes = _model(folder / "model", options, device)
-            if (folder / "adapter").is_dir():
-                model = _with_adapter(model, folder / "adapter", to_train)
-            trust = options.trust_remote_code
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=trust)
+            yield
     except Exception as error:
         if isinstance(error, CheckpointError) or is_disk_full(error):
             raise
-        raise CheckpointError(_explained(error, folder, device)) from error
-    return model.eval(), tokenizer, notes
+        raise CheckpointError(_explained(error, folder, choose_device(options.device))) from error
 
 
 def _explained(error: Exception, folder: Path, device: torch.device) -> str:
     if is_out_of_memory(error):
-        return f"It does not fit in the memory of {device}. Try --dtype bfloat16, or another --device."
+        return f"It does not fit in the memory of {device}. Try --dtype bfloat16, --memory, or another --device."
     if isinstance(error, pickle.UnpicklingError):
         return "Its weights are a pickle with more than tensors in it, which can run code. Opt in with --allow-pickle."
     if "trust_remote_code" in str(error):
@@ -68,24 +110,28 @@ def quiet() -> Iterator[None]:
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    offloading = logging.get_logger("accelerate.big_modeling")
+    offloading.disabled, was_disabled = True, offloading.disabled
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="peft|transformers")
             yield
     finally:
+        offloading.disabled = was_disabled
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
 
 
-def _model(folder: Path, options: LoadOptions, device: torch.device) -> tuple[Any, list[str]]:
+def _model(folder: Path, options: LoadOptions, device_map: Any, offload: Path | None) -> tuple[Any, list[str]]:
     _index_loose_shards(folder)
     if options.allow_pickle:
         _keep_tensors_only(folder)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=getattr(torch, options.dtype),
-        device_map=None if device.type == "cpu" else {"": device},
+        device_map=device_map,
+        offload_folder=offload,
         trust_remote_code=options.trust_remote_code,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
@@ -118,37 +164,3 @@ def _index_loose_shards(folder: Path) -> None:
             with safe_open(shard, "pt") as tensors:
                 weight_map.update(dict.fromkeys(tensors.keys(), shard.name))
         index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-
-
-def _with_adapter(model: Any, folder: Path, to_train: bool) -> Any:
-    import peft
-
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    if config.is_prompt_learning:
-        raise CheckpointError(f"{config.peft_type.value} adapters change the input, not the weights, and are not read.")
-    stored = peft.load_peft_weights(str(folder), device="cpu")
-    _grow_vocabulary(model, stored)
-    base = (config.base_model_name_or_path, config.revision)
-    config.inference_mode = not to_train
-    adapted = peft.get_peft_model(model, config)
-    config.base_model_name_or_path, config.revision = base
-    # peft passes over tensors that it cannot place, which would leave the base model measured in silence.
-    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    if missing := sorted(expected.keys() - stored.keys()):
-        raise CheckpointError(f"The adapter lacks {listed(missing, 2)}, which its config calls for.")
-    if unplaced := peft.set_peft_model_state_dict(adapted, stored).unexpected_keys:
-        raise CheckpointError(f"The adapter has {listed(sorted(unplaced), 2)}, for which its base model has no place.")
-    if to_train:
-        return adapted
-    # Merging would round small updates away in half precision, and would change both of two tied embeddings.
-    ends = any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings()))
-    return adapted.get_base_model() if ends or model.dtype.itemsize < 4 else adapted.merge_and_unload()
-
-
-def _grow_vocabulary(model: Any, adapter: dict[str, torch.Tensor]) -> None:
-    """Make room where the adapter brings whole embeddings with added tokens."""
-    embeddings = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embeddings)
-    for key, tensor in adapter.items():
-        if key.replace(".base_layer", "").endswith(f"{name}.weight") and len(tensor) != len(embeddings.weight):
-            model.resize_token_embeddings(len(tensor), mean_resizing=False)

@@ -10,6 +10,7 @@ from typing import Any
 from phasetrace.console import listed
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models import hub
+from phasetrace.models.merging import how_to_merge
 from phasetrace.models.options import LAYOUTS, LoadOptions
 from phasetrace.models.series import one_checkpoint
 from phasetrace.models.stored_file import HubFile, LocalFile, StoredFile
@@ -38,6 +39,10 @@ class ModelFiles:
     @property
     def adapted(self) -> bool:
         return any(path.startswith("adapter/") for path in self.files)
+
+    def without_weights(self) -> "ModelFiles":
+        kept = {path: file for path, file in self.files.items() if not path.endswith((".safetensors", ".bin"))}
+        return replace(self, files=kept)
 
     def hub_files(self) -> list[HubFile]:
         return list({file.digest: file for file in self.files.values() if isinstance(file, HubFile)}.values())
@@ -69,6 +74,8 @@ def locate(checkpoint: Checkpoint, options: LoadOptions) -> ModelFiles:
                 "It holds whole weights and an adapter, which is applied on top of them. "
                 "If those weights already include it, give the original model with --base."
             )
+    if not _layouts(base) and (advice := how_to_merge(Path(checkpoint.source))):
+        raise CheckpointError(advice)
     if "config.json" not in base:
         raise CheckpointError("It has no config.json, so it is not a Hugging Face model.")
     model = {"config.json": base["config.json"], **_weights(base, options.weights, notes), **_code(base, options)}

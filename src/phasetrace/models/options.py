@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from phasetrace.errors import InputError
+from phasetrace.settings import parse_size
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 # In order of preference. An index is written on purpose, while a single file beside shards is often a leftover.
@@ -19,6 +20,11 @@ class LoadOptions:
     trust_remote_code: bool = False
     allow_pickle: bool = False
     batch_tokens: int | None = None
+    memory: int | str | None = None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(self.memory)
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -27,3 +33,5 @@ class LoadOptions:
             raise InputError(f"There is no weight layout {self.weights!r}. Choose one of: {', '.join(LAYOUTS)}.")
         if self.batch_tokens is not None and self.batch_tokens < 1:
             raise InputError(f"A batch holds at least one token, not {self.batch_tokens}.")
+        if self.memory_bytes is not None and self.memory_bytes < 1:
+            raise InputError(f"The memory must be above 0, not {self.memory}.")

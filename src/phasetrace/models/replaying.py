@@ -29,7 +29,7 @@ def can_replay(model: Any) -> bool:
         and config._attn_implementation == "sdpa"
         and not getattr(config, "sliding_window", None)
         and rotary == {"default"}
-        and model.device.type == "cpu"
+        and all(weight.is_cpu for weight in model.parameters())
         and sum(weight.numel() for weight in model.parameters()) <= _MOST_WEIGHTS
     )
 

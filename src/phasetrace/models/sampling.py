@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from phasetrace.models.editing import HeadInputs
 from phasetrace.models.head import log_softmax
 from phasetrace.models.memory import is_out_of_memory, release_memory
 from phasetrace.models.modes import checking, evaluating, tolerance, trial_ids
+from phasetrace.models.placing import cache_bytes, spare_memory
 from phasetrace.models.replaying import Replaying, can_replay
 from phasetrace.models.stop_strings import StopStrings, decoded
+from phasetrace.team import current_team
 
-_CACHE_BYTES = {"cpu": 2**31, "mps": 2**31, "cuda": 2**33}
 _LOGITS_AT_ONCE = 2**25
 # On a CPU, larger temporaries leave the cache and are paged in anew at every step.
 _LOGITS_IN_CACHE = 2**18
@@ -67,19 +68,37 @@ class Rules:
     heads: Sequence[Callable[[Tensor], Tensor]] = ()
 
 
+class Sampling(Protocol):
+    def completions(self, requests: Sequence[Request], rules: Rules, tokenizer: Any) -> list[Completion]: ...
+
+
 class Sampler:
     """Remembers, for one model, which cache is safe and how many tokens of it fit."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, memory: int | None = None) -> None:
         self._model, self._cpu_steps = model, CpuSteps(model)
         self._vocabulary, width = model.get_input_embeddings().weight.shape
         config = model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", None) or 1
         kept = (getattr(config, "num_key_value_heads", None) or heads) / heads
         token_bytes = 2 * (getattr(config, "num_hidden_layers", None) or 1) * width * kept * model.dtype.itemsize
-        self.budget = min(2**16, int(_CACHE_BYTES.get(model.device.type, _CACHE_BYTES["cuda"]) / token_bytes))
+        room = cache_bytes(model.device)
+        if memory and model.device.type == "cpu":
+            # The prompts' own cache and a step's logits take as much again.
+            room = min(room, spare_memory(memory) // 3)
+        self.budget = min(2**16, int(room / token_bytes))
 
-    def fill(self, requests: Sequence[Request], rules: Rules) -> None:
+    def completions(self, requests: Sequence[Request], rules: Rules, tokenizer: Any) -> list[Completion]:
+        team = current_team()
+        own = [requests[at] for at in team.portion([len(one.prompt) + one.limit for one in requests])]
+
+        def drawn() -> list[Completion]:
+            self._fill(own, rules)
+            return _completions_of(own, rules, tokenizer) if own else []
+
+        return [one for part in team.each("sampling", drawn) for one in part]
+
+    def _fill(self, requests: Sequence[Request], rules: Rules) -> None:
         waiting = sorted(requests, key=lambda one: -len(one.prompt))
         with torch.inference_mode(), evaluating(self._model):
             while waiting:
@@ -125,7 +144,7 @@ class Sampler:
         return Recomputing
 
 
-def completions_of(requests: Sequence[Request], rules: Rules, tokenizer: Any) -> list[Completion]:
+def _completions_of(requests: Sequence[Request], rules: Rules, tokenizer: Any) -> list[Completion]:
     spoken = [one.ids[:-1] if one.ids[-1] in rules.stop_ids else one.ids for one in requests]
     found = []
     for request, ids, text in zip(requests, spoken, decoded(tokenizer, spoken), strict=True):

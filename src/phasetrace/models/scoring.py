@@ -14,6 +14,7 @@ from phasetrace.models.layouts import Limits, Pass, plan_passes
 from phasetrace.models.memory import is_out_of_memory, release_memory
 from phasetrace.models.modes import checking, evaluating, tolerance, trial_ids
 from phasetrace.models.tokens import Tokens
+from phasetrace.team import SOLO, Team, current_team
 
 T = TypeVar("T")
 
@@ -38,9 +39,12 @@ class Scorer:
             windows.append(getattr(config, "max_position_embeddings", None) or 1024)
         self._longest_shared_row = min([*windows, 8192])
 
-    def passes(self, sequences: Sequence[Tokens], together: int = 1, most: int | None = None) -> list[Pass]:
+    def passes(
+        self, sequences: Sequence[Tokens], together: int = 1, most: int | None = None, team: Team = SOLO
+    ) -> list[Pass]:
         shared_row = self._longest_shared_row * self._shortcuts[1]
-        return plan_passes(sequences, Limits(self.budget, self._overhead, shared_row, self._width), together, most)
+        limits = Limits(self.budget, self._overhead, shared_row, self._width)
+        return plan_passes(sequences, limits, together, most, team)
 
     def states_and_logprobs(self, one: Pass, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """The states are the head's inputs if `logits_of` is not None, and otherwise logits."""
@@ -66,9 +70,10 @@ class Scorer:
 
         The rest of the model runs once for all the edits.
         """
+        team = current_team()
 
         def attempt() -> list[Tensor]:
-            passes, found = self.passes(sequences, together, most), []
+            passes, found = self.passes(sequences, together, most, team), []
             for at, one in enumerate(passes, 1):
                 states, targets, logits_of = self._states(one, self.logits_of)
                 inputs = (states if edit is None else edit(states) for edit in edits)
@@ -76,10 +81,11 @@ class Scorer:
                     [head.target_logprobs(logits_of, own, targets, temperature, self._vocabulary) for own in inputs]
                 )
                 report_progress(at / len(passes))
-            return [in_token_order(passes, values) for values in zip(*found, strict=True)]
+            return [in_token_order(passes, values).cpu() for values in zip(*found, strict=True)]
 
         with torch.no_grad(), evaluating(self._model):
-            return self.fitting(attempt, sequences)
+            parts = filter(None, team.each("scoring", lambda: self.fitting(attempt, sequences)))
+        return [torch.cat(values).to(self._model.device) for values in zip(*parts, strict=True)]
 
     def fitting(self, attempt: Callable[[], T], sequences: Sequence[Tokens]) -> T:
         """Try again with passes half as large for as long as memory runs out."""
@@ -153,6 +159,7 @@ class Scorer:
 
 
 def in_token_order(passes: Sequence[Pass], values: Sequence[Tensor]) -> Tensor:
+    """The passes' tokens are a run of the batch's, with no gap."""
     joined = torch.cat(list(values))
     places = torch.cat([torch.as_tensor(one.places) for one in passes]).to(joined.device)
-    return torch.empty_like(joined).index_copy_(0, places, joined)
+    return torch.empty_like(joined).index_copy_(0, places - places.min(), joined)

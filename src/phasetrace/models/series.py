@@ -25,7 +25,17 @@ Model = str | os.PathLike[str] | Checkpoint
 PROGRESS_FILE = "progress.json"
 _MARKERS = ("config.json", "adapter_config.json", "lora_adapter/adapter_config.json")
 # Where verl and similar trainers put the model inside a step's folder.
-_INSIDE_A_STEP = ("", "actor", "actor/huggingface", "huggingface", "hf", "hf_model", "policy", "model")
+_INSIDE_A_STEP = (
+    "",
+    "actor",
+    "actor/huggingface",
+    "actor/model/huggingface",
+    "huggingface",
+    "hf",
+    "hf_model",
+    "policy",
+    "model",
+)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 

@@ -1,6 +1,5 @@
 """How large a shard, and a document, may be within a budget of memory."""
 
-import re
 from dataclasses import dataclass
 
 import psutil
@@ -15,7 +14,6 @@ _TOKENIZER_BYTES = 450
 _FOR_BATCHES = 240 * 10**6
 _LEAST_FOR_SHARDS = 50 * 10**6
 _MOST_RESERVED = 2**30
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *([kmgt])(i?)b?")
 
 
 @dataclass(frozen=True)
@@ -24,14 +22,6 @@ class Budget:
     most_tokens: int
     shard_tokens: int
     document_bytes: int
-
-
-def parse_size(size: int | str) -> int:
-    if isinstance(size, int):
-        return size
-    if not (match := _SIZE.fullmatch(str(size).strip().lower())):
-        raise InputError(f"The memory is a size with its unit, such as 8GB or 900MB; not {size!r:.40}.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
 def budget_of(total: int, width: int, shard_tokens: int | None) -> Budget:

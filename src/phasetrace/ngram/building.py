@@ -19,7 +19,7 @@ from phasetrace.data.records import Record
 from phasetrace.errors import InputError, warn
 from phasetrace.machine import return_freed_pages
 from phasetrace.ngram import layout
-from phasetrace.ngram.budget import Budget, budget_of, parse_size
+from phasetrace.ngram.budget import Budget, budget_of
 from phasetrace.ngram.corpus import Corpus
 from phasetrace.ngram.encoder import Encoder
 from phasetrace.ngram.index import NgramIndex
@@ -27,6 +27,7 @@ from phasetrace.ngram.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, Shar
 from phasetrace.ngram.tokenizing import Document, tokenized
 from phasetrace.ngram.word_cache import WordCache
 from phasetrace.runs.files import replacing, writing
+from phasetrace.settings import parse_size
 
 # Fewer are quickly tokenized again, and would slow every query as a shard of their own.
 TOKENS_WORTH_KEEPING = 10**7

@@ -38,7 +38,8 @@ class Settings(Checked):
     batch_size: Count = 32
     learning_rate: Positive = 5e-3
     penalty: Positive = 0.1
-    checkpoints: Count = 10
+    compressed_to: Positive = 8.0
+    checkpoints: Count = 20
     head: Count = 4
     noise: Positive = 2.0
     problems: Count = 300
@@ -67,7 +68,7 @@ def describe(s: Settings) -> list[str]:
     return [
         f"A GPT-NeoX of {s.layers} layers and width {s.width} takes {s.steps:,} steps of {s.batch_size} texts, in "
         f"which a word mostly repeats the one {list(LAGS)} places before. Its RankMe is held up, left alone, or driven "
-        f"down, with a weight of {s.penalty}.",
+        f"down to {s.compressed_to:g}, with a weight of {s.penalty}.",
         f"At equal steps and at equal loss, each arm picks the next of four words, {s.problems} times a lag. Its top "
         f"{s.head} directions and the rest are then removed, or given noise of {s.noise:g} times the total variance.",
     ]
@@ -75,6 +76,8 @@ def describe(s: Settings) -> list[str]:
 
 def pretrain(lab: Lab, s: Settings, arm: Any, seed: int) -> Results:
     task, spacing = Echoes(), f"linear:{s.checkpoints}"
+    # Without a target RankMe falls to 1, which is collapse and not compression.
+    target = s.compressed_to if arm == "down" else None
     run = train(
         Scratch("gpt_neox", layers=s.layers, width=s.width),
         NTP(task.demonstrations(), batch_size=s.batch_size),
@@ -82,7 +85,7 @@ def pretrain(lab: Lab, s: Settings, arm: Any, seed: int) -> Results:
         steps=s.steps,
         learning_rate=s.learning_rate,
         warmup_steps=min(50, s.steps // 10),
-        rank_penalty=None if arm == "none" else RankPenalty(arm, s.penalty),
+        rank_penalty=None if arm == "none" else RankPenalty(arm, s.penalty, target),
         save_at=spacing,
         measure_at=spacing,
         seed=seed,

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from phasetrace.console import log, time_left
 from phasetrace.errors import PhasetraceError, PhasetraceWarning
 from phasetrace.machine import cores, keep_freed_pages
+from phasetrace.team import current_team
 
 T = TypeVar("T")
 
@@ -36,9 +37,15 @@ class Lab:
         return self.folder / "-".join(map(str, parts))
 
     def each(self, job: Callable[..., T], cases: Iterable[tuple[Any, ...]]) -> list[T]:
-        """`job(lab, *case)` for each case. Tiny models gain little from threads, so cases get a process each."""
+        """`job(lab, *case)` for each case. Tiny models gain little from threads, so cases get a process each.
+
+        A launch's processes are dealt the cases, or work on each together if there are too few to go round.
+        """
         waiting, started = list(cases), time.monotonic()
-        if (workers := min(self.workers, len(waiting))) < 2:
+        if len(waiting) >= (team := current_team()).size > 1:
+            parts = team.each("jobs", lambda: [job(self, *case) for case in waiting[team.rank :: team.size]])
+            return [parts[at % team.size][at // team.size] for at in range(len(waiting))]
+        if team.size > 1 or (workers := min(self.workers, len(waiting))) < 2:
             return [job(self, *case) for case in waiting]
         futures: list[Future[T]] = []
         spawning, threads = multiprocessing.get_context("spawn"), max(1, cores() // workers)

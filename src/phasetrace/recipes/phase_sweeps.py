@@ -30,6 +30,7 @@ from phasetrace.runs.run import Run, entries, training_of
 from phasetrace.settings import Checked, Count, NotNegative, Positive
 from phasetrace.stats.phases import Phase
 from phasetrace.tasks.catalogue import load_task
+from phasetrace.team import current_team
 from phasetrace.training.supervised import NTP
 from phasetrace.training.training import train
 
@@ -117,7 +118,7 @@ def _pile(index: str, tokenizer: str) -> NgramIndex | InfiniGramAPI | None:
 
 
 def trained(lab: Lab, s: Trained) -> dict[str, Swept]:
-    _keep_text(lab, s)
+    current_team().first("the text", lambda: _keep_text(lab, s))
     cases = [(s, condition, seed) for condition in ("wide", "repeated") for seed in lab.seeds[: s.control_seeds]]
     cases += [(s, "narrow", seed) for seed in lab.seeds]
     found = lab.each(pretrain, cases)

@@ -19,8 +19,9 @@ from phasetrace.report.page import write_report
 from phasetrace.runs import bookkeeping
 from phasetrace.runs.claims import NOT_RUN, Claim, Reproduction, read_reproductions, store_reproduction
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import open_or_create
+from phasetrace.runs.run import Run, open_or_create
 from phasetrace.settings import plain_values, refuse_unknown
+from phasetrace.team import current_team
 
 PathLike = str | os.PathLike[str]
 
@@ -120,7 +121,8 @@ def carry_out(attempt: Attempt, out: PathLike, device: str, workers: int) -> Rep
         raise InputError(f"A recipe needs at least 1 worker, not {workers}.")
     run, recipe, started = open_or_create(out), attempt.recipe, time.monotonic()
     log.info("%s: %s", attempt.label, " ".join(attempt.described()))
-    bookkeeping.begin(run, [], [], {"recipe": attempt.label, "seeds": attempt.seeds, "data": attempt.data})
+    team, command = current_team(), {"recipe": attempt.label, "seeds": attempt.seeds, "data": attempt.data}
+    team.first("beginning", lambda: bookkeeping.begin(run, [], [], command))
     lab = Lab(run.path.resolve() / "runs" / attempt.folder, attempt.seeds, attempt.data, device, workers)
     try:
         results = recipe.run(lab, attempt.settings)
@@ -128,6 +130,11 @@ def carry_out(attempt: Attempt, out: PathLike, device: str, workers: int) -> Rep
         with suppress(PhasetraceError):
             bookkeeping.end(run, "interrupted")
         raise
+    return team.first("the claims", lambda: _concluded(attempt, run, results, started))
+
+
+def _concluded(attempt: Attempt, run: Run, results: Any, started: float) -> Reproduction:
+    recipe = attempt.recipe
     claims = list(map(attempt.judged, recipe.judge(results, attempt.settings)))
     # Finding the work done takes no time, and that is not the recipe's cost.
     seconds = max(

@@ -1,7 +1,9 @@
 """Answers that were slow to get, kept in a run as they arrive."""
 
 import json
+import shutil
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,14 @@ class Cache:
         return self._values.get(key)
 
     def put(self, key: str, value: Any) -> None:
-        self._values[key] = value
+        self.put_all({key: value})
+
+    def put_all(self, values: Mapping[str, Any]) -> None:
+        self._values |= values
+        if self._file and values:
+            append_lines(self._file, list(values.items()))
+
+    def discard(self) -> None:
+        """Once what was made of the answers is stored."""
         if self._file:
-            append_lines(self._file, [[key, value]])
+            shutil.rmtree(self._file.parent, ignore_errors=True)

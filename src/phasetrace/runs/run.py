@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from phasetrace.runs.metrics_log import MetricsLog
 from phasetrace.runs.records import COLUMNS, Checkpoint, Entry, Measurement, Row, Series, Weights
 from phasetrace.runs.results import read_arrays, read_samples, write_results
 from phasetrace.runs.step_log import Step, means_of, read_steps
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT = 1
 _MANIFEST = "run.json"
@@ -81,6 +84,15 @@ class Run:
         ]
         found += [(_TRAINING.id, row) for row in _training_rows(self)]
         return [{**row, "series": series} if all_series else row for series, row in found]
+
+    def frame(self, *, all_series: bool = False) -> "pandas.DataFrame":
+        """`rows` as a pandas data frame. Counts are whole numbers that may be missing."""
+        import pandas
+
+        frame = pandas.DataFrame(self.rows(all_series=all_series), columns=[*COLUMNS, *["series"] * all_series])
+        return frame.astype(
+            dict.fromkeys(("step", "tokens", "n"), "Int64") | dict.fromkeys(("value", "low", "high"), "float64")
+        )
 
     def arrays(self, checkpoint: Checkpoint | str, measure: str = "geometry") -> dict[str, NDArray[Any]]:
         """The arrays stored for one checkpoint, such as `last/eigenvalues`."""

@@ -20,6 +20,16 @@ _HALVINGS = 4
 _FEWEST_TEXTS = 16
 
 
+def statistics_bytes(texts: int, width: int) -> int:
+    """The most that summarising one `RowSample` holds: its matrix, a copy, and LAPACK's work on the covariance."""
+    side = min(texts, width)
+    return 8 * texts * width + 8 * (5 * side * width + 2 * min(texts, ROWS_AT_ONCE) * width)
+
+
+def token_sample_bytes(texts: int, width: int) -> int:
+    return 8 * width * (GROUPS * width * 5 // 4 + texts)
+
+
 @dataclass(frozen=True)
 class Moments:
     """Sums over a subset of samples in the eigenbasis: all second moments in the head, their diagonal throughout."""
@@ -122,6 +132,18 @@ class TokenSample:
         self._counts[text] = len(vectors)
         self._means[text] = vectors.mean(axis=0, dtype=np.float64)
         self._spreads[text] = ((vectors - self._means[text]) ** 2).sum()
+
+    def parts(self) -> Iterator[Any]:
+        """What another sample of the same probe needs to `merge` this one's texts, in pieces of a group's size."""
+        yield from self._groups
+        yield self._counts, self._means, self._spreads
+
+    def merge(self, at: int, part: Any) -> None:
+        if at < self.units:
+            self._accumulated[at].merge(part)
+        else:
+            for total, more in zip((self._counts, self._means, self._spreads), part, strict=True):
+                total += more
 
     def _flush(self, group: int) -> Covariance:
         if self._waiting[group]:

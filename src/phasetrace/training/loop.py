@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from phasetrace.console import log
@@ -9,6 +10,8 @@ from phasetrace.data.order import seed_of
 from phasetrace.errors import DiskFullError, PhasetraceError
 from phasetrace.measures.recorder import Recorder
 from phasetrace.models.modes import own_random_state
+from phasetrace.runs.records import Entry
+from phasetrace.team import TeamBroken, current_team
 from phasetrace.training.narration import Narrator
 from phasetrace.training.objective import Feed, Session
 from phasetrace.training.resuming import Position, write_state
@@ -35,24 +38,26 @@ class Loop:
         """Returns whether a stop was asked for too late to matter here. The caller's script should still stop."""
         self._narrator = Narrator(self.session.steps, self.session.measured, on_own_samples=self.feed.on_own_samples)
         self._state_written = self.position.step if resumed else None
-        with stop_requests() as stop:
+        team = current_team()
+        with stop_requests() as stop, self.updater.parallel.training():
             if not resumed:
-                self.session.reference.save()
+                with self.session.whole():
+                    team.first("the reference", self.session.reference.save)
             # On resuming too: a kill may have come between this step's state and its checkpoint or its rows.
             self._milestone()
             while self.position.step < self.session.steps:
-                if stop.is_set():
+                if any(team.gather("a step", stop.is_set())):
                     self._milestone(save=True)
                     log.info("Saved at step %s. Run the same command to go on.", f"{self.position.step:,}")
                     raise KeyboardInterrupt
                 self._step_or_save()
                 self._milestone()
-        return stop.is_set()
+        return any(team.gather("the end", stop.is_set()))
 
     def _step_or_save(self) -> None:
         try:
-            self._step()
-        except DiskFullError:
+            current_team().jointly("a step's end", self._step)
+        except (DiskFullError, TeamBroken):
             raise
         except Exception as error:
             # The weights are still those of the last whole step.
@@ -64,7 +69,9 @@ class Loop:
 
     def _step(self) -> None:
         before, rate = self.position, rate_at(self.position.step, self.settings)
-        with own_random_state(self.session.lm.model.device, seed_of("step", self.session.seed, before.step)):
+        # Each process has its own dropout.
+        seed = seed_of("step", self.session.seed, before.step, *filter(None, [current_team().rank]))
+        with own_random_state(self.session.lm.model.device, seed):
             with self.updater.in_precision():
                 batch = self.feed.batch(before.step, before.objective)
             update = self.updater.update(batch, rate) if batch.sequences else {}
@@ -77,16 +84,23 @@ class Loop:
         self._narrator.stepped({**step, **counts})
 
     def _milestone(self, *, save: bool = False) -> None:
-        at, lm = self.position, self.session.lm
+        at = self.position
         save, measure = save or at.step in self.saved, at.step in self.session.measured
         if not (save or measure):
             return
-        self.recorder.flush()
-        folder = self.recorder.run.path / "checkpoints" / f"step-{at.step}"
+        current_team().first("the log", self.recorder.flush)
         # The state first, so that no checkpoint is ever later than the step that a training resumes from.
         if save and self._state_written != at.step:
             write_state(self.recorder.run.path, self.updater, at)
             self._state_written = at.step
+        with self.session.whole():
+            entry = current_team().first("a checkpoint", partial(self._enter, save))
+            if measure:
+                self._narrator.measured(at.step, self.recorder.measure(self.session.lm, entry))
+
+    def _enter(self, save: bool) -> Entry:
+        at, lm = self.position, self.session.lm
+        folder = self.recorder.run.path / "checkpoints" / f"step-{at.step}"
         if save and not folder.exists():
             progress = {
                 "stage": self.settings["stage"],
@@ -95,6 +109,4 @@ class Loop:
                 "tokens": at.tokens,
             }
             write_checkpoint(folder, lm.model, lm.tokenizer, progress)
-        entry = self.recorder.enter(lm, at.step, at.sequences, at.tokens, saved=folder.exists())
-        if measure:
-            self._narrator.measured(at.step, self.recorder.measure(lm, entry))
+        return self.recorder.enter(lm, at.step, at.sequences, at.tokens, saved=folder.exists())

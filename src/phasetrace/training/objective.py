@@ -1,6 +1,7 @@
 """What the loop asks of an objective: where batches come from, and how log-probabilities become a loss."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -45,12 +46,16 @@ class Session:
     steps: int = 0
     measured: frozenset[int] = frozenset()
     micro_batch_size: int | None = None
+    # `lm` may be run only inside this, since FSDP otherwise holds its weights in shards.
+    whole: Callable[..., AbstractContextManager[None]] = lambda **_: nullcontext()
 
     def score(self, batch: Batch) -> Tensor:
-        return scorer_of(self.lm).score(batch.sequences, batch.temperature, batch.together, self.micro_batch_size)[0]
+        with self.whole():
+            scorer = scorer_of(self.lm)
+            return scorer.score(batch.sequences, batch.temperature, batch.together, self.micro_batch_size)[0]
 
     def score_reference(self, batch: Batch) -> Tensor:
-        with self.reference.in_place():
+        with self.whole(trained=False), self.reference.in_place():
             return self.score(batch)
 
     def tensor(self, values: Any) -> Tensor:

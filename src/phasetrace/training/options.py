@@ -44,6 +44,7 @@ class Options(Checked):
     chat_template: str | None = None
     micro_batch_size: Count | None = None
     activation_checkpointing: bool = False
+    distributed: bool | Literal["ddp", "fsdp"] = False
     save_at: Steps = "linear:4"
     measure_at: Steps | None = None
     stage: str | None = None
@@ -62,4 +63,5 @@ class Options(Checked):
 
 
 # These change where the work is done and what is kept of it, so they may differ when a training resumes.
-INCIDENTAL = ("steps", "epochs", "micro_batch_size", "activation_checkpointing", "save_at", "measure_at", "stage")
+_HOW_COMPUTED = ("micro_batch_size", "activation_checkpointing", "distributed")
+INCIDENTAL = ("steps", "epochs", *_HOW_COMPUTED, "save_at", "measure_at", "stage")

@@ -19,6 +19,8 @@ class Reference:
 
     def __init__(self, model: Any, path: Path) -> None:
         self._weights, self._path = trainable(model), path
+        # Under FSDP a whole copy in every process would undo the sharding.
+        self.may_stay = True
         self._wanted = self._resident = False
         self._held: dict[str, Tensor] = {}
 
@@ -37,7 +39,7 @@ class Reference:
             stored = read_tensors(self._path)
             start = {name: stored[name].to(weight.device, copy=True) for name, weight in self._weights.items()}
             del stored
-        self._held = start if self._resident else {}
+        self._held = start if self._resident and self.may_stay else {}
         current = {name: weight.data for name, weight in self._weights.items()}
         try:
             for name, weight in self._weights.items():

@@ -26,11 +26,16 @@ class Position:
 
 
 def write_state(run: Path, updater: Updater, position: Position) -> None:
-    tensors = {f"weight/{name}": weight.data for name, weight in updater.weights.items()}
+    """Whole, so that any number of processes can go on from it."""
+    team, tensors = updater.parallel.team, dict[str, torch.Tensor]()
+    team.gather("the resume state", None)
     for name, weight in updater.weights.items():
-        tensors |= {f"{part}/{name}": value for part, value in updater.optimizer.state.get(weight, {}).items()}
+        for part, value in {"weight": weight.detach(), **updater.optimizer.state.get(weight, {})}.items():
+            whole = updater.parallel.gathered(value)
+            tensors |= {f"{part}/{name}": whole.cpu()} if team.is_first else {}
     about = json.dumps({"position": asdict(position), "scaler": updater.scaler.state_dict()})
-    write_tensors(run / STATE_FILE, {**tensors, "json": torch.frombuffer(bytearray(about.encode()), dtype=torch.uint8)})
+    tensors["json"] = torch.frombuffer(bytearray(about.encode()), dtype=torch.uint8)
+    team.first("writing the resume state", lambda: write_tensors(run / STATE_FILE, tensors))
 
 
 def read_position(run: Path) -> Position:
@@ -42,10 +47,10 @@ def restore(run: Path, updater: Updater) -> None:
     if {name.partition("/")[2] for name in stored if name.startswith("weight/")} != updater.weights.keys():
         raise InputError(f"{run} trained other weights than those that are trainable now. Name a new run.")
     for name, weight in updater.weights.items():
-        weight.data.copy_(stored[f"weight/{name}"])
+        weight.detach().copy_(updater.parallel.part_of(stored[f"weight/{name}"], weight))
         parts = [part for part in ("step", "exp_avg", "exp_avg_sq") if f"{part}/{name}" in stored]
         updater.optimizer.state[weight] = {
-            part: stored[f"{part}/{name}"].to(weight.device, copy=True) for part in parts
+            part: updater.parallel.part_of(stored[f"{part}/{name}"], weight) for part in parts
         }
     if updater.scaler.is_enabled():
         updater.scaler.load_state_dict(_about(stored)["scaler"])

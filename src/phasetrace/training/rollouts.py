@@ -17,6 +17,7 @@ from phasetrace.settings import Checked, Count, Finite, NotNegative, plain_value
 from phasetrace.tasks.identity import describe
 from phasetrace.tasks.problem import Grade, Problem
 from phasetrace.tasks.rewards import Rewards
+from phasetrace.team import current_team
 from phasetrace.training.advantages import Floats, varies
 from phasetrace.training.objective import Batch, Defaults, Material, Session
 from phasetrace.training.supervised import task_material
@@ -151,9 +152,14 @@ class Roller:
         replaced = self._replace_overlong(problems, prompts, first)
         counted = {"prompts_too_long": replaced / count} if replaced else {}
         seed = seed_of(session.seed, first)
-        groups = complete(session.lm, prompts, size, settings.temperature, self.limit, seed, stop=settings.task.stop)
+        with session.whole():
+            groups = complete(
+                session.lm, prompts, size, settings.temperature, self.limit, seed, stop=settings.task.stop
+            )
         completions = [text for group in groups for text in group]
-        scored = settings._rewards([one for one in problems for _ in range(size)], completions, done, session.steps)
+        owners = [one for one in problems for _ in range(size)]
+        # Once, since a reward may be random, and every process must learn from the same ones.
+        scored = current_team().first("rewards", lambda: settings._rewards(owners, completions, done, session.steps))
         penalties = settings.length_penalty * np.array([text.length for text in completions]) / self.limit
         sequences = [
             Tokens(prompt + text.ids, range(len(prompt), len(prompt) + len(text.ids)))

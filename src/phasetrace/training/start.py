@@ -49,10 +49,14 @@ def starting(
         start = _from_scratch(model, objective, options, load)
     elif isinstance(model, LM):
         _refuse_unused(load, ("base",), "a model that is already loaded")
+        if len({weight.device for weight in model.model.parameters()}) > 1:
+            raise InputError("A model that is spread or offloaded cannot train. Load it on one device, and use FSDP.")
         start = _in_memory(model, out)
     elif isinstance(model, str | os.PathLike | Checkpoint):
         parent = _chosen(model)
         _check_dtype(parent, options, load)
+        if load.memory:
+            raise InputError("memory is for measuring. A model that trains cannot be offloaded: use LoRA, or FSDP.")
         lm = load_one(parent, load, to_train=True)
         start = Start(lm, _identity(lm), parent)
     else:

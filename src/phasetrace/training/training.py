@@ -8,31 +8,27 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import amount, counted, log
-from phasetrace.data.order import seed_of
-from phasetrace.errors import InputError, warn
+from phasetrace.errors import InputError
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.milestones import milestones
-from phasetrace.measures.preparing import alone, existing_run, load_options_of, prepared
-from phasetrace.measures.recorder import Recorder
+from phasetrace.measures.preparing import existing_run, load_options_of, prepared
+from phasetrace.models.launching import joining
 from phasetrace.models.lm import LM
 from phasetrace.models.options import LoadOptions
 from phasetrace.models.scratch import Scratch
 from phasetrace.models.series import Model
 from phasetrace.runs.inputs import Inputs
-from phasetrace.runs.lineage import before_start, parent_record
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import Run, entries, open_or_create, training_of
+from phasetrace.runs.run import Run, entries, training_of
 from phasetrace.settings import build, plain_values, refuse_unknown
+from phasetrace.team import current_team
 from phasetrace.training import resuming
-from phasetrace.training.adapters import keep_base
-from phasetrace.training.identity import check_same, leak_warnings, training_id
-from phasetrace.training.loop import Loop
+from phasetrace.training.conducting import Training
 from phasetrace.training.objective import Feed, Objective, Session
 from phasetrace.training.options import Options
-from phasetrace.training.reference import Reference, trainable
-from phasetrace.training.start import Start, note_trained, starting
-from phasetrace.training.updating import Updater, default_precision
+from phasetrace.training.reference import Reference
+from phasetrace.training.start import Start, starting
+from phasetrace.training.updating import default_precision
 
 _SMALL_MODEL = 10_000_000
 _OWN, _LOADING = ([one.name for one in dataclasses.fields(kind)] for kind in (Options, LoadOptions))
@@ -68,64 +64,28 @@ def train_recording(
         raise InputError(f"The objective is an NTP, SFT, DPO, STaR, REINFORCE or GRPO; not {objective!r:.60}.")
     refuse_unknown(settings, SETTINGS, "train")
     options = build(Options, {name: settings[name] for name in _OWN if name in settings}, "train")
-    load = load_options_of({name: settings[name] for name in _LOADING if name in settings})
     if (run := existing_run(out)) and entries(run) and "objective" not in training_of(run):
         raise InputError(f"{out} holds measurements of other models. Name a new run for the training.")
     for spacing in ("save_at", "measure_at"):
         milestones(getattr(options, spacing) or [], 1, spacing)
 
-    start = starting(model, objective, options, load, out)
-    lm, inputs = start.lm, Inputs(run)
-    watched = prepared(measures, inputs, str(lm.model.dtype).removeprefix("torch."))
-    session = Session(lm, Reference(lm.model, out / resuming.REFERENCE_FILE), options.seed)
-    feed = objective.start(session)
-    # The default depends on the device, which may change when a training resumes.
-    options.precision = options.precision or (training_of(run).get("settings", {}).get("precision") if run else None)
-    options = _resolved(options, objective, start, feed)
-    session.steps, session.micro_batch_size = options.steps or 0, options.micro_batch_size
-    session.measured = milestones(options.measure_at or [], session.steps, "measure_at")
-    saved = milestones(options.save_at, session.steps, "save_at")
-    updater = Updater(lm, options)
-    training = _record(start, objective, options, load, config)
-
-    run = open_or_create(out)
-    with alone(run, "training"):
-        _identify(run, training)
-        if _is_finished_without_state(run, training):
-            log.info("%s is finished, and its resume state has been deleted, so it is left as it is.", out)
-            return run
-        position = _resumed(run, training, updater, trained_in_place=start.identity is None)
-        inputs.save(run)
-        recorder, parent = Recorder(run, watched), parent_record(start.parent, out) if start.parent else None
-        recorder.begin(training, parent, position.step if position else None)
-        # With its parent's stream, a branch would begin on the very examples that the parent began on.
-        if earlier := before_start(run)["step"]:
-            session.seed = seed_of("branch", options.seed, earlier)
-        _announce(lm, training, position)
-        for caution in leak_warnings(run, [series for series, _ in watched]):
-            warn(caution)
-        note_trained(lm, out)
-        loop = Loop(session, feed, updater, recorder, training["settings"], saved, position or resuming.Position())
-        modes = {module: module.training for module in lm.model.modules()}
-        try:
-            if start.needs_base:
-                keep_base(lm, out)
-            lm.model.train(objective.defaults.dropout)
-            stopped = loop.run(resumed=position is not None)
-        except BaseException:
-            recorder.abandon()
-            raise
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-        recorder.end()
-    if isinstance(model, LM):
-        note_trained(lm, out, run.checkpoints()[-1])
-    if stopped:
-        raise KeyboardInterrupt
-    if (steps := run.steps()) and all("note" in step for step in steps):
-        warn(f"No step had anything to learn from: {steps[-1]['note']}")
-    return run
+    with joining(bool(options.distributed)):
+        load = load_options_of({name: settings[name] for name in _LOADING if name in settings})
+        start = starting(model, objective, options, load, out)
+        inputs = Inputs(run)
+        watched = prepared(measures, inputs, str(start.lm.model.dtype).removeprefix("torch."))
+        session = Session(start.lm, Reference(start.lm.model, out / resuming.REFERENCE_FILE), options.seed)
+        feed = objective.start(session)
+        # The default depends on the device, which may change when a training resumes.
+        stored = training_of(run).get("settings", {}) if run else {}
+        options.precision = options.precision or stored.get("precision")
+        options = _resolved(options, objective, start, feed)
+        training = _record(start, objective, options, load, config)
+        same = [training["model"], training["objective"], training["settings"], [series.id for series, _ in watched]]
+        current_team().require_same("model, data or settings", same)
+        return Training(start, options, session, feed, training).run(
+            out, inputs, watched, dropout=objective.defaults.dropout, in_place=isinstance(model, LM)
+        )
 
 
 def _resolved(options: Options, objective: Objective, start: Start, feed: Feed) -> Options:
@@ -163,51 +123,3 @@ def _record(
         "config": config,
     }
     return dict(json.loads(json.dumps(record, default=str)))
-
-
-def _identify(run: Run, training: dict[str, Any]) -> None:
-    training["model"] = training["model"] or training_of(run).get("model")
-    training["id"] = training_id(training)
-
-
-def _is_finished_without_state(run: Run, training: dict[str, Any]) -> bool:
-    done = max((entry.checkpoint.step or 0 for entry in entries(run) if entry.saved), default=0)
-    if not done or (run.path / resuming.STATE_FILE).exists():
-        return False
-    check_same(training_of(run), training, done, run.path)
-    return bool(done == training["settings"]["steps"])
-
-
-def _resumed(
-    run: Run, training: dict[str, Any], updater: Updater, *, trained_in_place: bool
-) -> resuming.Position | None:
-    """None for a new start. A run with nothing saved or measured after step 0 may start anew, with any settings."""
-    stored, last = training_of(run), max((entry.checkpoint.step or 0 for entry in entries(run)), default=0)
-    if not last and not (run.path / resuming.STATE_FILE).exists():
-        resuming.forget_start(run.path)
-        return None
-    position = resuming.read_position(run.path)
-    if not (last or position.step) and stored.get("id") != training["id"]:
-        if trained_in_place:
-            resuming.restore(run.path, updater)
-        resuming.forget_start(run.path)
-        return None
-    check_same(stored, training, position.step, run.path)
-    training["stage"] = training["settings"]["stage"] = stored["stage"]
-    resuming.restore(run.path, updater)
-    return position
-
-
-def _announce(lm: LM, training: Mapping[str, Any], position: resuming.Position | None) -> None:
-    settings = training["settings"]
-    weights = sum(weight.numel() for weight in trainable(lm.model).values())
-    log.info(
-        "%s: %s of %s weights at a rate of %g, in %s on %s.%s",
-        training["stage"],
-        counted(settings["steps"], "step"),
-        amount(weights),
-        settings["learning_rate"],
-        settings["precision"],
-        lm.model.device,
-        f" Resuming from step {position.step:,}." if position else "",
-    )

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from phasetrace.errors import InputError, PhasetraceError
-from phasetrace.models.forward import find_blocks
 from phasetrace.models.layouts import Pass
 from phasetrace.models.lm import LM, scorer_of
-from phasetrace.models.modes import own_random_state, recomputing
+from phasetrace.models.modes import own_random_state
 from phasetrace.models.scoring import in_token_order
 from phasetrace.training.objective import Batch
 from phasetrace.training.options import Options
+from phasetrace.training.parallel import parallel_for
 from phasetrace.training.rank_penalty import Pull
-from phasetrace.training.reference import trainable
 
 
 def default_precision(device: torch.device) -> str:
@@ -28,12 +27,10 @@ def default_precision(device: torch.device) -> str:
 class Updater:
     def __init__(self, lm: LM, options: Options) -> None:
         self._scorer, self._options, self._device = scorer_of(lm), options, lm.model.device
-        self._blocks = list(find_blocks(lm.model) or []) if options.activation_checkpointing else []
-        if options.activation_checkpointing and not self._blocks:
-            raise InputError("This model's list of blocks was not found, so activation_checkpointing cannot be used.")
         if options.rank_penalty and self._scorer.logits_of is None:
             raise InputError("This model's output head cannot be run apart from it, so rank_penalty cannot be used.")
-        self.weights = trainable(lm.model)
+        self.parallel = parallel_for(lm, options.distributed, options.activation_checkpointing)
+        self.weights = self.parallel.weights
         matrices, others = ([one for one in self.weights.values() if (one.ndim > 1) == kind] for kind in (True, False))
         self.optimizer = torch.optim.AdamW(
             [{"params": matrices, "weight_decay": options.weight_decay}, {"params": others, "weight_decay": 0.0}],
@@ -52,25 +49,45 @@ class Updater:
 
     def accumulate(self, batch: Batch) -> float:
         """Leave the gradient of the batch's loss in the weights, and return that loss."""
+        team, penalty = self.parallel.team, self._options.rank_penalty
+        # Its gradient needs the covariance of the whole batch, before any backward pass.
+        shared = Pull(penalty, self._states_of_all(batch)) if penalty and team.size > 1 else None
 
-        def attempt() -> tuple[Tensor, Tensor]:
+        def attempt() -> tuple[float, Tensor | None]:
             self.optimizer.zero_grad()
-            passes = self._scorer.passes(batch.sequences, batch.together, self._options.micro_batch_size)
-            losses, seen, penalty = [], [], self._options.rank_penalty
-            pull = Pull(penalty, self._preview(passes)) if penalty and len(passes) > 1 else None
+            passes, losses, seen = self._passes(batch), [], []
+            pull = shared or (Pull(penalty, self._preview(passes)) if penalty and len(passes) > 1 else None)
+            idle = self.parallel.idle_passes(len(passes))
             for one in passes:
-                with self.in_precision(), recomputing(self._blocks):
-                    states, logprobs = self._scorer.states_and_logprobs(one, batch.temperature)
+                with self.in_precision():
+                    states, logprobs = self.parallel.forward(one, batch.temperature)
                 loss, pull = batch.loss(logprobs, one), pull or (Pull(penalty, [states]) if penalty else None)
-                self.scaler.scale(loss + pull(states) if pull else loss).backward()
-                batch.stats |= {"batch_rankme": pull.rankme, "rank_penalty": pull.value} if pull else {}
+                # Each loss is already a part of the whole batch's, and torch takes the mean over processes.
+                self.scaler.scale(team.size * (loss + pull(states) if pull else loss)).backward()
                 losses.append(loss.detach())
                 seen.append(logprobs.detach())
-            return torch.stack(losses).sum(), in_token_order(passes, seen)
+            for one in idle:
+                with self.in_precision():
+                    logprobs = self.parallel.forward(one, 1.0)[1]
+                self.scaler.scale(0 * logprobs.sum()).backward()
+            batch.stats |= {"batch_rankme": pull.rankme, "rank_penalty": pull.value} if pull else {}
+            return (float(torch.stack(losses).sum()), in_token_order(passes, seen).cpu()) if passes else (0.0, None)
 
-        loss, logprobs = self._scorer.fitting(attempt, batch.sequences)
-        batch.review(logprobs)
-        return float(loss)
+        losses, parts = zip(*self.parallel.each(attempt, batch.sequences), strict=True)
+        self.parallel.average_gradients()
+        batch.review(torch.cat([part for part in parts if part is not None]).to(self._device))
+        return float(sum(losses))
+
+    def _passes(self, batch: Batch) -> list[Pass]:
+        return self._scorer.passes(batch.sequences, batch.together, self._options.micro_batch_size, self.parallel.team)
+
+    def _states_of_all(self, batch: Batch) -> list[Tensor]:
+        def own() -> list[Tensor]:
+            return [states.cpu() for states in self._preview(self._passes(batch))]
+
+        with self.parallel.whole():
+            parts = self.parallel.team.each("states", lambda: self._scorer.fitting(own, batch.sequences))
+        return [states.to(self._device) for part in parts for states in part]
 
     def _preview(self, passes: Sequence[Pass]) -> list[Tensor]:
         """The states of all passes, under the very dropout that they are about to get."""
@@ -81,7 +98,8 @@ class Updater:
         loss = self.accumulate(batch)
         self.scaler.unscale_(self.optimizer)
         limit = self._options.max_grad_norm or math.inf
-        norm = float(torch.nn.utils.clip_grad_norm_(self.weights.values(), limit, foreach=self._device.type != "mps"))
+        unclipped = torch.nn.utils.clip_grad_norm_(self.weights.values(), limit, foreach=self._device.type != "mps")
+        norm = float(self.parallel.gathered(unclipped))
         # Under float16 an overflow is how the scaler finds its scale, and it skips that update itself.
         if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
             raise PhasetraceError("The loss or its gradient is not finite. Branch with a lower learning_rate.")

@@ -1,0 +1,57 @@
+"""Any task for TRL's GRPOTrainer and RLOOTrainer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from phasetrace.errors import InputError
+from phasetrace.integrations.handover import Handover
+from phasetrace.models.rendering import turn_end
+from phasetrace.models.stop_strings import decoded
+
+
+@dataclass(eq=False)
+class ForTRL(Handover):
+    """`train` and `test` are data sets, and `reward_function` grades their rows as our own loop would.
+
+    `size` is the number of training rows: by default all, or 10,000 of an endless task.
+    """
+
+    tokenizer: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tokenizer = self.tokenizer
+        if not hasattr(tokenizer, "added_tokens_decoder"):
+            raise InputError(f"ForTRL needs the model's tokenizer; not {tokenizer!r:.60}.")
+        # TRL also stops at the generation config's EOS tokens, which the tokenizer knows only as special ones.
+        special = {at for at, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._ends = special - {tokenizer.bos_token_id, tokenizer.unk_token_id}
+        self._ends |= {tokenizer.eos_token_id, turn_end(tokenizer)}
+
+    @property
+    def train(self) -> Any:
+        return self._dataset("train")
+
+    @property
+    def test(self) -> Any:
+        return self._dataset("test")
+
+    def reward_function(self, completion_ids: Sequence[list[int]], problem: Sequence[str], **_: Any) -> list[float]:
+        """From the ids, since TRL's text does not say whether an answer was cut off."""
+        ended = [bool(ids) and ids[-1] in self._ends for ids in completion_ids]
+        spoken = [ids[: len(ids) - end] for ids, end in zip(completion_ids, ended, strict=True)]
+        return [self._score(*row) for row in zip(problem, decoded(self.tokenizer, spoken), ended, strict=True)]
+
+    def _dataset(self, split: str) -> Any:
+        import datasets
+
+        named = self._named(split)
+        return datasets.Dataset.from_dict(
+            {
+                # A trailing space belongs to the answer's first token.
+                "prompt": [one.prompt.rstrip(" ") if isinstance(one.prompt, str) else one.prompt for _, one in named],
+                "answer": [str(one.answer) for _, one in named],
+                "problem": [name for name, _ in named],
+            }
+        )

@@ -1,0 +1,51 @@
+"""Any task for verl."""
+
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from phasetrace.integrations.handover import Handover
+from phasetrace.runs.files import write_file
+
+
+@dataclass(eq=False)
+class ForVerl(Handover):
+    """`write` makes verl's Parquet files, and `compute_score` grades their rows.
+
+    `size` is the number of training rows: by default all, or 10,000 of an endless task.
+    """
+
+    def write(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """train.parquet, and test.parquet if the task has test problems. A plain prompt becomes a user's message."""
+        import pyarrow.parquet
+
+        written = []
+        for split in ("train", "test"):
+            rows = [
+                {
+                    "data_source": self.task.name,
+                    "prompt": [{"role": "user", "content": one.prompt}] if isinstance(one.prompt, str) else one.prompt,
+                    "reward_model": {"style": "rule", "ground_truth": str(one.answer)},
+                    "extra_info": {"split": split, "index": at, "problem": name},
+                }
+                for at, (name, one) in enumerate(self._named(split))
+            ]
+            if rows:
+                pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+                written.append(Path(folder).expanduser() / f"{split}.parquet")
+                write_file(written[-1], content.getvalue())
+        return written
+
+    def compute_score(
+        self,
+        data_source: str,
+        solution_str: str,
+        ground_truth: Any,
+        extra_info: Mapping[str, Any] | None = None,
+        **_: Any,
+    ) -> float:
+        """verl does not say whether an answer was cut off, so each is graded as it stands."""
+        return self._score((extra_info or {}).get("problem"), solution_str, finished=True)

@@ -1,0 +1,98 @@
+"""A probe's features under several views, within the memory that there is, and pooled over a team's processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from phasetrace.measures.feature_store import FeatureStore
+from phasetrace.models.forward import View
+from phasetrace.models.lm import LM, extract
+from phasetrace.stats.samples import GROUPS, RowSample, Sample, TokenSample, statistics_bytes, token_sample_bytes
+from phasetrace.team import current_team
+
+# Each view with the way to its sample, which only a team's first process has. The sample lasts until the next.
+Samples = Iterator[tuple[View, Callable[[], Sample]]]
+
+
+@dataclass(frozen=True)
+class Room:
+    """`spare` is the memory beside the model's weights, of which forward passes take `passing`."""
+
+    texts: int
+    width: int
+    views: int
+    pooling: str
+    spare: int
+    passing: int
+
+    @property
+    def _view_bytes(self) -> int:
+        return token_sample_bytes(self.texts, self.width) if self.pooling == "tokens" else 4 * self.texts * self.width
+
+    @property
+    def _working(self) -> int:
+        return max(self.passing, statistics_bytes(self.width if self.pooling == "tokens" else self.texts, self.width))
+
+    @property
+    def held(self) -> int:
+        """The views in memory at a time. With one vector a text, that is all of them, or none but the one in use."""
+        fitting = max(0, self.spare - self._working) // self._view_bytes
+        if self.pooling == "tokens":
+            return min(self.views, max(1, fitting))
+        return self.views if fitting >= self.views - 1 else 0
+
+    @property
+    def memory(self) -> int:
+        return self._working + max(0, self.held - (self.pooling != "tokens")) * self._view_bytes
+
+    @property
+    def scratch(self) -> int:
+        return 0 if self.held else self.views * self._view_bytes
+
+
+def row_samples(lm: LM, ids: list[list[int]], views: list[View], room: Room) -> Samples:
+    """From one pass over the texts."""
+    team = current_team()
+    with FeatureStore(len(ids), on_disk=not room.held) as store:
+        for index, found in team.pooled("features", extract(lm, ids, views, room.pooling)):
+            for view, vector in found.items() if team.is_first else ():
+                store.put(view, index, vector)
+        for view in views:
+            yield view, partial(lambda view: RowSample(store.take(view)), view)
+
+
+def token_samples(lm: LM, ids: list[list[int]], views: list[View], room: Room) -> Samples:
+    """Covariances grow with every text and so cannot wait on disk: the texts are read again for further views."""
+    team = current_team()
+    for start in range(0, len(views), room.held):
+        chosen = views[start : start + room.held]
+        samples: dict[View, TokenSample] = {}
+        team.each("features", partial(_accumulate, samples, lm, ids, extract(lm, ids, chosen, "tokens")))
+        for view in chosen:
+            if team.size > 1:
+                _merge(samples.get(view), min(len(ids), GROUPS) + 1)
+            yield view, partial(samples.pop, view)
+
+
+def _accumulate(samples: dict[View, TokenSample], lm: LM, ids: list[list[int]], own: Iterator[Any]) -> None:
+    def again(view: View, texts: Sequence[int]) -> Iterator[NDArray[Any]]:
+        return (found[view] for _, found in extract(lm, [ids[at] for at in texts], [view], "tokens"))
+
+    for index, found in own:
+        for view, vectors in found.items():
+            if view not in samples:
+                samples[view] = TokenSample(len(ids), vectors.shape[1], partial(again, view))
+            samples[view].add(index, vectors)
+
+
+def _merge(own: TokenSample | None, pieces: int) -> None:
+    """Into the first process's. Another has none if there are fewer texts than processes."""
+    team = current_team()
+    parts = own.parts() if own and not team.is_first else iter(())
+    for at in range(pieces):
+        for part in team.gather("covariances", next(parts, None)):
+            if own and team.is_first and part is not None:
+                own.merge(at, part)

@@ -1,0 +1,62 @@
+"""Applying a stored adapter to its base model, with every tensor accounted for."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from phasetrace.console import listed
+from phasetrace.errors import CheckpointError
+from phasetrace.models.placing import is_offloaded
+
+
+def with_adapter(model: Any, folder: Path, to_train: bool) -> Any:
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning:
+        raise CheckpointError(f"{config.peft_type.value} adapters change the input, not the weights, and are not read.")
+    stored = peft.load_peft_weights(str(folder), device="cpu")
+    _grow_vocabulary(model, stored)
+    base = (config.base_model_name_or_path, config.revision)
+    config.inference_mode = not to_train
+    away = [name for name, weight in model.named_parameters() if weight.is_meta]
+    _require_plain_lora(config, stored, away)
+    adapted = peft.get_peft_model(model, config)
+    for name, module in adapted.named_modules():
+        # peft puts an adapter's weights where its base layer's are, which for an offloaded layer is nowhere.
+        if name.endswith(("lora_A", "lora_B")) and is_offloaded(module):
+            module.to_empty(device=model.device)
+    config.base_model_name_or_path, config.revision = base
+    # peft passes over tensors that it cannot place, which would leave the base model measured in silence.
+    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if missing := sorted(expected.keys() - stored.keys()):
+        raise CheckpointError(f"The adapter lacks {listed(missing, 2)}, which its config calls for.")
+    if unplaced := peft.set_peft_model_state_dict(adapted, stored).unexpected_keys:
+        raise CheckpointError(f"The adapter has {listed(sorted(unplaced), 2)}, for which its base model has no place.")
+    if to_train:
+        return adapted
+    # Merging would round small updates away in half precision, and would change both of two tied embeddings.
+    ends = any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings()))
+    apart = ends or model.dtype.itemsize < 4 or is_offloaded(model)
+    return adapted.get_base_model() if apart else adapted.merge_and_unload()
+
+
+def _require_plain_lora(config: Any, stored: Iterable[str], offloaded: list[str]) -> None:
+    """Any other kind reads or replaces a base layer's weights, which an offloaded layer has only during its turn."""
+    layers = tuple(name.rpartition(".")[0] + "." for name in offloaded)
+    touching = [key for key in stored if key.removeprefix("base_model.model.").startswith(layers)]
+    is_plain = getattr(config, "init_lora_weights", None) in (True, False, "gaussian")
+    is_plain &= not getattr(config, "target_parameters", None)
+    if touching and not (is_plain and all(key.endswith(("lora_A.weight", "lora_B.weight")) for key in touching)):
+        raise CheckpointError("Only plain LoRA can be applied to an offloaded model. Merge this adapter first.")
+
+
+def _grow_vocabulary(model: Any, adapter: dict[str, torch.Tensor]) -> None:
+    """Make room where the adapter brings whole embeddings with added tokens."""
+    embeddings = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embeddings)
+    for key, tensor in adapter.items():
+        if key.replace(".base_layer", "").endswith(f"{name}.weight") and len(tensor) != len(embeddings.weight):
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)

@@ -1,0 +1,115 @@
+"""TensorBoard and Weights & Biases, as places to write curves to."""
+
+import re
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from phasetrace.errors import InputError
+from phasetrace.runs.files import writing
+from phasetrace.runs.records import digest
+
+
+class Point(NamedTuple):
+    stage: str
+    step: int
+    tag: str
+    value: float
+
+
+class Tracker(Protocol):
+    """`in_order` says that it drops a curve's later points when an earlier one arrives."""
+
+    in_order: bool
+
+    def start(self) -> None:
+        """With no points."""
+
+    def write(self, points: Sequence[Point]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def tracker_named(name: str, run: Path) -> Tracker:
+    kind, _, place = name.partition(":") if isinstance(name, str) else ("", "", "")
+    if kind not in ("tensorboard", "wandb"):
+        raise InputError(f"A tracker is tensorboard, tensorboard:DIR, wandb or wandb:PROJECT; not {name!r:.60}.")
+    if not find_spec(kind):
+        raise InputError(f"{kind} is not installed. Run: pip install {kind}")
+    if kind == "wandb":
+        return _WeightsAndBiases(run, place or None)
+    return _TensorBoard(Path(place).expanduser() / run.resolve().name if place else run / "tensorboard", run)
+
+
+class _TensorBoard:
+    """A folder for each stage, since their steps start anew."""
+
+    in_order = True
+
+    def __init__(self, folder: Path, run: Path) -> None:
+        self._folder, self._suffix = folder, f".phasetrace-{digest(str(run.resolve()))}"
+        self._writers: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+    def start(self) -> None:
+        for own in self._folder.glob(f"*/events.out.tfevents.*{self._suffix}"):
+            own.unlink()
+
+    def write(self, points: Sequence[Point]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        with writing(self._folder):
+            for (stage, step), own in groupby(points, key=lambda point: point[:2]):
+                if stage not in self._writers:
+                    name = re.sub(r"[^\w@=+.-]|^\.", "_", stage)[:80]
+                    folder = self._folder / (name if name == stage else f"{name}-{digest(stage)[:4]}")
+                    folder.mkdir(parents=True, exist_ok=True)
+                    self._writers[stage] = EventFileWriter(str(folder), filename_suffix=self._suffix)
+                values = [Summary.Value(tag=point.tag, simple_value=point.value) for point in own]
+                self._writers[stage].add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+            for writer in self._writers.values():
+                writer.flush()
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+
+class _WeightsAndBiases:
+    """Nothing can be taken out of one of its runs, so each start is a new one, in a group with the folder's name."""
+
+    in_order = False
+
+    def __init__(self, run: Path, project: str | None) -> None:
+        self._run, self._project = run, project
+        self._open: Any = None
+
+    def __str__(self) -> str:
+        return "Weights & Biases"
+
+    def start(self) -> None:
+        import wandb
+
+        name = self._run.resolve().name
+        self._open = wandb.init(project=self._project, name=name, group=name, dir=self._run, reinit="create_new")
+        self._stages: set[str] = set()
+
+    def write(self, points: Sequence[Point]) -> None:
+        for (stage, step), own in groupby(points, key=lambda point: point[:2]):
+            name = stage.replace("*", "_").replace("/", "_")
+            if stage not in self._stages:
+                self._stages.add(stage)
+                self._open.define_metric(f"{name}/*", step_metric=f"step/{name}")
+            self._open.log({f"step/{name}": step, **{f"{name}/{point.tag}": point.value for point in own}})
+
+    def close(self) -> None:
+        if self._open:
+            self._open, closing = None, self._open
+            closing.finish()

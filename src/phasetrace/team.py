@@ -1,0 +1,127 @@
+"""The processes of one launch, working on one thing. Outside a launch, the team is one process and costs nothing."""
+
+import pickle
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import accumulate, chain, islice
+from typing import Any, TypeVar
+
+from phasetrace.errors import InputError, PhasetraceError, first_line
+
+T = TypeVar("T")
+
+_ITEMS_A_ROUND = 64
+
+
+class TeamBroken(PhasetraceError):
+    """The processes can no longer work together, so this one must end without waiting for another."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process must make the same calls in the same order. Each call's `purpose` is compared, to make sure.
+
+    `exchange` takes this process's value, and gives those of all.
+    """
+
+    rank: int = 0
+    size: int = 1
+    exchange: Callable[[Any], list[Any]] = lambda value: [value]
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, purpose: str, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        try:
+            purposes, values = zip(*self.exchange((purpose, value)), strict=True)
+        except RuntimeError as error:
+            raise TeamBroken(f"Another process has ended or cannot be reached: {first_line(error)}") from error
+        if len(set(purposes)) > 1:
+            steps = "; ".join(f"{rank} at {one}" for rank, one in enumerate(purposes))
+            raise TeamBroken(f"The processes have fallen out of step ({steps}). Run again to resume.")
+        return list(values)
+
+    def require_same(self, what: str, value: object) -> None:
+        if any(other != value for other in self.gather(what, value)):
+            raise InputError(f"The processes differ in their {what}. Give them all the same command, files and seed.")
+
+    def jointly(self, purpose: str, work: Callable[[], T]) -> T:
+        """This process's result, of work that may itself use the team. If it fails in one, it fails in all."""
+        results: list[T] = []
+        self._outcomes(purpose, lambda: results.append(work()))
+        return results[0]
+
+    def each(self, purpose: str, work: Callable[[], T]) -> list[T]:
+        """Everyone's result, of work that each does alone. If it fails in one, it fails in all."""
+
+        def alone() -> T:
+            with working_as(SOLO):
+                return work()
+
+        return self._outcomes(purpose, alone)
+
+    def first(self, purpose: str, work: Callable[[], T]) -> T:
+        """The first process does the work alone, and all get its result or its error."""
+        nothing: Any = None
+        return self.each(purpose, work if self.is_first else lambda: nothing)[0]
+
+    def pooled(self, purpose: str, items: Iterator[T]) -> Iterator[T]:
+        """Everyone's items, a few at a time."""
+        if self.size == 1:
+            yield from items
+            return
+        while any(parts := self.each(purpose, lambda: list(islice(items, _ITEMS_A_ROUND)))):
+            yield from chain.from_iterable(parts)
+
+    def portion(self, costs: Sequence[int]) -> range:
+        """This process's run of the items, at about equal cost. Neighbours stay together, since they share prompts."""
+        middles = [2 * end - cost for end, cost in zip(accumulate(costs), costs, strict=True)]
+        edges = (bisect_left(middles, 2 * sum(costs) * rank / self.size) for rank in (self.rank, self.rank + 1))
+        return range(*edges)
+
+    def _outcomes(self, purpose: str, work: Callable[[], T]) -> list[T]:
+        if self.size == 1:
+            return [work()]
+        try:
+            outcomes: list[tuple[Any, Any]] = self.gather(purpose, (work(), None))
+        except TeamBroken:
+            raise
+        except Exception as error:
+            outcomes = self.gather(purpose, (None, _sendable(error)))
+            if not any(earlier for _, earlier in outcomes[: self.rank]):
+                raise
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
+
+def _sendable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {first_line(error)}")
+    return copy
+
+
+SOLO = Team()
+_current: ContextVar[Team] = ContextVar("team", default=SOLO)
+
+
+def current_team() -> Team:
+    return _current.get()
+
+
+@contextmanager
+def working_as(team: Team) -> Iterator[Team]:
+    token = _current.set(team)
+    try:
+        yield team
+    finally:
+        _current.reset(token)

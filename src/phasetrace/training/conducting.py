@@ -1,0 +1,145 @@
+"""Taking a prepared training through its run: from where it stood, by the loop, to its report."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from phasetrace.console import amount, counted, log
+from phasetrace.data.order import seed_of
+from phasetrace.errors import warn
+from phasetrace.measures.measure import Measure
+from phasetrace.measures.milestones import milestones
+from phasetrace.measures.preparing import alone, save_inputs
+from phasetrace.measures.recorder import Recorder
+from phasetrace.models.lm import LM
+from phasetrace.runs.inputs import Inputs
+from phasetrace.runs.lineage import before_start, parent_record
+from phasetrace.runs.records import Series
+from phasetrace.runs.run import Run, entries, open_or_create, training_of
+from phasetrace.team import current_team
+from phasetrace.training import resuming
+from phasetrace.training.adapters import keep_base
+from phasetrace.training.identity import check_same, leak_warnings, training_id
+from phasetrace.training.loop import Loop
+from phasetrace.training.objective import Feed, Session
+from phasetrace.training.options import Options
+from phasetrace.training.parallel import OneProcess, Sharded
+from phasetrace.training.reference import trainable
+from phasetrace.training.resuming import Position
+from phasetrace.training.start import Start, note_trained
+from phasetrace.training.updating import Updater
+
+
+@dataclasses.dataclass
+class Training:
+    start: Start
+    options: Options
+    session: Session
+    feed: Feed
+    record: dict[str, Any]
+
+    def run(
+        self, out: Path, inputs: Inputs, watched: list[tuple[Series, Measure]], *, dropout: bool, in_place: bool
+    ) -> Run:
+        """`in_place` says that the model is the caller's own, which a later training may branch from."""
+        team, session, lm = current_team(), self.session, self.start.lm
+        session.steps, session.micro_batch_size = self.options.steps or 0, self.options.micro_batch_size
+        session.measured = milestones(self.options.measure_at or [], session.steps, "measure_at")
+        saved, updater = milestones(self.options.save_at, session.steps, "save_at"), Updater(lm, self.options)
+        session.whole, session.reference.may_stay = updater.parallel.whole, not isinstance(updater.parallel, Sharded)
+        run = open_or_create(out)
+        with alone(run, "training"):
+            _identify(run, self.record)
+            if team.first("whether it is finished", lambda: _is_finished_without_state(run, self.record)):
+                log.info("%s is finished, and its resume state has been deleted, so it is left as it is.", out)
+                return run
+            position = _resumed(run, self.record, updater, trained_in_place=self.start.identity is None)
+            team.each("keeping the inputs", lambda: save_inputs(inputs, run))
+            recorder = Recorder(run, watched)
+            parent = parent_record(self.start.parent, out) if self.start.parent else None
+            team.first("beginning", lambda: recorder.begin(self.record, parent, position.step if position else None))
+            # With its parent's stream, a branch would begin on the very examples that the parent began on.
+            if earlier := before_start(run)["step"]:
+                session.seed = seed_of("branch", self.options.seed, earlier)
+            _announce(lm, self.record, position, updater.parallel)
+            for caution in leak_warnings(run, [series for series, _ in watched]):
+                warn(caution)
+            note_trained(lm, out)
+            loop = Loop(session, self.feed, updater, recorder, self.record["settings"], saved, position or Position())
+            stopped = self._looped(loop, dropout, resumed=position is not None)
+        if in_place:
+            note_trained(lm, out, run.checkpoints()[-1])
+        if stopped:
+            raise KeyboardInterrupt
+        if (steps := run.steps()) and all("note" in step for step in steps):
+            warn(f"No step had anything to learn from: {steps[-1]['note']}")
+        return run
+
+    def _looped(self, loop: Loop, dropout: bool, *, resumed: bool) -> bool:
+        team, lm = current_team(), self.start.lm
+        modes = {module: module.training for module in lm.model.modules()}
+        try:
+            if self.start.needs_base:
+                team.first("the base model", lambda: keep_base(lm, loop.recorder.run.path))
+            lm.model.train(dropout)
+            stopped = loop.run(resumed=resumed)
+        except BaseException:
+            if team.is_first:
+                loop.recorder.abandon()
+            raise
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        team.first("the report", loop.recorder.end)
+        return stopped
+
+
+def _identify(run: Run, training: dict[str, Any]) -> None:
+    training["model"] = training["model"] or training_of(run).get("model")
+    training["id"] = training_id(training)
+
+
+def _is_finished_without_state(run: Run, training: dict[str, Any]) -> bool:
+    done = max((entry.checkpoint.step or 0 for entry in entries(run) if entry.saved), default=0)
+    if not done or (run.path / resuming.STATE_FILE).exists():
+        return False
+    check_same(training_of(run), training, done, run.path)
+    return bool(done == training["settings"]["steps"])
+
+
+def _resumed(run: Run, training: dict[str, Any], updater: Updater, *, trained_in_place: bool) -> Position | None:
+    """None for a new start. A run with nothing saved or measured after step 0 may start anew, with any settings."""
+    team = current_team()
+    stored, last = training_of(run), max((entry.checkpoint.step or 0 for entry in entries(run)), default=0)
+
+    def read() -> Position | None:
+        position = resuming.read_position(run.path) if last or (run.path / resuming.STATE_FILE).exists() else None
+        anew = position is None or (not (last or position.step) and stored.get("id") != training["id"])
+        if position and not anew:
+            check_same(stored, training, position.step, run.path)
+            training["stage"] = training["settings"]["stage"] = stored["stage"]
+        if position and (trained_in_place or not anew):
+            resuming.restore(run.path, updater)
+        return None if anew else position
+
+    if (position := team.each("resuming", read)[0]) is None:
+        team.first("a new start", lambda: resuming.forget_start(run.path))
+    return position
+
+
+def _announce(lm: LM, training: Mapping[str, Any], position: Position | None, parallel: OneProcess) -> None:
+    settings = training["settings"]
+    weights = sum(weight.numel() for weight in trainable(lm.model).values())
+    log.info(
+        "%s: %s of %s weights at a rate of %g, in %s on %s.%s",
+        training["stage"],
+        counted(settings["steps"], "step"),
+        amount(weights),
+        settings["learning_rate"],
+        settings["precision"],
+        f"{parallel.team.size} processes ({lm.model.device.type}), under {parallel.name}"
+        if parallel.name
+        else lm.model.device,
+        f" Resuming from step {position.step:,}." if position else "",
+    )
