@@ -137,6 +137,7 @@ def _print_plan(plan: "Plan", json: bool) -> None:
             **{name: asdict(item.checkpoint)[name] for name in ("stage", "step", "tokens")},
             "state": "done" if item.done else "unusable" if item.error else "to measure",
             "download_bytes": sum(item.downloads().values()),
+            **{name: getattr(plan, name) for name in ("memory_bytes", "gpu_bytes", "scratch_bytes")},
             "notes": [item.error] if item.error else item.files.notes if item.files else [],
         }
         for item in plan.items
