@@ -47,6 +47,8 @@ def multiplication_cases(out):
         saved = Run.open(out / "runs" / "multiplication" / f"learnable-pretrain-seed-{seed}").checkpoints()
         for at in places:
             yield f"multiplication:3, seed {seed}, step {saved[at].step}", Multiplication(3, test_size=500), saved[at]
+    last = Run.open(out / "runs" / "multiplication" / "too-hard-pretrain-seed-0").checkpoints()[-1]
+    yield f"multiplication:5, seed 0, step {last.step}", Multiplication(5, test_size=500), last
 
 
 def tried(lab, name, task, start):
@@ -54,8 +56,9 @@ def tried(lab, name, task, start):
     found = trial(lab, TrialSizes(), task, start, label, lab.seeds[0])
     told = Run.open(lab.out(label, "forecast"))
     arrays = told.arrays(told.checkpoints()[0], "forecast")
-    right, drawn = arrays["sampled/correct"], arrays["sampled/samples"]
-    return found, by_pass_at_k(np.mean(right / drawn), np.mean(right > 0))
+    # For parity only a right long trace passes, since guesses alone would reach 1.
+    passing, drawn = arrays["sampled/passes"], arrays["sampled/samples"]
+    return found, by_pass_at_k(np.mean(passing / drawn), np.mean(passing > 0))
 
 
 def by_pass_at_k(first, last):

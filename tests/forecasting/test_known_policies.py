@@ -21,7 +21,7 @@ def test_parity_doubles_its_odds_and_switches_at_a_third(p_long, switch):
     assert value(found, "round:3 length") == pytest.approx(1 + 8 * ideal[3], abs=0.2)
     assert value(found, "forecast switch_share") == pytest.approx(1 / 3, abs=0.03) and found["parting_word"] == 2
     assert (found["verdict"], value(found, "forecast switch_round")) == ("ready", switch)
-    assert value(found, "forecast ceiling") == pytest.approx(1)
+    assert value(found, "forecast ceiling") == pytest.approx(1, abs=0.01)
 
 
 def test_odds_are_multiplied_by_the_ratio_of_acceptance():
@@ -62,6 +62,7 @@ def test_intervals_cover_the_truth():
         (parity(1, 0.5), 200, "nothing to amplify"),
         (parity(1), 200, "already saturated"),
         (marked(0.96, 0.6, 0.1), 200, "already saturated"),
+        (marked(0.004, 1, 0), 100, "too few samples to say"),
         (parity(0), 10, "too few samples to say"),
         (marked(0.25, 0, 0), 10, "too few samples to say"),
         (parity(0.25, 0.55), 6, "too few samples to say"),
@@ -123,7 +124,50 @@ def test_answers_that_all_reason(greedy, slope, verdict):
 
 def test_answers_that_are_cut_off_are_never_kept():
     found = forecast(marked(0.5, 1.0, 0.5, names=("truncated", "short")))
-    assert value(found, "round:1 length") == pytest.approx(2) and found["verdict"] == "nothing to amplify"
+    assert value(found, "round:1 length") == pytest.approx(2) and "Raise --max-new-tokens" in found["reason"]
+
+
+def test_a_format_that_only_marks_hard_problems_is_not_forecast_to_shrink():
+    hardness = np.random.default_rng(1).random(1500)
+
+    def policy(problem, rng):
+        long = rng is not None and rng.random() < hardness[problem]
+        return (
+            ["so"] * (20 if long else 1),
+            rng is not None and rng.random() > hardness[problem],
+            "long" if long else "short",
+        )
+
+    for samples in (4, 16):
+        found = forecast(policy, 1500, samples)
+        assert found["round:8 share_long"]["low"] < 0.5 < found["round:8 share_long"]["high"]
+        assert value(found, "forecast ceiling") == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_ceiling_keeps_what_easy_problems_get_with_short_answers():
+    def policy(problem, rng):
+        return (["#", 0], True, "short") if problem % 2 else marked(0.3, 0.4, 0.1)(problem, rng)
+
+    assert value(forecast(policy, 1000), "forecast ceiling") == pytest.approx(0.7, abs=0.03)
+
+
+def test_no_switch_is_named_where_the_parting_is_not_seen_or_short_answers_gain():
+    def wordy(problem, rng):
+        words, right, format = marked(0.1, 0.9, 0.3)(problem, rng)
+        return [*(rng.integers(3, size=10) if rng else [0] * 10), *words], right, format
+
+    for policy in (wordy, marked(0.6, 0.2, 0.8, names=("long", "long"))):
+        found = forecast(policy)
+        assert found["verdict"] == "ready" and "forecast switch_round" not in found
+
+
+def test_a_few_bare_answers_do_not_hide_that_greedy_decoding_is_ahead():
+    def policy(problem, rng):
+        if rng is not None and rng.random() < 0.02:
+            return [4], False, "short"
+        return ["so"] * 50, problem % 10 < 6 if rng is None else rng.random() < 0.3, "long"
+
+    assert forecast(policy)["verdict"] == "ready"
 
 
 @pytest.mark.parametrize("spread", [(0.3, 2), (50, 50), (0.2, 0.2)])

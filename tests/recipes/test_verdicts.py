@@ -240,6 +240,7 @@ def test_geometry_intervention():
         for lag in LAGS:
             own = dict.fromkeys(("original", "choices", "head-remove"), accuracy)
             own |= {"tail-remove": accuracy - tail_cost * lag, "tail-noise-2": accuracy - noise_cost}
+            own |= {f"{name}-random": accuracy for name in ("head-remove", "tail-remove", "tail-noise-2")}
             scores |= {f"lag-{lag} {variant} accuracy": [value] for variant, value in own.items()}
         training = results({"geometry last rankme": [rankme], "loss held-out loss": [loss]})
         return [geometry_intervention.Arm(training, 0, results(scores), results(scores))]

@@ -31,7 +31,8 @@ def parity(p_long, long_accuracy=1.0):
     def policy(problem, rng):
         first, answer = problem % 2, problem // 2 % 2
         if rng is None:
-            return ([first] * 8 + [answer], True, "long") if p_long > 1 / 3 else ([first], first == answer, "short")
+            long = [first] * 8 + [answer], problem % 20 < 20 * long_accuracy, "long"
+            return long if p_long > 1 / 3 else ([first], first == answer, "short")
         if rng.random() < p_long:
             return [first] * 8 + [answer], rng.random() < long_accuracy, "long"
         return [guess := rng.integers(2)], guess == answer, "short"

@@ -47,8 +47,8 @@ def add_forecast(result: Measurement, filtering: Filtering) -> Measurement:
     result.details |= details | {"found_by": formats.found_by, "boundary": formats.boundary}
     if tally.kept.any():
         rounds = run_rounds(tally, max(filtering.rounds, _LATEST_SWITCH), filtering.round_samples)
-        rows += _round_rows(rounds, filtering.rounds)
-        ceiling = rounds.everywhere[:, [0, verdict.best or 0]].max(axis=1)
+        rows += _round_rows(rounds, filtering.rounds, formats)
+        ceiling = np.hstack([rounds.everywhere[:, [0, verdict.best or 0]], rounds.accuracy]).max(axis=1)
         rows.append({"variant": "forecast", "metric": "ceiling", **estimate(ceiling)})
         rewarded = np.bincount(
             np.unique([one["problem"] for one in sampled], return_inverse=True)[1],
@@ -59,10 +59,12 @@ def add_forecast(result: Measurement, filtering: Filtering) -> Measurement:
             {"variant": f"group:{size}", "metric": "signal", **estimate(one)}
             for size, one in zip(filtering.group_sizes, signals, strict=True)
         ]
-        if verdict.best and formats.found_by != MEDIAN:
+        if verdict.best and formats.found_by != MEDIAN and rounds.shares[0, -1, 0] <= rounds.shares[0, 0, 0]:
             parting = find_parting(sampled, places > 0)
-            result.details["parting_word"] = parting.word
-            rows += _switch_rows(rounds, parting.odds, bool(np.mean(formats.places(greedy) > 0) > 0.5))
+            result.details["parting_word"] = parting.word if parting.seen else None
+            is_long_now = bool(np.mean(formats.places(greedy) > 0) > 0.5)
+            if parting.seen:
+                rows += _switch_rows(rounds, parting.odds, is_long_now)
     result.rows += [{"low": None, "high": None, "n": len(sampled), **row} for row in rows]
     return result
 
@@ -86,8 +88,9 @@ def _format_rows(tally: Tally, formats: Formats) -> list[Row]:
     ]
 
 
-def _round_rows(rounds: Rounds, last: int) -> list[Row]:
-    curves = {"accuracy": rounds.accuracy, "length": rounds.length, "share_long": rounds.shares[..., 1:-1].sum(axis=2)}
+def _round_rows(rounds: Rounds, last: int, formats: Formats) -> list[Row]:
+    long = rounds.shares[..., formats.names[0] != "long" : -1].sum(axis=2)
+    curves = {"accuracy": rounds.accuracy, "length": rounds.length, "share_long": long}
     return [
         {"variant": f"round:{at}", "metric": metric, **estimate(values[:, at])}
         for at in range(last + 1)

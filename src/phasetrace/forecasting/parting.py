@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from phasetrace.forecasting.formats import FEWEST
 from phasetrace.forecasting.tally import Array, ratio, resampled
 from phasetrace.runs.records import Sample
 
@@ -23,10 +24,14 @@ _END = ""
 
 @dataclass(frozen=True)
 class Parting:
-    """`odds` has the first axis of `resampled`. `word` counts from 1."""
+    """`odds` has the first axis of `resampled`. `word` counts from 1.
+
+    It is not `seen` where answers are worded so variously that few follow one path as far as the parting.
+    """
 
     odds: Array
     word: int
+    seen: bool
 
 
 def find_parting(samples: Sequence[Sample], is_long: Array) -> Parting:
@@ -39,7 +44,9 @@ def find_parting(samples: Sequence[Sample], is_long: Array) -> Parting:
     # Where long answers are rare, no problem has two to compare. They are then taken to agree.
     agreement = (long_staying + 1) / (longs + 1)
     odds = np.maximum(0, ratio(short_leaving - short_staying, shorts)) / agreement
-    return Parting(odds.max(axis=1), int(odds[0].argmax()) + 1)
+    word = int(odds[0].argmax())
+    seen = short_leaving[0, word] >= FEWEST and odds[0, word] > 3 * odds[1:, word].std()
+    return Parting(odds.max(axis=1), word + 1, bool(seen))
 
 
 def _counted(answers: Sequence[tuple[Words, bool]]) -> Array:

@@ -24,7 +24,7 @@ class Rounds:
 
 def run_rounds(tally: Tally, rounds: int, samples_a_round: int) -> Rounds:
     generator, count = np.random.default_rng(1), resampled(tally.count)
-    kept, correct = (_rates(resampled(hits), count, generator) for hits in (tally.kept, tally.correct))
+    kept, correct = (_rates(tally.within_problems(hits), count, generator) for hits in (tally.kept, tally.correct))
     # An answer that was cut off is never kept, however few were seen.
     kept[..., -1] = 0
     length = ratio(resampled(tally.length), count)
@@ -52,8 +52,11 @@ def _refitted(shares: Array, trained_on: Array) -> Array:
 
 
 def _rates(hits: Array, count: Array, generator: np.random.Generator) -> Array:
-    """Each resample gets one more answer a cell, so that a few that are all right, or all wrong, leave some doubt."""
-    pooled = ratio(hits.sum(axis=1, keepdims=True), count.sum(axis=1, keepdims=True))
+    """Each resample gets one more answer a cell, so that a few that are all right, or all wrong, leave some doubt.
+
+    A format that a stratum never uses would do as well there as its others.
+    """
+    pooled = ratio(hits.sum(axis=2, keepdims=True), count.sum(axis=2, keepdims=True))
     usual = np.broadcast_to((hits[0].sum(axis=0) + 0.5) / (count[0].sum(axis=0) + 1), hits.shape)
     right, wrong = generator.gamma(usual), generator.gamma(1 - usual)
     right[0] = wrong[0] = 0

@@ -21,6 +21,8 @@ WORTHWHILE, NEGLIGIBLE = 0.05, 0.1
 # Rarer than this, a round of 3,200 samples keeps under 16.
 RAREST = 0.005
 SATURATION = 0.9
+_FEWEST_PROBLEMS = 20
+_MANY_CUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,36 +49,49 @@ def judge(tally: Tally, formats: Formats, greedy_lead: Estimate) -> Verdict:
 
     if (accuracy := share_estimate(correct.sum(axis=1), drawn))["low"] >= SATURATION:
         return verdict(SATURATED, f"{accuracy['value']:.0%} of its samples are right already.")
+    shares = ratio(count[:, :-1].sum(axis=0), finished)
+    is_one_kind = formats.found_by == MEDIAN or shares[formats.names[0] == "short" :].max(initial=0) >= SATURATION
+    gap = is_one_kind and greedy_lead["value"] >= WORTHWHILE and _is_sure(greedy_lead)
     if best and lead and count[:, [0, best]].sum(axis=0).min() >= FEWEST:
+        rewarded = _lead(kept[:, [0, best]], count[:, [0, best]]) or lead
         # Among answers that all reason, the shorter may be the better, and filtering amplifies those as well.
         for better, other, sign in [(best, 0, 1), *[(0, best, -1)] * (formats.found_by != OWN)]:
-            rates = ratio(kept.sum(axis=0), count.sum(axis=0))
-            clear = sign * lead["value"] >= WORTHWHILE and _is_sure(lead)
-            if clear and (rates[better] > rates[other] or np.array_equal(kept, correct)):
-                share = count[:, better].sum() / finished
+            if sign * lead["value"] >= WORTHWHILE and _is_sure(lead) and sign * rewarded["value"] > 0:
                 compared = _compared(formats, better, other, lead)
-                if count[:, other].sum() / finished <= 1 - SATURATION and formats.found_by != MEDIAN:
+                if shares[better] < SATURATION or formats.found_by == MEDIAN:
+                    return verdict(READY, f"{compared}, and make up {shares[better]:.1%} of the finished ones.")
+                if not gap:
                     return verdict(SATURATED, f"{compared}, but few of those are left to replace.")
-                return verdict(READY, f"{compared}, and make up {share:.1%} of the finished ones.")
-    if formats.found_by == MEDIAN and greedy_lead["value"] >= WORTHWHILE and _is_sure(greedy_lead):
+    if gap:
         return verdict(
             READY,
             f"Length tells little, but greedy decoding is ahead of sampling by {_shown(greedy_lead)}. Filtering can "
             "close that gap, which the forecast's rounds leave out.",
         )
+    if len(count) < _FEWEST_PROBLEMS:
+        return verdict(TOO_FEW, f"{counted(len(count), 'problem')} cannot show that a task leaves RL nothing to do.")
     only_long = formats.found_by == GAP or (formats.names[0] == "short" and formats.found_by == OWN)
     seeds = share_estimate(kept[:, only_long:].sum(axis=1), drawn)
     hits = int(kept[:, only_long:].sum())
     seen = f"{hits:,} of {counted(seeds['n'], 'sample')} {'is' if hits == 1 else 'are'} {'long and ' * only_long}right"
+    cut = 1 - finished / drawn.sum()
+    advice = f" {cut:.0%} of its samples are cut off. Raise --max-new-tokens to see how they end." * bool(
+        cut > _MANY_CUT
+    )
     if _upper_bound(hits, seeds) < RAREST:
-        return verdict(NOTHING, f"{seen}, and RL can only amplify what the model sometimes does.")
+        return verdict(NOTHING, f"{seen}, and RL can only amplify what the model sometimes does.{advice}")
     if hits < FEWEST / 2:
         return verdict(TOO_FEW, f"{seen}. It takes about {3.7 / RAREST:,.0f} with none to rule out a rare skill.")
     if best is None or lead is None:
+        if advice:
+            return verdict(TOO_FEW, f"Its finished answers have one format.{advice}")
+        if best and count[:, [0, best]].min(axis=1).any():
+            return verdict(TOO_FEW, "Only one problem gets answers of two formats.")
         return verdict(
             NOTHING, "No problem gets answers of two formats, so there is no mixture for filtering to shift."
         )
-    if lead["high"] < NEGLIGIBLE or _is_sure(lead):
+    is_rare = count[:, [0, best]].sum(axis=0).min() < FEWEST
+    if lead["high"] < NEGLIGIBLE or (_is_sure(lead) and not is_rare):
         return verdict(TOO_EARLY, _no_better(formats, best, lead))
     return verdict(TOO_FEW, f"{formats.names[best].capitalize()} answers lead by {_shown(lead)}, which leaves it open.")
 

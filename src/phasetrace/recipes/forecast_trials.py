@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from phasetrace.forecasting.verdict import NOTHING, RAREST, READY, TOO_EARLY
+from phasetrace.forecasting.verdict import NOTHING, RAREST, READY, SATURATED, TOO_EARLY
 from phasetrace.measures.accuracy import Accuracy
 from phasetrace.measures.forecast import Forecast
 from phasetrace.measures.tracing import trace
@@ -30,7 +30,7 @@ class TrialSizes(Checked):
 
 @dataclass(frozen=True)
 class Trial:
-    """`greedy` and `greedy_short` are after each number of rounds; `sampled` and `expected` before the last round."""
+    """`greedy` and `greedy_short` are after each number of rounds; the rest are of the last round's samples."""
 
     forecast: Readiness
     expected: float
@@ -38,12 +38,15 @@ class Trial:
     greedy_short: list[float]
     sampled: float
     kept_long: float
+    sampled_gain: float = 0.0
 
     @property
     def outcome(self) -> str:
         """The verdict that STaR bore out."""
         if self.greedy[-1] >= self.greedy[0] + GAIN:
             return READY
+        if self.greedy[0] > 1 - GAIN:
+            return READY if self.sampled_gain >= GAIN / 2 else SATURATED
         return NOTHING if self.kept_long < RAREST else TOO_EARLY
 
     @property
@@ -74,5 +77,6 @@ def trial(lab: Lab, s: TrialSizes, task: Task, start: Checkpoint, name: str, see
         results.curve("greedy"),
         results.curve("greedy:short", "share"),
         rounds[-1]["accuracy"],
-        rounds[0]["kept_long"],
+        rounds[-1]["kept_long"],
+        rounds[-1]["accuracy"] - rounds[0]["accuracy"],
     )

@@ -127,7 +127,8 @@ def judge(arms: dict[str, list[Arm]], s: Settings) -> list[Evidence]:
         return Evidence(claim, OPEN_QUESTION, f"{what}: {each_of(differences)}", rule, holds)
 
     def cost(one: Arm, variant: str) -> Any:
-        return np.subtract(one.accuracy(), one.accuracy(variant))
+        """Beyond that of moving the states as far in random directions."""
+        return np.subtract(one.accuracy(f"{variant}-random"), one.accuracy(variant))
 
     noisy = {part: f"{part}-noise-{s.noise:g}" for part in _PARTS}
     pairs, plain = list(zip(down, up, strict=True)), arms["none"]
@@ -153,19 +154,19 @@ def judge(arms: dict[str, list[Arm]], s: Settings) -> list[Evidence]:
         ),
         exceeds(
             "Removing the tail costs more than removing the head",
-            "by how much, over all lags, with no penalty",
+            "by how much, each beyond its control, over all lags, with no penalty",
             [np.mean(cost(one, "tail-remove") - cost(one, "head-remove")) for one in plain],
             needs_match=False,
         ),
         exceeds(
             "It costs long contexts more than short ones",
-            f"its cost at lag {LAGS[-1]} less that at lag {LAGS[0]}, with no penalty",
+            f"its cost beyond the control at lag {LAGS[-1]} less that at lag {LAGS[0]}, with no penalty",
             [cost(one, "tail-remove")[-1] - cost(one, "tail-remove")[0] for one in plain],
             needs_match=False,
         ),
         exceeds(
             "Compression makes the tail more fragile",
-            "the cost of noise there, driven down less held up",
+            "the cost of noise there beyond its control, driven down less held up",
             [np.mean(cost(a, noisy["tail"]) - cost(b, noisy["tail"])) for a, b in pairs],
         ),
     ]
@@ -189,7 +190,7 @@ def draw(arms: dict[str, list[Arm]], s: Settings) -> list[Figure]:
     scores = [by_lag("at equal loss", "original"), Panel("Lag", "Accuracy, at equal steps", ends, log_x=True)]
     edits = [by_lag(f"{part} removed", f"{part}-remove") for part in _PARTS]
     edits += [by_lag(f"noisy {part}", f"{part}-noise-{s.noise:g}") for part in _PARTS]
-    caption = "Lines are medians over seeds, and bands span them. Guessing gets 0.25."
+    caption = "Lines are medians over seeds, and bands span them. Ignoring the context gets about 0.3."
     return [
         Figure("Three geometries from one training", caption, [*training, *scores]),
         Figure("Head and tail, perturbed at equal loss", f"{caption} Dashed: as far, in random directions.", edits),

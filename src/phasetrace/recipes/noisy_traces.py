@@ -96,7 +96,7 @@ def judge(trials: Trials, s: Settings) -> list[Evidence]:
             "The forecast says beforehand where it will help",
             OPEN_QUESTION,
             f"in {agreeing} of {len(every)} runs",
-            f"ready exactly where greedy accuracy gains {GAIN}, in 90% of runs",
+            f"ready exactly where greedy accuracy gains {GAIN} (or, if it cannot, sampled half that), in 90% of runs",
             agreeing >= 0.9 * len(every),
         ),
         Evidence(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from phasetrace.console import listed
 from phasetrace.report.figures import figure_chart
 from phasetrace.report.forecasts import is_forecast, leading_point, numbered
 from phasetrace.report.marks import Chart
@@ -68,7 +69,16 @@ def _figure(trace: Trace, point: Point, later: Sequence[Training]) -> Figure:
             Panel(_CURVES["length"], _CURVES["accuracy"], [Line("forecast", lengths, accuracies, guide=True), *paths])
         )
         caption += " Dots are a later run's training samples. The last panel needs no rounds, and so suits any method."
+        if differing := sorted({name for one in later for name in _departures(one, trace)}):
+            caption += f" The forecast was made for another {listed(differing)}, so the two need not agree."
     return Figure(f"{trace.series.measure} of {point.name}: {point.details['verdict']}", caption, panels)
+
+
+def _departures(training: Training, trace: Trace) -> list[str]:
+    used, settings = training.about["objective"], trace.series.settings
+    assumed = {"temperature": max(settings["temperatures"]), "reward": [settings["forecast"]["reward"]]}
+    assumed |= {"length_penalty": 0, "max_new_tokens": settings["max_new_tokens"]}
+    return [name for name, value in assumed.items() if used.get(name) != value]
 
 
 def _banded(rows: dict[int, Row]) -> Line:

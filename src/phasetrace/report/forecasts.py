@@ -97,6 +97,8 @@ def _outlook(point: Point) -> str:
             f" Greedy decoding turns long after round {_rounds(switch)}: the formats part at word "
             f"{point.details['parting_word']}, so that takes a long share of {share}."
         )
+    if point.details.get("parting_word", 0) is None:
+        text += " Its answers are worded too variously to say when greedy decoding turns long."
     return text + " Greedy decoding is long already." * bool(switch and not switch["value"])
 
 
