@@ -98,7 +98,7 @@ def main(scratch):
     print("| Run | Memory: estimate | real | Disk: estimate | real | Time |")
     compare("pythia-70m, 40 texts of 512 tokens", scratch, PYTHIA, *long)
     compare("pythia-70m, 15,000 short texts, all layers", scratch, PYTHIA, *many, "--layers", "all")
-    compare("The same in 1.1 GB", scratch, PYTHIA, *many, "--layers", "all", "--memory", "1.1GB")
+    compare("The same in 1 GB", scratch, PYTHIA, *many, "--layers", "all", "--memory", "1GB")
     compare("One block of width 5,120, 15,000 texts, layer 0", scratch, scratch / "wide-1", *many, "--layers", "0")
     compare(
         "12B, 128 short texts, all layers, in 8 GB",

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import re
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -59,11 +60,32 @@ def launch_rank() -> int | None:
     return int(rank)
 
 
+def launched_here() -> tuple[int, int] | None:
+    """This process's place among those of its launch on this machine, and their number."""
+    if launch_rank() is None:
+        return None
+    return int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def can_lock(file: Path) -> bool:
+    """Where it cannot, filelock falls back to locks that outlive their process."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with file.open("a") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_UN)
+        except OSError:
+            return False
+    return True
+
+
 def locks_stay_local(path: Path) -> str | None:
     """The mount option, if any, under which a lock on this path is not seen from other machines."""
     mounts = [one for one in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(one.mountpoint)]
     options = max(mounts, key=lambda one: len(one.mountpoint)).opts if mounts else ""
-    found = re.search(r"\b(localflock|noflock|nolock|local_lock=(all|flock))\b", options)
+    found = re.search(r"\b(localflock|nolock|local_lock=(all|flock))\b", options)
     return found[0] if found else None
 
 

@@ -93,7 +93,10 @@ class Team:
         except TeamBroken:
             raise
         except Exception as error:
-            outcomes = self.gather(purpose, (None, _sendable(error)))
+            try:
+                outcomes = self.gather(purpose, (None, _sendable(error)))
+            except TeamBroken:
+                raise TeamBroken(f"Process {self.rank} failed alone: {first_line(error)}") from error
             if not any(earlier for _, earlier in outcomes[: self.rank]):
                 raise
         for _, failure in outcomes:

@@ -17,6 +17,7 @@ from phasetrace import (
     MeasureCallback,
     Parity,
     PhasetraceError,
+    Problems,
     Scratch,
     load_task,
     trace,
@@ -65,6 +66,14 @@ def test_trls_reward_is_our_loops_also_for_answers_that_are_cut_or_run_on():
     rewards = given.reward_function([tokenizer(text)["input_ids"] for text in texts], [given.train[0]["problem"]] * 5)
     assert rewards == list(texts.values()) and (len(given.train), len(given.test)) == (1, 1)
     assert pickle.loads(pickle.dumps(given.reward_function))([[5, 0]], [given.test[0]["problem"]]) == [0]
+
+
+def test_trl_is_given_prompts_that_it_reads_as_we_do():
+    task = Problems([{"prompt": f"<bos> w{at} ", "answer": "w1"} for at in range(3)], test_size=1)
+    marking = tiny.tokenizer("<bos> $A")
+    assert [marking(prompt)["input_ids"].count(1) for prompt in ForTRL(task, marking).train["prompt"]] == [1, 1]
+    with pytest.raises(PhasetraceError, match="would end each prompt"):
+        len(ForTRL(task, tiny.tokenizer("$A <eos>")).train)
 
 
 def test_a_parity_answer_that_was_cut_earns_nothing_and_no_test_problem_is_trained_on(tmp_path):

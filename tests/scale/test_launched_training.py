@@ -70,14 +70,18 @@ def mishaps(folder, how):
 
     def stopping(*_):
         if os.environ["RANK"] == "1":
+            # From a scheduler, and again from the launcher.
+            signal.raise_signal(signal.SIGTERM)
             signal.raise_signal(signal.SIGTERM)
 
     def ending(out, objective, **settings):
         try:
-            train(small.lm(), objective, out=folder / out, steps=5, save_at=[], distributed=how, **settings)
+            train(lm := small.lm(), objective, out=folder / out, steps=5, save_at=[], distributed=how, **settings)
         except (PhasetraceError, KeyboardInterrupt) as error:
+            assert all(weight.isfinite().all() for weight in lm.model.parameters())
             return f"{type(error).__name__}: {error}"
 
+    assert ending("half", small.objective("sft", batch_size=1), precision="float16") is None
     found = [ending("failed", small.objective("grpo", reward=failing, updates=1))]
     with register_optimizer_step_pre_hook(stopping):
         found.append(ending("stopped", small.objective("sft")))

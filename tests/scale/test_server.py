@@ -135,6 +135,8 @@ def test_passing_faults_are_retried_and_a_lasting_one_keeps_what_arrived(tmp_pat
     stand_in.bodies.clear()
     evaluated(tmp_path, Server(stand_in.url), samples=5)
     assert len(stand_in.bodies) == 8
+    with pytest.warns(UserWarning, match=f"came from {stand_in.url} are kept"):
+        evaluated(tmp_path, Server(stand_in.url + "/moved"), samples=5)
 
 
 def test_the_key_is_sent_and_never_stored_or_shown(cli, tmp_path, stand_in, monkeypatch):

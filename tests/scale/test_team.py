@@ -52,7 +52,8 @@ def test_an_error_in_one_process_is_raised_in_all_even_if_it_cannot_be_sent():
 
 def test_processes_that_fall_out_of_step_say_so_and_do_not_wait():
     errors = in_threads(2, lambda team: team.jointly("all", lambda: team.gather("a step", 1 / team.rank)))
-    assert all(isinstance(error, TeamBroken) and "0 at all; 1 at a step" in str(error) for error in errors)
+    assert all(isinstance(error, TeamBroken) for error in errors)
+    assert "division by zero" in str(errors[0]) and "0 at all; 1 at a step" in str(errors[1])
 
 
 @pytest.mark.parametrize(("cases", "team_size"), [(7, 1), (2, 3)])

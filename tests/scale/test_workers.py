@@ -1,5 +1,6 @@
 """Independent workers that share a sweep through its folder."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from phasetrace import Geometry, Measurement, PhasetraceWarning, Run, trace
+from phasetrace import Geometry, Measurement, PhasetraceError, PhasetraceWarning, Run, trace
 from phasetrace.measures import sweep, turns
 
 from support import tiny
@@ -102,6 +103,22 @@ def test_two_workers_measure_side_by_side_and_try_a_failing_checkpoint_once(tmp_
         patched.setattr(sweep, "load_fetched", in_turn)
         runs = list(pool.map(worker, range(2)))
     assert len(calls) == 3 and [(len(run.rows()), len(run.failures())) for run in runs] == [(2, 1)] * 2
+
+
+def test_a_failure_stands_until_a_later_worker_has_made_it_good(tmp_path):
+    folder, seen = tiny.save(tmp_path / "model"), []
+    trace(folder, Calling(lambda: 1 / 0), tmp_path / "run")
+    run = trace(folder, Calling(lambda: seen.append(Run.open(tmp_path / "run").failures())), tmp_path / "run")
+    assert list(seen[0]) == [str(folder)] and not run.failures() and run.status == "finished"
+
+
+def test_a_file_system_with_no_locks_is_refused(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with pytest.raises(PhasetraceError, match="no locks"):
+        trace(tiny.save(tmp_path / "model"), Geometry(tiny.texts()), tmp_path / "run")
 
 
 def test_a_folder_whose_locks_other_machines_cannot_see_is_named(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 
 from phasetrace.errors import InputError
 from phasetrace.integrations.handover import Handover
+from phasetrace.models import tokens
 from phasetrace.models.rendering import turn_end
 from phasetrace.models.stop_strings import decoded
 
@@ -43,14 +44,21 @@ class ForTRL(Handover):
         spoken = [ids[: len(ids) - end] for ids, end in zip(completion_ids, ended, strict=True)]
         return [self._score(*row) for row in zip(problem, decoded(self.tokenizer, spoken), ended, strict=True)]
 
+    def _plain(self, prompt: str) -> str:
+        """The text from which TRL's plain call of the tokenizer gets the ids that our measures use."""
+        (ours,) = tokens.encode(self.tokenizer, [text := prompt.rstrip(" ")], None)
+        for spelling in (text, text.removeprefix(self.tokenizer.bos_token or "")):
+            if self.tokenizer(spelling)["input_ids"] == ours:
+                return spelling
+        raise InputError("This tokenizer ends every text with a special token, so TRL would end each prompt with one.")
+
     def _dataset(self, split: str) -> Any:
         import datasets
 
         named = self._named(split)
         return datasets.Dataset.from_dict(
             {
-                # A trailing space belongs to the answer's first token.
-                "prompt": [one.prompt.rstrip(" ") if isinstance(one.prompt, str) else one.prompt for _, one in named],
+                "prompt": [self._plain(one.prompt) if isinstance(one.prompt, str) else one.prompt for _, one in named],
                 "answer": [str(one.answer) for _, one in named],
                 "problem": [name for name, _ in named],
             }

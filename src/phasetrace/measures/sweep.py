@@ -75,8 +75,9 @@ class Sweep:
 
         def fetched() -> tuple[Weights, list[int], dict[str, Path]]:
             weights = self._fetch.result()
-            bookkeeping.note_checkpoints(self._run, {job.checkpoint.address: weights})
-            return weights, self._turns.missing(at, weights), self._downloads.paths(job.needed)
+            missing, seen = self._turns.missing(at, weights), {job.checkpoint.address: weights}
+            bookkeeping.note_checkpoints(self._run, seen, unfinished=seen if missing else ())
+            return weights, missing, self._downloads.paths(job.needed)
 
         weights, missing, paths = team.first("fetching", fetched)
         if not missing:
@@ -88,6 +89,8 @@ class Sweep:
             for series, measure in (self._measures[place] for place in missing):
                 measure_into(self._run, series, measure, lm, job.checkpoint, weights, notes)
         drawn.discard()
+        if team.is_first and job.checkpoint.address in self._run.failures():
+            bookkeeping.note_checkpoints(self._run, {job.checkpoint.address: weights})
 
     def _load(self, job: Planned, drawn: Cache) -> tuple[LM, list[str]]:
         if not current_team().is_first:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import listed, log
-from phasetrace.errors import InputError, PhasetraceError, PhasetraceWarning
+from phasetrace.errors import InputError, PhasetraceError, PhasetraceWarning, warn
 from phasetrace.measures.footprint import footprint_of
 from phasetrace.measures.measure import Measure
 from phasetrace.measures.plan import Plan, make_plan
@@ -28,7 +28,7 @@ from phasetrace.report.scores import import_trainer_logs, keep_scores, read_scor
 from phasetrace.runs import bookkeeping
 from phasetrace.runs.inputs import Inputs, NotStreamed
 from phasetrace.runs.records import Series
-from phasetrace.runs.run import Run, entries, keep_to, open_or_create
+from phasetrace.runs.run import Run, entries, keep_to, manifest, open_or_create
 
 PathLike = str | os.PathLike[str]
 
@@ -64,7 +64,7 @@ def trace(
                 server._check([item.checkpoint for item in plan.items if item.pending], len(named))
             log.info("%s", plan)
             save_inputs(inputs, run := open_or_create(out))
-            _note_plan(run, plan, series, options)
+            _note_plan(run, plan, series, options, server)
             for path, rows in tables.items():
                 keep_scores(run, path, rows)
             import_trainer_logs(run)
@@ -132,14 +132,30 @@ def _prepared(
     return [(Series(series.measure, {**series.settings, **marks}), measure) for series, measure in found]
 
 
-def _note_plan(run: Run, plan: Plan, series: list[Series], options: LoadOptions) -> None:
+def _note_plan(run: Run, plan: Plan, series: list[Series], options: LoadOptions, server: Server | None) -> None:
     named = [item.checkpoint for item in plan.items]
-    bookkeeping.begin(run, named, series, {**asdict(options), "checkpoints": [one.address for one in named]})
+    command = {**asdict(options), "checkpoints": [one.address for one in named]}
+    if server:
+        command["server"] = server.url
+        _warn_of_other_servers(run, series, command)
+    bookkeeping.begin(run, named, series, command)
     # Files that are there but unusable are not the ones measured before. A deleted or unreachable model may be.
     broken = [item for item in plan.items if item.error and Path(item.checkpoint.source).is_dir()]
     seen = {item.checkpoint.address: item.weights for item in plan.items if item.weights or item in broken}
     errors = {item.checkpoint.address: item.error for item in plan.items if item.error}
-    bookkeeping.note_checkpoints(run, seen, errors)
+    pending = {item.checkpoint.address for item in plan.items if item.pending}
+    bookkeeping.note_checkpoints(run, seen, errors, unfinished=pending)
+
+
+def _warn_of_other_servers(run: Run, series: list[Series], command: dict[str, Any]) -> None:
+    """The address is no part of a series, since a server that is started again often has another."""
+    earlier = [one["options"] for one in manifest(run)["commands"] if {own.id for own in series} & set(one["series"])]
+    same = [one for one in earlier if set(one.get("checkpoints", ())) & set(command["checkpoints"])]
+    if others := sorted({one["server"] for one in same if "server" in one} - {command["server"]}):
+        warn(
+            f"Samples that came from {listed(others)} are kept, and not asked for again. If this server has other "
+            "weights or another precision, give it a run of its own."
+        )
 
 
 def _end(run: Run, plan: Plan) -> None:

@@ -1,7 +1,6 @@
 """Joining the processes that torchrun or `accelerate launch` started."""
 
 import atexit
-import os
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
@@ -11,6 +10,7 @@ import torch
 from torch import distributed
 
 from phasetrace.machine import launch_rank
+from phasetrace.models.loading import choose_device
 from phasetrace.team import Team, current_team, working_as
 
 # One process may wait while another downloads, or measures a whole checkpoint. One that dies is noticed at once.
@@ -27,7 +27,7 @@ def joining(wanted: bool) -> AbstractContextManager[Team]:
 def _launch_team() -> Team:
     if not distributed.is_initialized():
         if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+            torch.cuda.set_device(choose_device("cuda"))
         distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     # A group of its own, so that a message never meets a gradient, and a long wait does not hold a GPU's queue.

@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from phasetrace.console import listed, log
 from phasetrace.errors import CheckpointError, InputError, first_line, is_disk_full
-from phasetrace.machine import launch_rank
+from phasetrace.machine import launch_rank, launched_here
 from phasetrace.models.adapting import with_adapter
 from phasetrace.models.memory import is_out_of_memory
 from phasetrace.models.options import LoadOptions
@@ -31,7 +31,10 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"There is no device {name!r}. Choose auto, cpu, cuda, cuda:N or mps.") from None
     if not available.get(device.type) or (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()):
         raise InputError(f"The device {name} is not available here. Choose auto or cpu.")
-    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
+    if name != "cuda":
+        return device
+    here = launched_here()
+    return torch.device("cuda", here[0] % torch.cuda.device_count() if here else torch.cuda.current_device())
 
 
 def load(

@@ -10,7 +10,7 @@ import torch
 
 from phasetrace.console import byte_size, counted, listed
 from phasetrace.errors import CheckpointError
-from phasetrace.machine import own_memory
+from phasetrace.machine import launched_here, own_memory
 from phasetrace.models.forward import find_blocks
 from phasetrace.models.options import LoadOptions
 from phasetrace.stats.samples import statistics_bytes
@@ -111,7 +111,8 @@ def free_on_gpus(main: torch.device, *, spread: bool) -> dict[int, int]:
 
 def spare_memory(budget: int | None) -> int:
     """What this process may still take of the machine's memory."""
-    available = int(psutil.virtual_memory().available * 0.9)
+    _, sharing = launched_here() or (0, 1)
+    available = int(psutil.virtual_memory().available * 0.9 / sharing)
     return available if budget is None else min(available, budget - own_memory())
 
 

@@ -1,7 +1,7 @@
 """What a command notes in run.json as it goes."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
@@ -33,15 +33,25 @@ def begin(run: Run, checkpoints: Sequence[Checkpoint], series: Sequence[Series],
         )
 
 
-def note_checkpoints(run: Run, seen: Mapping[str, Weights | None], errors: Mapping[str, str] | None = None) -> None:
-    """Record, by address, the weights just seen and the failures. None says that the old weights are gone."""
+def note_checkpoints(
+    run: Run,
+    seen: Mapping[str, Weights | None],
+    errors: Mapping[str, str] | None = None,
+    *,
+    unfinished: Collection[str] = (),
+) -> None:
+    """Record, by address, the weights just seen and the failures. None says that the old weights are gone.
+
+    An earlier failure stands while its checkpoint is `unfinished`, since another worker may end meanwhile.
+    """
     with editing(run) as content:
         items = {Checkpoint(**item["checkpoint"]).address: item for item in content["checkpoints"]}
         for address, weights in seen.items():
             before = items[address]["weights"]
             if weights and before and before["files"] != weights.files:
                 _forget_deleted_siblings(items[address], items.values())
-            items[address].update(weights=asdict(weights) if weights else None, error=None)
+            items[address]["weights"] = asdict(weights) if weights else None
+            items[address]["error"] = items[address]["error"] if address in unfinished else None
         for address, error in (errors or {}).items():
             items[address]["error"] = error
 

@@ -12,6 +12,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from phasetrace.errors import InputError
+from phasetrace.machine import can_lock
 from phasetrace.runs.files import read_json, write_json, writing
 from phasetrace.runs.metrics_log import MetricsLog
 from phasetrace.runs.records import COLUMNS, Checkpoint, Entry, Measurement, Row, Series, Weights
@@ -142,6 +143,10 @@ def lock(run: Run, name: str) -> FileLock:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
+        if not can_lock(path):
+            raise InputError(
+                f"{run.path} is on a file system with no locks. Mount it with flock, or name another place."
+            )
     return FileLock(path)
 
 

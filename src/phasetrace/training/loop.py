@@ -49,9 +49,11 @@ class Loop:
                 if any(team.gather("a step", stop.is_set())):
                     self._milestone(save=True)
                     log.info("Saved at step %s. Run the same command to go on.", f"{self.position.step:,}")
-                    raise KeyboardInterrupt
+                    break
                 self._step_or_save()
                 self._milestone()
+        if self.position.step < self.session.steps:
+            raise KeyboardInterrupt
         return any(team.gather("the end", stop.is_set()))
 
     def _step_or_save(self) -> None:

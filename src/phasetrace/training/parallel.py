@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from phasetrace.errors import InputError, first_line
@@ -59,6 +60,10 @@ class OneProcess:
 
     def average_gradients(self) -> None:
         pass
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """If one process fails to update its weights while others do, nothing of that may be saved."""
+        return _in_step() if self.team.size > 1 else nullcontext()
 
     def training(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -126,7 +131,12 @@ class Sharded(OneProcess):
     def training(self) -> Iterator[None]:
         self.forward.train(self._plain.training)
         self._empty()
-        yield
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, TeamBroken):
+                self._fill(trained=True)
+            raise
         self._fill(trained=True)
 
     @contextmanager
@@ -167,7 +177,7 @@ class Sharded(OneProcess):
 
 @contextmanager
 def _in_step() -> Iterator[None]:
-    """The others are inside a collective call, where no message of ours reaches them."""
+    """The others go on meanwhile, or wait in a call where no message of ours reaches them."""
     try:
         yield
     except TeamBroken:
@@ -182,6 +192,10 @@ def _in_step() -> Iterator[None]:
 def parallel_for(lm: LM, wanted: bool | str, activation_checkpointing: bool) -> OneProcess:
     if current_team().size == 1:
         return OneProcess(lm, activation_checkpointing)
+    if lm.model.device.type == "cuda" and lm.model.device.index != torch.cuda.current_device():
+        raise InputError(
+            f"Each process needs a GPU of its own, and one has {lm.model.device}. Leave the device at auto."
+        )
     by_accelerate = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     kind = Sharded if wanted == "fsdp" or (wanted != "ddp" and by_accelerate) else Replicated
     return kind(lm, activation_checkpointing)

@@ -50,6 +50,8 @@ class Updater:
     def accumulate(self, batch: Batch) -> float:
         """Leave the gradient of the batch's loss in the weights, and return that loss."""
         team, penalty = self.parallel.team, self._options.rank_penalty
+        # The scaler starts at its first use, which a process with no sequences would miss.
+        self.scaler.scale(torch.zeros((), device=self._device))
         # Its gradient needs the covariance of the whole batch, before any backward pass.
         shared = Pull(penalty, self._states_of_all(batch)) if penalty and team.size > 1 else None
 
@@ -105,7 +107,8 @@ class Updater:
             raise PhasetraceError("The loss or its gradient is not finite. Branch with a lower learning_rate.")
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        with self.parallel.stepping():
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         self.optimizer.zero_grad()
         return {"loss": loss, "grad_norm": norm}
