@@ -23,16 +23,16 @@ class Listing:
 LISTINGS = (
     Listing("toy-phases", "The linear model of the phases, and its controls", 1, "the same"),
     Listing("linear-parity", "Theorems 1 and 2, by SGD on the linear model", 1, "the same"),
-    Listing("parity", "Pretraining against GRPO, at 50 bits", 8, "GPU hours"),
-    Listing("parity-threshold", "The greedy switch over p_long", 9, "GPU hours"),
-    Listing("parity-protocols", "Methods, rewards, temperature, rare and partial traces", 12, "a GPU day"),
-    Listing("multiplication", "RL on a deeper task, and with nothing to amplify", 15, "GPU weeks"),
-    Listing("math-rl", "SFT with rare reasoning, then GRPO", 20, "GPU weeks, 140 GB; 3 TB of disk"),
+    Listing("parity", "Pretraining against GRPO, at 50 bits", 10, "GPU hours"),
+    Listing("parity-threshold", "The greedy switch over p_long", 10, "GPU hours"),
+    Listing("parity-protocols", "Methods, rewards, temperature, rare and partial traces", 17, "a GPU day"),
+    Listing("multiplication", "RL on a deeper task, and with nothing to amplify", 22, "GPU weeks"),
+    Listing("math-rl", "SFT with rare reasoning, then GRPO", 28, "GPU weeks, 140 GB; 3 TB of disk"),
     Listing(
-        "pretraining-phases", "The three phases, their robustness, and alignment", 40, "GPU days, terabytes to fetch"
+        "pretraining-phases", "The three phases, their robustness, and alignment", 44, "GPU days, terabytes to fetch"
     ),
     Listing("ablation", "SciQ with top directions kept or removed", 2, "GPU hours"),
-    Listing("post-training", "Geometry through SFT, DPO and RL", 25, "GPU days"),
+    Listing("post-training", "Geometry through SFT, DPO and RL", 14, "GPU days"),
     Listing("noisy-traces", "RL after flawed demonstrations, beside its forecast", 10, "GPU days"),
     Listing("geometry-intervention", "RankMe held up or driven down, at equal loss", 5, "GPU hours"),
 )
