@@ -170,13 +170,13 @@ def draw(runs: Runs, s: Settings) -> list[Figure]:
         for heat, reward in product((1, s.hot), _REWARDS)
     ]
     rare = Panel(f"GRPO step, at p_long {s.rare}", "Greedy accuracy", [curve(when, ("rare", when)) for when in _WHEN])
-    cases = {
-        f"{when}, penalty {penalty}": ("partial", when, penalty)
-        for when, penalty in product(_WHEN, (0, *s.length_penalties))
-    }
     partial = [
-        Panel("GRPO step", f"Greedy {metric}", [curve(*case, metric) for case in cases.items()])
-        for metric in ("accuracy", "length")
+        Panel(
+            f"GRPO step, from the {when} checkpoint",
+            f"Greedy {metric}",
+            [curve(f"penalty {penalty}", ("partial", when, penalty), metric) for penalty in (0, *s.length_penalties)],
+        )
+        for when, metric in product(_WHEN, ("accuracy", "length"))
     ]
     caption = "Lines are medians over seeds, and bands span them."
     return [
