@@ -47,8 +47,8 @@ def multiplication_cases(out):
         saved = Run.open(out / "runs" / "multiplication" / f"learnable-pretrain-seed-{seed}").checkpoints()
         for at in places:
             yield f"multiplication:3, seed {seed}, step {saved[at].step}", Multiplication(3, test_size=500), saved[at]
-    last = Run.open(out / "runs" / "multiplication" / "too-hard-pretrain-seed-0").checkpoints()[-1]
-    yield f"multiplication:5, seed 0, step {last.step}", Multiplication(5, test_size=500), last
+        last = Run.open(out / "runs" / "multiplication" / f"too-hard-pretrain-seed-{seed}").checkpoints()[-1]
+        yield f"multiplication:5, seed {seed}, step {last.step}", Multiplication(5, test_size=500), last
 
 
 def tried(lab, name, task, start):

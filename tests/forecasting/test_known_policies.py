@@ -74,6 +74,10 @@ def test_verdicts(policy, problems, verdict):
     assert found["verdict"] == verdict and value(found, f"verdict:{verdict} ready") == 0
 
 
+def test_formats_that_are_never_right_are_not_surely_equal():
+    assert 0.02 < forecast(marked(0.25, 0, 0), 20, 8)["forecast lead"]["high"] < 0.2
+
+
 def test_equal_formats_are_seldom_called_ready():
     assert sum(forecast(parity(0.2, 0.5), 12, 8, seed=seed)["verdict"] == "ready" for seed in range(40)) <= 1
 

@@ -107,7 +107,8 @@ def _lead(correct: Array, count: Array) -> Estimate | None:
     found = mean_estimate(weights * (rates[:, 1] - rates[:, 0]), weights)
     # A few problems can agree by chance, so the interval is never narrower than shuffling the formats would give.
     least = 1.96 * np.sqrt((weights * pooled * (1 - pooled) * total / (total - 1)).sum()) / weights.sum()
-    margin = max(found["high"] - found["value"], float(least))
+    # With no answer right, or none wrong, neither says anything, and the rule of three does.
+    margin = max(found["high"] - found["value"], float(least)) or 3 / float(count.sum(axis=0).min())
     bounds = {"low": max(-1.0, found["value"] - margin), "high": min(1.0, found["value"] + margin)}
     return {"value": found["value"], **bounds, "n": int(both.sum())}
 
