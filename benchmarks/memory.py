@@ -65,7 +65,8 @@ def on_disk(process, home):
         for one in Path(f"/proc/{process.pid}/fd").iterdir()
         if str(one.readlink()).startswith(f"{home}/phasetrace/#")
     ]
-    return sum(one.stat().st_size for one in [*named, *held] if one.is_file())
+    # By inode, since NumPy reads a file through a second descriptor.
+    return sum({(found := one.stat()).st_ino: found.st_size for one in [*named, *held] if one.is_file()}.values())
 
 
 def compare(name, scratch, *arguments):

@@ -20,7 +20,7 @@ from phasetrace.models.forward import HEAD_INPUT, POOLINGS, View
 from phasetrace.models.layouts import token_starts
 from phasetrace.models.model_files import ModelFiles, locate
 from phasetrace.models.options import LoadOptions
-from phasetrace.models.placing import Shape, is_offloaded, spare_memory
+from phasetrace.models.placing import BESIDES, Shape, is_offloaded, spare_memory
 from phasetrace.models.rendering import Renderer
 from phasetrace.models.sampling import Completion, Request, Rules, Sampler, Sampling
 from phasetrace.models.scoring import Scorer
@@ -261,8 +261,8 @@ def pass_bytes(lm: LM) -> int:
 
 
 def memory_beside(lm: LM) -> int:
-    """What a measure may take of the machine's memory."""
-    return spare_memory(lm._memory)
+    """What a measure may take of the machine's memory. Part of `BESIDES` is held by now, and part is still to come."""
+    return spare_memory(lm._memory) - BESIDES // 2
 
 
 def check_pooling(pooling: str) -> None:
