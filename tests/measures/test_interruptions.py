@@ -132,6 +132,7 @@ def test_a_real_kill_during_a_download_resumes_and_clears_what_it_left(hub, work
     assert not list((hub.home / "phasetrace").iterdir())
 
 
+@pytest.mark.slow
 def test_the_same_command_started_twice_measures_each_checkpoint_once(work):
     processes = [start(work.series, "--texts", work.probe, "--out", work.out) for _ in range(2)]
     outputs = [process.communicate(timeout=300) for process in processes]

@@ -101,6 +101,7 @@ def test_two_processes_give_the_rows_of_one(tmp_path):
 
 
 def test_accelerate_launches_a_command_that_fetches_and_speaks_once(hub, tmp_path):
+    """With its settings for FSDP, under which transformers loads weights in the first process alone."""
     hub.publish("lab/model", "main", tiny.save(tmp_path / "model"))
     probe = tiny.write_texts(tmp_path / "probe.jsonl")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -108,7 +109,7 @@ def test_accelerate_launches_a_command_that_fetches_and_speaks_once(hub, tmp_pat
     accelerate = [
         "-m",
         "accelerate.commands.launch",
-        "--multi_gpu",
+        "--use_fsdp",
         "--num_processes",
         "2",
         "--main_process_port",

@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from phasetrace import Accuracy, Geometry, LoRA, Loss, PhasetraceError, Problems, RankPenalty, Run, train
+from phasetrace.report import page
 
 from support import tiny
 from support import training as small
@@ -55,6 +56,7 @@ def trained(folder, how, case, steps=3, **more):
 
 
 def every_case(folder):
+    page._vega = str
     found = {(how, case): trained(folder / how / case, how, case) for how in ("ddp", "fsdp") for case in CASES}
     for how in ("ddp", "fsdp"):
         trained(folder / how / "resumed", how, "grpo", steps=1)
@@ -92,7 +94,8 @@ def numbers(records, *names):
     return [value for one in records for name, value in one.items() if name in (names or one) and value is not None]
 
 
-def test_two_processes_train_as_one_does(tmp_path, subtests):
+def test_two_processes_train_as_one_does(tmp_path, subtests, monkeypatch):
+    monkeypatch.setattr(page, "_vega", str)
     first, second = in_two_processes(every_case, tmp_path)
     for case in CASES:
         one = trained(tmp_path / "alone" / case, False, case)

@@ -16,7 +16,7 @@ from phasetrace.console import report_progress
 from phasetrace.data.posting import Refused, post_json, public_address
 from phasetrace.errors import InputError, first_line
 from phasetrace.models.lm import LM, logprobs_of, renderer_of, token_limit
-from phasetrace.models.loading import choose_device, quiet
+from phasetrace.models.loading import choose_device, in_every_process, quiet
 from phasetrace.models.model_files import locate
 from phasetrace.models.options import LoadOptions
 from phasetrace.models.series import one_checkpoint
@@ -109,7 +109,7 @@ class Judge(Checked):
         checkpoint = one_checkpoint(self.source)
         where = {"pretrained_model_name_or_path": checkpoint.source, "revision": checkpoint.revision}
         try:
-            with quiet():
+            with quiet(), in_every_process():
                 model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
                     **where, dtype=getattr(torch, self.dtype), output_loading_info=True
                 )

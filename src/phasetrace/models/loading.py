@@ -4,12 +4,13 @@ import json
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import patch_environment
 from safetensors import safe_open
 
 from phasetrace.console import listed, log
@@ -88,7 +89,7 @@ def _tokenizer(folder: Path, options: LoadOptions) -> Any:
 @contextmanager
 def _explaining(folder: Path, options: LoadOptions) -> Iterator[None]:
     try:
-        with quiet():
+        with quiet(), in_every_process():
             yield
     except Exception as error:
         if isinstance(error, CheckpointError) or is_disk_full(error):
@@ -104,6 +105,12 @@ def _explained(error: Exception, folder: Path, device: torch.device) -> str:
     if "trust_remote_code" in str(error):
         return "It needs to run its own Python code. If you trust its authors, opt in with --trust-remote-code."
     return f"It cannot be loaded: {first_line(error).replace(f'{folder}/', '')}"
+
+
+def in_every_process() -> AbstractContextManager[None]:
+    """Under accelerate's FSDP settings, transformers would leave the weights empty in all processes but the first."""
+    patched: AbstractContextManager[None] = patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="False")
+    return patched
 
 
 @contextmanager
