@@ -63,6 +63,7 @@ def every_case(folder):
         found[how, "resumed"] = trained(folder / how / "resumed", how, "grpo")
         trained(folder / how / "handed on", how, "grpo", steps=1)
         found[how, "mishaps"] = mishaps(folder / how, how)
+    trained(folder / f"its own {os.environ['RANK']}", False, "sft")
     return found
 
 
@@ -109,6 +110,9 @@ def test_two_processes_train_as_one_does(tmp_path, subtests, monkeypatch):
                 assert numbers(two["rows"], "value", "n") == pytest.approx(
                     numbers(one["rows"], "value", "n"), rel=1e-3, abs=1e-5
                 )
+    with subtests.test("a training of the second process's own"):
+        own, alone = (Run.open(tmp_path / name).checkpoints()[-1] for name in ("its own 1", "alone/sft"))
+        assert small.saved_weights(own).keys() == small.saved_weights(alone).keys()
     for how in ("ddp", "fsdp"):
         with subtests.test(f"resuming under {how}"):
             assert torch.equal(first[how, "resumed"]["weights"], first[how, "grpo"]["weights"])

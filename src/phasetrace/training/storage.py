@@ -57,7 +57,12 @@ def write_checkpoint(
         # Left to itself, peft asks the hub whether the vocabulary has changed, at every save.
         options |= {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
         _make_savable(model)
-        model.save_pretrained(temporary, **options)
+        # In a launch, transformers would silently write nothing for a process that trains a model of its own.
+        vars(model)["should_save_on_this_rank"] = lambda _: True
+        try:
+            model.save_pretrained(temporary, **options)
+        finally:
+            del vars(model)["should_save_on_this_rank"]
         model.generation_config.save_pretrained(temporary)
         tokenizer.save_pretrained(temporary)
         if progress:
