@@ -24,7 +24,7 @@ class Rounds:
 
 def run_rounds(tally: Tally, rounds: int, samples_a_round: int) -> Rounds:
     generator, count = np.random.default_rng(1), resampled(tally.count)
-    kept, correct = (_rates(tally.within_problems(hits), count, generator) for hits in (tally.kept, tally.correct))
+    kept, correct = (_rates(hits, count, generator) for hits in tally.within_problems())
     # An answer that was cut off is never kept, however few were seen.
     kept[..., -1] = 0
     length = ratio(resampled(tally.length), count)

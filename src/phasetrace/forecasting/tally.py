@@ -1,6 +1,6 @@
 """Samples counted by problem and format, and reweighted problems for intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,23 +28,24 @@ class Tally:
     correct: Array
     length: Array
 
-    def within_problems(self, hits: Array) -> Array:
-        """`resampled(hits)`, shared out among a stratum's finished formats by how they differ on the same problem.
+    def within_problems(self) -> Iterator[Array]:
+        """`kept` and `correct`, resampled and shared out among a stratum's finished formats by how they differ.
 
         Strata are noisy, so inside one a format still hints at a problem's difficulty. With two formats, the difference
         is Mantel and Haenszel's. Where no problem compares them, they are taken to be equal.
         """
-        count, right = self.count.sum(axis=1)[:, :-1], hits.sum(axis=1)[:, :-1]
+        count, counts = self.count.sum(axis=1)[:, :-1], resampled(self.count)[..., :-1]
         shares = ratio(count, count.sum(axis=1, keepdims=True))
         information = count[:, :, None] * (np.eye(count.shape[1]) - shares[:, None])
-        excess = right - shares * right.sum(axis=1, keepdims=True)
         belonging = ratio(self.count.sum(axis=2), self.count.sum(axis=(1, 2))[:, None])[..., None]
         inverse = np.linalg.pinv(resampled(belonging[..., None] * information[:, None]), rcond=1e-9, hermitian=True)
-        effects = (inverse @ resampled(belonging * excess[:, None])[..., None])[..., 0]
-        found, counts = resampled(hits), resampled(self.count)[..., :-1]
-        rest = (found[..., :-1] - counts * effects).sum(axis=2, keepdims=True)
-        found[..., :-1] = counts * np.clip(ratio(rest, counts.sum(axis=2, keepdims=True)) + effects, 0, 1)
-        return found
+        for hits in (self.kept, self.correct):
+            right, found = hits.sum(axis=1)[:, :-1], resampled(hits)
+            excess = right - shares * right.sum(axis=1, keepdims=True)
+            effects = (inverse @ resampled(belonging * excess[:, None])[..., None])[..., 0]
+            rest = (found[..., :-1] - counts * effects).sum(axis=2, keepdims=True)
+            found[..., :-1] = counts * np.clip(ratio(rest, counts.sum(axis=2, keepdims=True)) + effects, 0, 1)
+            yield found
 
     @classmethod
     def of(cls, samples: Sequence[Sample], formats: Array, size: int, rewarded: str) -> "Tally":

@@ -52,7 +52,8 @@ def judge(tally: Tally, formats: Formats, greedy_lead: Estimate) -> Verdict:
     shares = ratio(count[:, :-1].sum(axis=0), finished)
     is_one_kind = formats.found_by == MEDIAN or shares[formats.names[0] == "short" :].max(initial=0) >= SATURATION
     gap = is_one_kind and greedy_lead["value"] >= WORTHWHILE and _is_sure(greedy_lead)
-    if best and lead and count[:, [0, best]].sum(axis=0).min() >= FEWEST:
+    is_rare = best is None or count[:, [0, best]].sum(axis=0).min() < FEWEST
+    if best and lead and not is_rare:
         rewarded = _lead(kept[:, [0, best]], count[:, [0, best]]) or lead
         # Among answers that all reason, the shorter may be the better, and filtering amplifies those as well.
         for better, other, sign in [(best, 0, 1), *[(0, best, -1)] * (formats.found_by != OWN)]:
@@ -90,7 +91,6 @@ def judge(tally: Tally, formats: Formats, greedy_lead: Estimate) -> Verdict:
         return verdict(
             NOTHING, "No problem gets answers of two formats, so there is no mixture for filtering to shift."
         )
-    is_rare = count[:, [0, best]].sum(axis=0).min() < FEWEST
     if lead["high"] < NEGLIGIBLE or (_is_sure(lead) and not is_rare):
         return verdict(TOO_EARLY, _no_better(formats, best, lead))
     return verdict(TOO_FEW, f"{formats.names[best].capitalize()} answers lead by {_shown(lead)}, which leaves it open.")

@@ -20,6 +20,7 @@ from phasetrace.runs.records import Checkpoint, Weights, digest
 Listing = Mapping[str, StoredFile]
 
 _SINGLE = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/]+\.(model|tiktoken)")
 _TOKENIZER_SETTINGS = re.compile(
@@ -41,7 +42,7 @@ class ModelFiles:
         return any(path.startswith("adapter/") for path in self.files)
 
     def without_weights(self) -> "ModelFiles":
-        kept = {path: file for path, file in self.files.items() if not path.endswith((".safetensors", ".bin"))}
+        kept = {path: file for path, file in self.files.items() if not path.endswith(_WEIGHT_SUFFIXES)}
         return replace(self, files=kept)
 
     def hub_files(self) -> list[HubFile]:
@@ -54,7 +55,7 @@ class ModelFiles:
         own = {
             path.removeprefix(part): value
             for path, value in digests.items()
-            if path.startswith(part) and path.endswith((".safetensors", ".bin"))
+            if path.startswith(part) and path.endswith(_WEIGHT_SUFFIXES)
         }
         return Weights(digest(digests), own, self.adapted, self.notes)
 

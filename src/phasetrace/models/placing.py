@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from phasetrace.console import byte_size, counted, listed
+from phasetrace.data.probes import PAPER_TEXTS
 from phasetrace.errors import CheckpointError
 from phasetrace.machine import launched_here, own_memory
 from phasetrace.models.forward import find_blocks
@@ -18,8 +19,6 @@ from phasetrace.stats.samples import statistics_bytes
 # On a CPU, larger batches lose more to page faults and cache misses than their larger products gain.
 _BATCH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 16_384}
 _CACHE_BYTES = {"cpu": 2**31, "mps": 2**31, "cuda": 2**33}
-# Room is left for the statistics of a probe of the paper's size.
-_USUAL_TEXTS = 15_000
 # The tokenizer, the probe's ids, and the libraries' buffers.
 BESIDES = 300 * 10**6
 
@@ -118,7 +117,7 @@ def spare_memory(budget: int | None) -> int:
 
 def place(shape: Shape, main: torch.device, gpus: dict[int, int], options: LoadOptions) -> Placement:
     """`gpus` has the free bytes of each. Blocks fill those in turn, and then the machine's memory."""
-    statistics, spare = statistics_bytes(_USUAL_TEXTS, shape.width), spare_memory(options.memory_bytes)
+    statistics, spare = statistics_bytes(PAPER_TEXTS, shape.width), spare_memory(options.memory_bytes)
     tokens = options.batch_tokens or usual_batch_tokens(main)
 
     def rooms_beside(passing: int) -> dict[int | str, int]:

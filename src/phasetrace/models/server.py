@@ -23,7 +23,6 @@ _PLACES = ("step", "revision", "name")
 # A server fills in what is left out from the model's generation config or its own defaults, such as llama.cpp's
 # top_k of 40, and would then not sample from the model's own distribution.
 _UNFILTERED = {
-    "top_p": 1.0,
     "top_k": -1,
     "min_p": 0.0,
     "typical_p": 1.0,

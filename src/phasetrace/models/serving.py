@@ -10,7 +10,7 @@ from typing import Any
 from phasetrace.console import log, report_progress
 from phasetrace.machine import in_background
 from phasetrace.models import loading, tokens
-from phasetrace.models.lm import LM
+from phasetrace.models.lm import LM, token_limit
 from phasetrace.models.options import LoadOptions
 from phasetrace.models.sampling import Completion, Request, Rules
 from phasetrace.models.server import LASTING_FILTERS, Question, Reply, Server
@@ -31,7 +31,7 @@ def served(
 class _ServerSampler:
     def __init__(self, server: Server, name: str, lm: LM, drawn: Cache) -> None:
         self._server, self._name, self._drawn, self._tokenizer = server, name, drawn, lm.tokenizer
-        self._context = getattr(lm.model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self._context = token_limit(lm, 2**31)
         self._filters = [name for name in LASTING_FILTERS if getattr(lm.model.generation_config, name, None)]
 
     def completions(self, requests: Sequence[Request], rules: Rules, tokenizer: Any) -> list[Completion]:
