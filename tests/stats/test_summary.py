@@ -89,3 +89,14 @@ def test_the_savings_on_wide_features_change_no_value_and_hardly_an_interval(mon
     for metric, spread in whole.spreads.items():
         assert (quick.spreads[metric] - spread).margin() < 0.05 * spread.margin()
         assert quick.spreads[metric].margin() == pytest.approx(spread.margin(), rel=0.01)
+
+
+@pytest.mark.parametrize("alpha", [0, 1, 3])
+def test_float32_features_get_the_intervals_of_their_float64_copy(alpha):
+    random = np.random.default_rng(0)
+    turn = np.linalg.qr(random.standard_normal((300, 300)))[0]
+    features = (random.standard_normal((700, 300)) * np.arange(1, 301) ** (-alpha / 2) @ turn + 50).astype(np.float32)
+    for single, double in zip(spectrum_rows(features), spectrum_rows(features.astype(float)), strict=True):
+        assert single["value"] == pytest.approx(double["value"], rel=1e-10)
+        if double["low"] is not None:
+            assert single["high"] - single["low"] == pytest.approx(double["high"] - double["low"], rel=1e-4)

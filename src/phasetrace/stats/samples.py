@@ -110,8 +110,12 @@ class RowSample:
         xp, basis, members = self._xp, beside(self._matrix, basis), beside(self._matrix, subsets.astype(float))
         first, diagonal = (zeros_beside(basis, len(subsets), basis.shape[1]) for _ in range(2))
         tops, energies = [], []
+        # Intervals need few digits, and a CPU multiplies twice as fast in float32. A GPU may round that to TF32.
+        if isinstance(basis, np.ndarray) and self._matrix.dtype == np.float32:
+            basis = basis.astype(np.float32)
         for start, centred in self._centred(mean):
-            scores, own = centred @ basis, members[:, start : start + len(centred)]
+            scores = xp.astype(xp.astype(centred, basis.dtype, copy=False) @ basis, xp.float64, copy=False)
+            own = members[:, start : start + len(centred)]
             first += own @ scores
             diagonal += own @ scores**2
             tops.append(xp.asarray(scores[:, :head], copy=True))
