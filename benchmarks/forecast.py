@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from phasetrace import NTP, Multiplication, Parity, Run, Scratch, reproduce, train
-from phasetrace.forecasting.verdict import NOTHING, READY, TOO_EARLY
-from phasetrace.recipes.forecast_trials import TrialSizes, trial
-from phasetrace.recipes.lab import Lab
+from phasetrace.analysis.forecast.verdict import NOTHING, READY, TOO_EARLY
+from phasetrace.recipes.framework.workspace import Workspace
+from phasetrace.recipes.rl.forecast_trials import TrialSizes, trial
 
 SHARES = (0.17, 0.085, 0.045, 0.022, 0.012)
 # Step 0 of a training is only noise, and would be an easy case.
@@ -67,7 +67,7 @@ def by_pass_at_k(first, last):
 
 
 def main(out, seed=20):
-    lab = Lab(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
+    lab = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
     parity = lab.each(parity_cases, [(lab.seeds[0] + at,) for at in range(2)])
     cases = [*multiplication_cases(Path(out)), *(case for own in parity for case in own)]
     trials, baselines = zip(*lab.each(tried, cases), strict=True)

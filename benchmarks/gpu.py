@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from phasetrace import LM, Geometry
-from phasetrace.models.memory import free_bytes, release_memory
+from phasetrace.models.device_memory import free_bytes, release_memory
 from phasetrace.models.precision import computing_in, default_dtype
 
 IS_TINY = "--tiny" in sys.argv
@@ -100,7 +100,7 @@ def report(name, model, tokenizer, dtype):
         f"with {statistics:.1f} s of statistics ({statistics / checkpoint:.1%}). "
         f"Sampling {PROMPTS * SAMPLES * NEW_TOKENS / sampling:,.0f} tokens/s, "
         f"{generating / sampling:.1f} times generate. "
-        f"Dropped: {[one for one, outcome in lm._checks.outcomes.items() if outcome != 'used'] or 'nothing'}.",
+        f"Dropped: {[one for one, outcome in lm.self_checks.outcomes.items() if outcome != 'used'] or 'nothing'}.",
         flush=True,
     )
 

@@ -8,9 +8,10 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
+from phasetrace.checkpoints import hub as hub_client
 from phasetrace.cli import main
-from phasetrace.models import hub as hub_client
 
+from support import tiny
 from support.hub import StandInHub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -62,3 +63,21 @@ def cli(capfd):
         return SimpleNamespace(status=ended.value.code, out=out, err=err, json=lambda: json.loads(out))
 
     return run
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """One entry for each model that a sweep loads."""
+    from phasetrace.sweep import runner
+
+    calls, load = [], runner.load_fetched
+    monkeypatch.setattr(runner, "load_fetched", lambda *arguments: calls.append(1) or load(*arguments))
+    return calls
+
+
+@pytest.fixture
+def work(tmp_path):
+    """A Trainer's folder of three checkpoints, a probe, and a place for the run."""
+    folders = tiny.save_series(tmp_path / "sft", [0, 30, 270])
+    probe = tiny.write_texts(tmp_path / "probe.jsonl")
+    return SimpleNamespace(series=tmp_path / "sft", folders=folders, probe=probe, out=tmp_path / "run")

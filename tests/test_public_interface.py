@@ -7,7 +7,7 @@ import typer
 
 import phasetrace
 from phasetrace.cli import app
-from phasetrace.training.training import SETTINGS
+from phasetrace.training.train import SETTINGS
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 INTERNAL = ("start", "material", "describe", "builds_on")

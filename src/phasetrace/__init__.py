@@ -6,60 +6,60 @@ from typing import TYPE_CHECKING, Any
 from phasetrace.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from phasetrace.answers.equality import answers_match
+    from phasetrace.analysis.phases import find_phases
+    from phasetrace.analysis.stage_changes import compare_stages
+    from phasetrace.checkpoints.series import checkpoints
     from phasetrace.data.examples import Examples
-    from phasetrace.data.features import read_features
+    from phasetrace.data.formats.features import read_features
     from phasetrace.errors import PhasetraceError, PhasetraceWarning
+    from phasetrace.grading.equivalence import answers_match
+    from phasetrace.ingest.grade import grade
     from phasetrace.integrations.callback import MeasureCallback
     from phasetrace.integrations.for_trl import ForTRL
     from phasetrace.integrations.for_verl import ForVerl
-    from phasetrace.measures.ablation import Ablation
-    from phasetrace.measures.accuracy import Accuracy
-    from phasetrace.measures.alignment import Alignment
-    from phasetrace.measures.forecast import Forecast
-    from phasetrace.measures.geometry import Geometry
-    from phasetrace.measures.grading import grade
-    from phasetrace.measures.intervention import Intervention
-    from phasetrace.measures.loss import Loss
-    from phasetrace.measures.tracing import plan_trace, trace
-    from phasetrace.measures.win_rate import WinRate
+    from phasetrace.measures.behaviour.ablation import Ablation
+    from phasetrace.measures.behaviour.accuracy import Accuracy
+    from phasetrace.measures.behaviour.forecast import Forecast
+    from phasetrace.measures.behaviour.intervention import Intervention
+    from phasetrace.measures.behaviour.loss import Loss
+    from phasetrace.measures.behaviour.win_rate import WinRate
+    from phasetrace.measures.corpus.alignment import Alignment
+    from phasetrace.measures.geometry.geometry import Geometry
+    from phasetrace.models.from_scratch import Scratch
     from phasetrace.models.judges import Judge
     from phasetrace.models.lm import LM
-    from phasetrace.models.scratch import Scratch
-    from phasetrace.models.series import checkpoints
-    from phasetrace.models.server import Server
-    from phasetrace.models.server_command import ServerCommand
+    from phasetrace.models.remote.server import Server
+    from phasetrace.models.remote.server_command import ServerCommand
     from phasetrace.ngram.building import build_index
     from phasetrace.ngram.index import NgramIndex
     from phasetrace.ngram.web import InfiniGramAPI
     from phasetrace.outputs.tables import export_rows
-    from phasetrace.recipes.reproducing import reproduce
-    from phasetrace.report.comparisons import compare_checkpoints
-    from phasetrace.report.correlations import correlate
-    from phasetrace.report.forecasts import readiness
+    from phasetrace.recipes.framework.reproduce import reproduce
     from phasetrace.report.page import write_report
-    from phasetrace.report.phasing import find_phases
-    from phasetrace.report.shifts import compare_stages
-    from phasetrace.runs.mirroring import Mirror
+    from phasetrace.report.sections.comparisons import compare_checkpoints
+    from phasetrace.report.sections.correlations import correlate
+    from phasetrace.report.sections.forecasts import readiness
     from phasetrace.runs.records import Checkpoint, Measurement
     from phasetrace.runs.run import Run
-    from phasetrace.stats.covariance import Covariance
+    from phasetrace.runs.tracker_sync import Mirror
+    from phasetrace.stats.geometry.covariance import Covariance
+    from phasetrace.stats.geometry.spectrum import Spectrum
+    from phasetrace.stats.geometry.summary import spectrum_rows
     from phasetrace.stats.pass_at_k import pass_at_k
-    from phasetrace.stats.spectrum import Spectrum
-    from phasetrace.stats.summary import spectrum_rows
+    from phasetrace.sweep.trace import plan_trace, trace
+    from phasetrace.tasks.builtin.multiplication import Multiplication
+    from phasetrace.tasks.builtin.parity import Parity
+    from phasetrace.tasks.builtin.problem_file import Problems
     from phasetrace.tasks.catalogue import load_task
-    from phasetrace.tasks.multiplication import Multiplication
-    from phasetrace.tasks.parity import Parity
     from phasetrace.tasks.problem import Grade, Problem
-    from phasetrace.tasks.problem_file import Problems
     from phasetrace.tasks.task import Task
-    from phasetrace.training.dpo import DPO
+    from phasetrace.training.objectives.dpo import DPO
+    from phasetrace.training.objectives.policy_gradient import GRPO, REINFORCE
+    from phasetrace.training.objectives.rank_penalty import RankPenalty
+    from phasetrace.training.objectives.star import STaR
+    from phasetrace.training.objectives.supervised import NTP, SFT
     from phasetrace.training.options import LoRA
-    from phasetrace.training.policy_gradient import GRPO, REINFORCE
-    from phasetrace.training.rank_penalty import RankPenalty
-    from phasetrace.training.star import STaR
-    from phasetrace.training.supervised import NTP, SFT
-    from phasetrace.training.training import train
+    from phasetrace.training.train import train
 
 __all__ = [
     "DPO",
@@ -126,65 +126,65 @@ __all__ = [
 
 # Names are imported on first use, so that work without a model never waits for torch.
 _HOMES = {
-    "Ablation": "measures.ablation",
-    "Accuracy": "measures.accuracy",
-    "Alignment": "measures.alignment",
+    "Ablation": "measures.behaviour.ablation",
+    "Accuracy": "measures.behaviour.accuracy",
+    "Alignment": "measures.corpus.alignment",
     "Checkpoint": "runs.records",
-    "Covariance": "stats.covariance",
-    "DPO": "training.dpo",
+    "Covariance": "stats.geometry.covariance",
+    "DPO": "training.objectives.dpo",
     "Examples": "data.examples",
     "ForTRL": "integrations.for_trl",
     "ForVerl": "integrations.for_verl",
-    "Forecast": "measures.forecast",
-    "GRPO": "training.policy_gradient",
-    "Geometry": "measures.geometry",
+    "Forecast": "measures.behaviour.forecast",
+    "GRPO": "training.objectives.policy_gradient",
+    "Geometry": "measures.geometry.geometry",
     "Grade": "tasks.problem",
     "InfiniGramAPI": "ngram.web",
-    "Intervention": "measures.intervention",
+    "Intervention": "measures.behaviour.intervention",
     "Judge": "models.judges",
     "LM": "models.lm",
     "LoRA": "training.options",
-    "Loss": "measures.loss",
+    "Loss": "measures.behaviour.loss",
     "MeasureCallback": "integrations.callback",
     "Measurement": "runs.records",
-    "Mirror": "runs.mirroring",
-    "Multiplication": "tasks.multiplication",
-    "NTP": "training.supervised",
+    "Mirror": "runs.tracker_sync",
+    "Multiplication": "tasks.builtin.multiplication",
+    "NTP": "training.objectives.supervised",
     "NgramIndex": "ngram.index",
-    "Parity": "tasks.parity",
+    "Parity": "tasks.builtin.parity",
     "PhasetraceError": "errors",
     "PhasetraceWarning": "errors",
     "Problem": "tasks.problem",
-    "Problems": "tasks.problem_file",
-    "REINFORCE": "training.policy_gradient",
-    "RankPenalty": "training.rank_penalty",
+    "Problems": "tasks.builtin.problem_file",
+    "REINFORCE": "training.objectives.policy_gradient",
+    "RankPenalty": "training.objectives.rank_penalty",
     "Run": "runs.run",
-    "SFT": "training.supervised",
-    "STaR": "training.star",
-    "Scratch": "models.scratch",
-    "Server": "models.server",
-    "ServerCommand": "models.server_command",
-    "Spectrum": "stats.spectrum",
+    "SFT": "training.objectives.supervised",
+    "STaR": "training.objectives.star",
+    "Scratch": "models.from_scratch",
+    "Server": "models.remote.server",
+    "ServerCommand": "models.remote.server_command",
+    "Spectrum": "stats.geometry.spectrum",
     "Task": "tasks.task",
-    "WinRate": "measures.win_rate",
-    "answers_match": "answers.equality",
+    "WinRate": "measures.behaviour.win_rate",
+    "answers_match": "grading.equivalence",
     "build_index": "ngram.building",
-    "checkpoints": "models.series",
-    "compare_checkpoints": "report.comparisons",
-    "compare_stages": "report.shifts",
-    "correlate": "report.correlations",
+    "checkpoints": "checkpoints.series",
+    "compare_checkpoints": "report.sections.comparisons",
+    "compare_stages": "analysis.stage_changes",
+    "correlate": "report.sections.correlations",
     "export_rows": "outputs.tables",
-    "find_phases": "report.phasing",
-    "grade": "measures.grading",
+    "find_phases": "analysis.phases",
+    "grade": "ingest.grade",
     "load_task": "tasks.catalogue",
     "pass_at_k": "stats.pass_at_k",
-    "plan_trace": "measures.tracing",
-    "read_features": "data.features",
-    "readiness": "report.forecasts",
-    "reproduce": "recipes.reproducing",
-    "spectrum_rows": "stats.summary",
-    "trace": "measures.tracing",
-    "train": "training.training",
+    "plan_trace": "sweep.trace",
+    "read_features": "data.formats.features",
+    "readiness": "report.sections.forecasts",
+    "reproduce": "recipes.framework.reproduce",
+    "spectrum_rows": "stats.geometry.summary",
+    "trace": "sweep.trace",
+    "train": "training.train",
     "write_report": "report.page",
 }
 

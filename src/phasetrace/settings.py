@@ -39,7 +39,7 @@ def parse_size(size: int | str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
-class Checked:
+class ValidatedSettings:
     """A base for dataclasses of settings."""
 
     def __post_init__(self) -> None:

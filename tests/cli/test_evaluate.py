@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from phasetrace import LM, NTP, Parity, Run, Scratch, compare_checkpoints, pass_at_k, train
-from phasetrace.models import sampling
+from phasetrace.models.generation import sampler
 from phasetrace.runs.records import COLUMNS
 
 from support import tiny
@@ -70,8 +70,8 @@ def test_every_score_follows_from_the_stored_samples(cli, work):
 
 
 def test_more_samples_are_added_to_those_stored(cli, work, monkeypatch, tmp_path):
-    drawn, decode = [], sampling._decode
-    monkeypatch.setattr(sampling, "_decode", lambda one, batch, *rest: drawn.extend(batch) or decode(one, batch, *rest))
+    drawn, decode = [], sampler._decode
+    monkeypatch.setattr(sampler, "_decode", lambda one, batch, *rest: drawn.extend(batch) or decode(one, batch, *rest))
     counts = []
     for samples in (3, 8, 8, 5, 8):
         rows = cli("evaluate", work.one, *work.asking, "--samples", samples, "--json").json()

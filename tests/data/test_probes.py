@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import PhasetraceError, PhasetraceWarning
-from phasetrace.data import decoding, json_values
+from phasetrace.data.formats import json_values, text_files
 from phasetrace.data.probes import FINEWEB, read_probe
 from phasetrace.data.sampling import in_random_order
 
@@ -133,12 +133,12 @@ def test_utf8_is_read_as_such_whatever_its_text_declares(tmp_path, start):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.xz", "a.jsonl.bz2", "a.jsonl", "part-00000", "a.zst"])
-@pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress, decoding.zstd.compress])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress, text_files.zstd.compress])
 def test_the_content_says_how_a_file_is_compressed(tmp_path, name, compress):
     assert probe_from(tmp_path, name, compress(CLEAN["a.jsonl"].encode())).texts == PROBE
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, decoding.zstd.compress])
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, text_files.zstd.compress])
 @pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: data[:12] + b"\xff" * 40 + data[52:]])
 def test_a_damaged_compressed_file_is_named(tmp_path, compress, damage):
     with pytest.raises(PhasetraceError, match=r"a\.txt"):
@@ -155,7 +155,7 @@ JSON_VALUES = st.recursive(
 def test_a_list_is_streamed_to_the_same_items_wherever_its_pieces_end(tmp_path_factory, items, indent, piece):
     (path := tmp_path_factory.mktemp("json") / "a.json").write_text(json.dumps(items, indent=indent))
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(decoding, "_BLOCK", piece)
+        patched.setattr(text_files, "_BLOCK", piece)
         patched.setattr(json_values, "_AHEAD", 1)
         assert [value for _, value in json_values.read_json_values(path)] == items
 
@@ -196,7 +196,7 @@ def test_bad_input_names_its_cause(tmp_path, name, content, cause):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_LINE", 100)
+    monkeypatch.setattr(text_files, "MAX_LINE", 100)
     with pytest.raises(PhasetraceError, match="line 2: longer than the limit"):
         probe_from(tmp_path, "a.txt", "a\n" + "b" * 1000)
 

@@ -23,9 +23,9 @@ from scipy import stats
 
 from phasetrace import Examples, PhasetraceError, PhasetraceWarning
 from phasetrace.data import large_sources, sampling
-from phasetrace.data.decoding import zstd
 from phasetrace.data.examples import held_out_examples
-from phasetrace.data.file_parts import lines_starting_in
+from phasetrace.data.formats.file_parts import lines_starting_in
+from phasetrace.data.formats.text_files import zstd
 from phasetrace.data.probes import probe_of, read_probe
 from phasetrace.data.sampling import random_order
 

@@ -11,8 +11,8 @@ import transformers
 from phasetrace import LM, Geometry, Judge, Loss, PhasetraceError, Run, trace, train
 from phasetrace.models.precision import cast_once, computing_in
 from phasetrace.models.self_check import is_exact
-from phasetrace.runs.results import read_details
 from phasetrace.runs.run import every_series, finished_keys
+from phasetrace.runs.storage.results import read_details
 
 from support import tiny
 from support import training as small
@@ -34,7 +34,7 @@ def dtypes(run):
 def used(lm):
     texts = tiny.texts(6, longest=8)
     lm.features(texts), lm.logprobs(texts, texts), lm.sample(texts, 2, max_new_tokens=3)
-    return {name: lm._checks.outcomes[name] for name in SHORTCUTS}
+    return {name: lm.self_checks.outcomes[name] for name in SHORTCUTS}
 
 
 def test_no_kernel_comes_from_the_hub(tmp_path, folder, device, hub):
@@ -83,7 +83,7 @@ def test_no_shortcut_is_dropped_for_rounding(folder, device, dtype):
 def test_the_checks_of_a_rotary_model_stay_exact_under_tf32(folder, device):
     lm = LM.load(folder, dtype="tf32")
     with computing_in(lm.model, "tf32"):
-        with lm._checks.exactly():
+        with lm.self_checks.exactly():
             lm.model(torch.arange(8, device=device)[None])
             assert is_exact(lm.model)
         lm.model(torch.arange(8, device=device)[None])
@@ -149,7 +149,7 @@ def test_statistics_run_on_the_device_unless_it_has_no_room(folder, simulated, p
 
 
 def test_the_samplers_batch_follows_the_free_memory(folder, simulated):
-    room = LM.load(folder)._sampler._room
+    room = LM.load(folder).sampler._room
     sizes = []
     for simulated.state.free in (10**7, 10**8):
         sizes.append(room.rows(20, 40))

@@ -24,4 +24,4 @@ def test_no_shortcut_is_dropped(device, public_data, name, dtype):
     lm, texts = LM.load(name, dtype=dtype), read_probe(str(public_data / "c4/c4_sample.jsonl"), limit=6).texts
     prompts = [text[: 60 * at] for at, text in enumerate(texts, 1)]
     lm.features(texts), lm.logprobs(prompts, prompts), lm.sample(prompts, 2, max_new_tokens=3)
-    assert len(lm._checks.outcomes) == 6 and set(lm._checks.outcomes.values()) == {"used"}
+    assert len(lm.self_checks.outcomes) == 6 and set(lm.self_checks.outcomes.values()) == {"used"}

@@ -139,4 +139,4 @@ def test_every_architecture(tmp_path, device, architecture):
     np.testing.assert_allclose(ours.features(texts), theirs.features(texts), atol=1e-3)
     assert ours.sample(texts, 2, max_new_tokens=5) == theirs.sample(texts, 2, max_new_tokens=5)
     np.testing.assert_allclose(*(np.concatenate(one.logprobs(texts, texts)) for one in (ours, theirs)), atol=1e-3)
-    assert ours._checks.outcomes.keys() == theirs._checks.outcomes.keys()
+    assert ours.self_checks.outcomes.keys() == theirs.self_checks.outcomes.keys()

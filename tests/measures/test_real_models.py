@@ -4,7 +4,7 @@ import pytest
 
 from phasetrace import LM
 from phasetrace.data.probes import read_probe
-from phasetrace.models.extraction import Shortcut
+from phasetrace.models.features.extractor import Shortcut
 
 from support import tiny
 
@@ -36,4 +36,4 @@ def test_real_features_equal_the_plain_forward_pass(name):
     for text, features in zip(texts, lm.features(texts), strict=True):
         expected = tiny.plain_states(lm.model, lm.tokenizer(text)["input_ids"][:512])[-1][-1]
         assert ((features - expected) ** 2).sum() < 1e-6 * (expected**2).sum()
-    assert lm._extractor.shortcut == Shortcut.TRIMMED
+    assert lm.extractor.shortcut == Shortcut.TRIMMED

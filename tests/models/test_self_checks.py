@@ -6,9 +6,8 @@ import torch
 import transformers
 
 from phasetrace import LM, Geometry
-from phasetrace.models.forward import find_blocks
-from phasetrace.models.lm import logprobs_of
-from phasetrace.models.tokens import Tokens
+from phasetrace.models.features.hidden_states import find_blocks
+from phasetrace.models.tokenization.tokens import Tokens
 
 from support import tiny
 
@@ -63,8 +62,8 @@ def test_a_rows_result_does_not_depend_on_a_long_neighbour(kind):
 @pytest.mark.parametrize("together", [1, 2])
 def test_a_beginning_is_not_read_as_part_of_its_long_continuation(kind, together):
     ids = list(range(3, 43))
-    found = logprobs_of(
-        LM(CHANGING[kind](), tiny.tokenizer()), [Tokens(ids[:n], range(1, n)) for n in (10, 40)], 1, together
+    found = LM(CHANGING[kind](), tiny.tokenizer()).score_tokens(
+        [Tokens(ids[:n], range(1, n)) for n in (10, 40)], 1, together
     )
     for ours, length in zip(found, (10, 40), strict=True):
         np.testing.assert_allclose(ours, plain_logprobs(CHANGING[kind](), ids[:length]), atol=1e-4)
@@ -91,7 +90,7 @@ def test_padding_is_checked_on_the_real_prompts_of_a_model_whose_config_says_not
     lm = LM(model, tiny.tokenizer())
     _, (short,) = lm.sample([text(30), text(4)], 1, 0, 3)
     np.testing.assert_allclose(short.logprobs, lm.sample([text(4)], 1, 0, 3)[0][0].logprobs, atol=1e-5)
-    assert "differs" in lm._checks.outcomes["padded prompts"]
+    assert "differs" in lm.self_checks.outcomes["padded prompts"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -101,7 +100,7 @@ def test_half_precision_hides_no_wrong_layout(dtype):
     for ours, answer in zip(lm.logprobs([text(20)] * 4, answers), answers, strict=True):
         ids = [*lm.tokenizer(text(20) + answer)["input_ids"], 0]
         np.testing.assert_allclose(ours, plain_logprobs(lm.model, ids)[-13:], atol=0.1)
-    assert "differs" in lm._checks.outcomes["shared prompts"]
+    assert "differs" in lm.self_checks.outcomes["shared prompts"]
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -109,9 +108,9 @@ def test_half_precision_keeps_the_shortcuts_of_float32_and_its_own_weights(archi
     def shortcuts(dtype):
         lm, texts = LM(tiny.model(architecture).to(dtype), tiny.tokenizer()), [text(20), text(3), text(9)]
         lm.features(texts), lm.logprobs(texts, texts), lm.sample(texts, 2, max_new_tokens=2)
-        assert lm._checks._can_upcast == (dtype == torch.bfloat16)
+        assert lm.self_checks._can_upcast == (dtype == torch.bfloat16)
         assert {weight.dtype for weight in lm.model.parameters()} == {dtype}
-        return {name for name, outcome in lm._checks.outcomes.items() if outcome == "used"}
+        return {name for name, outcome in lm.self_checks.outcomes.items() if outcome == "used"}
 
     assert shortcuts(torch.bfloat16) == shortcuts(torch.float32)
 

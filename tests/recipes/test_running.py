@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from phasetrace import PhasetraceError, Run, Scratch, reproduce
-from phasetrace.data.docstrings import standard_library_prose
-from phasetrace.models.chat_template import PLAIN_TEMPLATE
-from phasetrace.models.scratch import new_model, new_tokenizer
-from phasetrace.recipes import phase_sweeps
-from phasetrace.recipes.catalogue import LISTINGS, recipe_named
-from phasetrace.recipes.word_problems import word_problems
+from phasetrace.data.builtin_texts import standard_library_prose
+from phasetrace.models.from_scratch import new_model, new_tokenizer
+from phasetrace.models.tokenization.chat_template import PLAIN_TEMPLATE
+from phasetrace.recipes.framework.catalogue import LISTINGS, recipe_named
+from phasetrace.recipes.geometry import phase_sweeps
+from phasetrace.recipes.rl.word_problems import word_problems
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 from phasetrace import reproduce
-from phasetrace.recipes import linear_parity, toy_phases
-from phasetrace.recipes.lab import Lab
+from phasetrace.recipes.framework.workspace import Workspace
+from phasetrace.recipes.geometry import toy_phases
+from phasetrace.recipes.rl import linear_parity
 from phasetrace.theory.recurrence import ideal_shares
 from phasetrace.theory.toy_model import descend
 
 
 @pytest.fixture(scope="module")
 def linear(tmp_path_factory):
-    return linear_parity.run(Lab(tmp_path_factory.mktemp("linear"), (0,), {}), linear_parity.Settings())
+    return linear_parity.run(Workspace(tmp_path_factory.mktemp("linear"), (0,), {}), linear_parity.Settings())
 
 
 def test_the_linear_model_follows_both_theorems(linear):
@@ -57,7 +58,7 @@ def test_the_toy_recipe_from_the_command_line(tmp_path, cli):
 
 def test_each_toy_verdict_can_go_the_other_way(tmp_path):
     settings = toy_phases.Settings()
-    found = toy_phases.run(Lab(tmp_path, (0, 1, 2), {}), settings)
+    found = toy_phases.run(Workspace(tmp_path, (0, 1, 2), {}), settings)
     swapped = copy.copy(found)
     for start in ("figure", "random"):
         swapped[start, "skewed classes"] = found["figure", "squared error"]

@@ -6,29 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from phasetrace.recipes import (
-    ablation,
-    geometry_intervention,
-    math_rl,
-    multiplication,
-    noisy_traces,
-    parity,
-    parity_protocols,
-    parity_threshold,
-    post_training,
-    pretraining_phases,
-    rules,
-)
-from phasetrace.recipes.curves import Results
-from phasetrace.recipes.echoes import LAGS
-from phasetrace.recipes.forecast_trials import Trial
-from phasetrace.recipes.phase_sweeps import Swept
-from phasetrace.recipes.post_training_runs import Stages
-from phasetrace.recipes.recipe import Evidence
-from phasetrace.recipes.reproducing import attempt_of
-from phasetrace.report.forecasts import Readiness
-from phasetrace.report.robustness import Variation
-from phasetrace.stats.phases import detect_phases
+from phasetrace.analysis.robustness import Variation
+from phasetrace.recipes.framework import claim_rules
+from phasetrace.recipes.framework.curves import Results
+from phasetrace.recipes.framework.recipe import Evidence
+from phasetrace.recipes.framework.reproduce import attempt_of
+from phasetrace.recipes.geometry import ablation, geometry_intervention, post_training, pretraining_phases
+from phasetrace.recipes.geometry.echo_task import LAGS
+from phasetrace.recipes.geometry.phase_sweeps import Swept
+from phasetrace.recipes.geometry.post_training_runs import Stages
+from phasetrace.recipes.rl import math_rl, multiplication, noisy_traces, parity, parity_protocols, parity_threshold
+from phasetrace.recipes.rl.forecast_trials import Trial
+from phasetrace.report.sections.forecasts import Readiness
+from phasetrace.stats.curves.phases import detect_phases
 
 AT_THE_PAPERS_SIZE = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}
 AT_THE_PAPERS_SIZE |= {noisy_traces: list(range(7)), geometry_intervention: list(range(6))}
@@ -80,11 +70,19 @@ def test_a_verdict_on_the_users_data_says_so():
 
 
 def test_nothing_passes_on_missing_data():
-    assert not any([rules.most([]), rules.every([]), rules.within([], 0, 1), rules.most([True, False])])
-    assert not any([rules.within(math.nan, 0, 1), rules.most_above([math.nan], 0), rules.most_below([math.nan], 0)])
-    assert rules.crossing([1, 2, 3], [0, 0, 1], 0.5) == (2, 3)
+    assert not any(
+        [claim_rules.most([]), claim_rules.every([]), claim_rules.within([], 0, 1), claim_rules.most([True, False])]
+    )
+    assert not any(
+        [
+            claim_rules.within(math.nan, 0, 1),
+            claim_rules.most_above([math.nan], 0),
+            claim_rules.most_below([math.nan], 0),
+        ]
+    )
+    assert claim_rules.crossing([1, 2, 3], [0, 0, 1], 0.5) == (2, 3)
     for curve in ([0, 0, 0], [1, 1, 1], [0, 1, 0], [1, 0, 1], [math.nan, 0, 1]):
-        assert rules.crossing([1, 2, 3], curve, 0.5) is None
+        assert claim_rules.crossing([1, 2, 3], curve, 0.5) is None
 
 
 def test_parity():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from phasetrace import Checkpoint, compare_checkpoints, correlate, write_report
-from phasetrace.runs import bookkeeping
+from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Series, Weights
 from phasetrace.runs.run import open_or_create, store
 from phasetrace.tasks.scores import measurement_of
@@ -17,7 +17,7 @@ HOSTILE = "</script><img src=x onerror=alert(1)>"
 def add_answers(path, checkpoints, right, draws=16):
     """`right` has, for each checkpoint, the number of right samples of each problem."""
     run, series = open_or_create(path), Series("sums", {"dtype": "float32"})
-    bookkeeping.begin(run, checkpoints, [series], {})
+    manifest_updates.begin(run, checkpoints, [series], {})
     for checkpoint, counts in zip(checkpoints, right, strict=True):
         samples = [
             {
@@ -37,9 +37,9 @@ def add_answers(path, checkpoints, right, draws=16):
             Weights(checkpoint.address, {"model.safetensors": checkpoint.address}),
         )
         result.details["kind"] = "accuracy"
-        bookkeeping.note_checkpoints(run, {checkpoint.address: weights})
+        manifest_updates.note_checkpoints(run, {checkpoint.address: weights})
         store(run, series, checkpoint, weights, result)
-    bookkeeping.end(run, "finished")
+    manifest_updates.end(run, "finished")
     return run
 
 

@@ -6,8 +6,8 @@ import pyarrow.parquet
 import pytest
 
 from phasetrace import Checkpoint, compare_stages, export_rows, find_phases
-from phasetrace.report.cautions import run_cautions
-from phasetrace.runs.copies import find_copies
+from phasetrace.analysis.warnings import run_warnings
+from phasetrace.runs.duplicate_weights import find_copies
 from phasetrace.runs.records import Entry, Weights
 
 from support.runs import features, pretraining, simulated_run
@@ -33,7 +33,7 @@ def test_stale_copies_make_no_phase_and_are_flagged(tmp_path, copied, resaved):
     run = with_copies(tmp_path, copied, resaved=resaved)
     assert stale_steps(run) == {STEPS[at] for at in copied}
     assert [phase.name for phase in find_phases(run)] == ["compression"]
-    assert any("stale copy" in caution for caution in run_cautions(run))
+    assert any("stale copy" in caution for caution in run_warnings(run))
 
 
 def test_the_final_weights_in_the_middle_of_a_fast_moving_curve_are_the_copy(tmp_path):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from phasetrace import Checkpoint, PhasetraceError, compare_stages, find_phases
-from phasetrace.report.findings import findings
-from phasetrace.report.traces import read_traces
-from phasetrace.runs.results import store_scores
+from phasetrace.analysis.traces import read_traces
+from phasetrace.report.sections.geometry_findings import findings
+from phasetrace.runs.storage.results import store_scores
 
 from support.runs import NOISE, STEPS, features, pretraining, simulated_run
 

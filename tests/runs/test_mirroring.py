@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from phasetrace import Geometry, Mirror, PhasetraceError, PhasetraceWarning, trace, train
-from phasetrace.runs import mirroring, trackers
+from phasetrace.runs import tracker_sync, trackers
 
 from support import tiny
 from support import training as small
@@ -41,7 +41,7 @@ def test_tensorboard_gets_each_row_and_step_once_however_often_it_is_copied(cli,
 
 
 def test_a_live_copy_stays_in_order_and_drops_what_is_measured_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(mirroring, "_SECONDS_BETWEEN_COPIES", 0.02)
+    monkeypatch.setattr(tracker_sync, "_SECONDS_BETWEEN_COPIES", 0.02)
     folders, board = tiny.save_series(tmp_path / "sft", [1, 2, 3]), tmp_path / "board" / "run" / "sft"
     with Mirror(tmp_path / "run", f"tensorboard:{tmp_path / 'board'}"):
         trace(folders[1:], Geometry(tiny.texts()), tmp_path / "run")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from phasetrace.forecasting.forecast import Filtering, add_forecast
+from phasetrace.analysis.forecast.forecast import Filtering, add_forecast
 from phasetrace.tasks.scores import measurement_of
 
 

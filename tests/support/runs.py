@@ -3,14 +3,14 @@
 import numpy as np
 
 from phasetrace import Checkpoint, Geometry
-from phasetrace.measures.geometry import _Variant
-from phasetrace.models.forward import View
-from phasetrace.runs import bookkeeping
-from phasetrace.runs.inputs import Inputs
+from phasetrace.measures.geometry.geometry import _Variant
+from phasetrace.models.features.hidden_states import FeatureSpec
+from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Measurement, Series, Weights
 from phasetrace.runs.run import open_or_create, store
-from phasetrace.stats.samples import RowSample
-from phasetrace.stats.summary import summarise
+from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.stats.geometry.samples import RowSample
+from phasetrace.stats.geometry.summary import summarise
 
 STEPS = [0, 4, 16, 64, 256, 1000, 4000, 16000, 64000]
 THREE_PHASES = [0.8, 1.3, 2.0, 1.4, 0.81, 0.4, 0.405, 0.82, 1.1]
@@ -25,16 +25,16 @@ def simulated_run(path, measured, texts=None, digests=None, **options):
     """`measured` pairs each checkpoint with its features."""
     run, geometry = open_or_create(path), Geometry(texts or [f"text {at}" for at in range(len(NOISE))], **options)
     series = Series("geometry", {**geometry.prepare(Inputs(None)), "dtype": "float32"})
-    bookkeeping.begin(run, [checkpoint for checkpoint, _ in measured], [series], {})
+    manifest_updates.begin(run, [checkpoint for checkpoint, _ in measured], [series], {})
     for at, (checkpoint, matrix) in enumerate(measured):
         digest = digests[at] if digests else checkpoint.address
         weights = Weights(digest, {"model.safetensors": digest})
         details = {"headline": "last", "probe": "a simulation", "vocabulary": 50_000, "device": "cpu", "variants": {}}
         result = Measurement(details={**details, "token_ids": "the same"})
-        geometry._add(result, _Variant("last", View()), summarise(RowSample(matrix)), matrix.shape[1])
-        bookkeeping.note_checkpoints(run, {checkpoint.address: weights})
+        geometry._add(result, _Variant("last", FeatureSpec()), summarise(RowSample(matrix)), matrix.shape[1])
+        manifest_updates.note_checkpoints(run, {checkpoint.address: weights})
         store(run, series, checkpoint, weights, result)
-    bookkeeping.end(run, "finished")
+    manifest_updates.end(run, "finished")
     return run
 
 

@@ -13,8 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 
-from phasetrace.models.detokenizing import StopStrings
-from phasetrace.models.lm import complete
+from phasetrace.models.tokenization.detokenizer import StopStrings
 
 
 @contextmanager
@@ -62,7 +61,7 @@ class StandInServer(ThreadingHTTPServer):
     def answer(self, body):
         lm, settings = self.models[body["model"]], (body[name] for name in ("temperature", "max_tokens", "seed"))
         with self.computing:
-            ((text,),) = complete(lm, [body["prompt"]], 1, *settings, stop=StopStrings(body["stop"]))
+            ((text,),) = lm.sample_from_ids([body["prompt"]], 1, *settings, stop=StopStrings(body["stop"]))
         by_string = text.finished and text.length == len(text.ids)
         choice = {"text": str(text), "finish_reason": "stop" if text.finished else "length"}
         reply = {"choices": [choice | {"stop_reason": body["stop"][0] if by_string else None}]}

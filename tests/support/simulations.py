@@ -6,9 +6,9 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.signal import lfilter
 
-from phasetrace.stats.phases import detect_phases
-from phasetrace.stats.samples import RowSample, TokenSample
-from phasetrace.stats.summary import summarise
+from phasetrace.stats.curves.phases import detect_phases
+from phasetrace.stats.geometry.samples import RowSample, TokenSample
+from phasetrace.stats.geometry.summary import summarise
 
 TOKENS = np.geomspace(2e6, 3e11, 25)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.signal import lfilter
 
-from phasetrace.stats.correlation import LEVEL, correlation
+from phasetrace.stats.curves.correlation import LEVEL, correlation
 
 Curve = Callable[[np.random.Generator, Any], Any]
 

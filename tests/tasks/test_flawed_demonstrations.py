@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import NTP, Multiplication, Parity, PhasetraceError, Problems, Scratch, train
-from phasetrace.recipes.noisy_traces import Changes
+from phasetrace.recipes.rl.noisy_traces import Changes
 
 
 def differences(one, other):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import Multiplication, Parity, PhasetraceError, PhasetraceWarning, Problem, Problems, Task
-from phasetrace.models.sampling import Completion
+from phasetrace.models.generation.sampler import Completion
 from phasetrace.tasks.rewards import Rewards
 
 

@@ -34,10 +34,10 @@ from phasetrace import (
     train,
     write_report,
 )
+from phasetrace.analysis.phases import current_trace
 from phasetrace.cli import main
 from phasetrace.console import number
-from phasetrace.report.phasing import current_trace
-from phasetrace.runs.run import editing, latest_series
+from phasetrace.runs.run import edit_manifest, latest_series
 
 from support import tiny, training
 from support.runs import pretraining, simulated_run
@@ -159,7 +159,7 @@ def test_a_checkpoint_keeps_its_split_when_it_is_copied_out_of_its_run(tmp_path)
 def test_only_a_series_that_starts_early_is_from_initialisation(tmp_path):
     measured = pretraining([0.4, 0.6, 0.8, 1.0, 1.2], [3000, 4000, 5000, 6000, 7000])
     run = simulated_run(tmp_path, measured)
-    with editing(run) as content:
+    with edit_manifest(run) as content:
         content["stages"] = {measured[0][0].origin: {"from_init": True, "parent": None}}
     assert [phase.name for phase in find_phases(run)] == ["compression"]
 
@@ -258,7 +258,7 @@ def test_a_users_task_is_inherited_only_if_its_class_is_loaded(tmp_path):
     shown = SFT(task.demonstrations(p_long=0))
     parent = train(training.lm(), shown, measures=Accuracy(task, max_new_tokens=2), steps=1, out=tmp_path / "sft")
     assert_joined(parent, train(parent, DPO(training.pairs()), steps=1, out=tmp_path / "loaded"))
-    with editing(parent) as content:
+    with edit_manifest(parent) as content:
         for about in content["training"]["inputs"].values():
             about["class"] = "NotLoaded"
     with pytest.warns(PhasetraceWarning, match="The parent's accuracy needs code"):
@@ -269,7 +269,7 @@ def test_a_branch_that_began_without_inheriting_resumes_as_it_was(tmp_path):
     parent = train(SMALL, NTP(Parity(8).demonstrations()), steps=1, out=tmp_path / "parent")
     other = NTP(Parity(8, seed=1).demonstrations())
     branch = train(parent, other, steps=2, schedule="constant", inherit=False, out=tmp_path / "branch")
-    with editing(branch) as content:
+    with edit_manifest(branch) as content:
         del content["training"]["settings"]["inherit"]
     assert len(train(parent, other, steps=3, schedule="constant", out=tmp_path / "branch").steps()) == 3
 

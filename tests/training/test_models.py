@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from phasetrace import LM, NTP, SFT, LoRA, Loss, Multiplication, Parity, PhasetraceError, Scratch, checkpoints, train
-from phasetrace.measures.milestones import milestones
-from phasetrace.training.schedules import rate_at
+from phasetrace.sweep.step_schedule import scheduled_steps
+from phasetrace.training.lr_schedules import rate_at
 
 from support import tiny
 from support import training as small
@@ -125,12 +125,12 @@ def test_a_branch_with_its_parents_seed_does_not_see_its_parents_examples_again(
     [(40, [0, 40, 80, 100]), ("linear:4", [0, 25, 50, 75, 100]), ("log:3", [0, 1, 10, 100]), ([7, 500], [0, 7, 100])],
 )
 def test_milestones(spacing, expected):
-    assert sorted(milestones(spacing, 100, "save_at")) == expected
+    assert sorted(scheduled_steps(spacing, 100, "save_at")) == expected
 
 
 @pytest.mark.parametrize("steps", [1, 7, 20, 21, 5000])
 def test_log_spacing_gives_as_many_steps_as_asked_for(steps):
-    assert len(milestones("log:20", steps, "measure_at")) == min(20, steps) + 1
+    assert len(scheduled_steps("log:20", steps, "measure_at")) == min(20, steps) + 1
 
 
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])

@@ -28,10 +28,9 @@ from phasetrace import (
     train,
     write_report,
 )
-from phasetrace.measures.milestones import milestones
-from phasetrace.models.tokens import stop_ids
-from phasetrace.tasks.own_code import own_code
-from phasetrace.training import training
+from phasetrace.models.tokenization.tokens import stop_ids
+from phasetrace.sweep.step_schedule import scheduled_steps
+from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.training.loop import Loop
 
 from support import tiny
@@ -137,7 +136,7 @@ def test_the_values_that_a_reward_holds_are_part_of_it():
             return self.limit
 
     for make in (made, Held, lambda limit: Held(limit).__call__, lambda limit: partial(made, limit, judge=object())):
-        assert own_code(make(3)) == own_code(make(3)) != own_code(make(4))
+        assert code_fingerprint(make(3)) == code_fingerprint(make(3)) != code_fingerprint(make(4))
 
 
 def test_runs_with_one_seed_are_never_drawn_as_several(tmp_path):
@@ -206,7 +205,7 @@ def test_a_run_whose_weights_were_deleted_is_still_guarded(tmp_path):
 def test_a_training_keeps_its_precision_on_another_device(tmp_path, monkeypatch):
     go = partial(train, objective=small.objective("sft"), out=tmp_path, schedule="constant")
     with monkeypatch.context() as patched:
-        patched.setattr(training, "default_precision", lambda _: "bfloat16")
+        patched.setattr("phasetrace.training.train.default_precision", lambda _: "bfloat16")
         go(small.lm(), steps=1)
     go(small.lm(), steps=2)
     assert json.loads((tmp_path / "run.json").read_text())["training"]["settings"]["precision"] == "bfloat16"
@@ -227,4 +226,4 @@ def test_loading_options_apply_or_are_refused(tmp_path):
 @pytest.mark.parametrize("spacing", [0.1, 0, [-1], None])
 def test_steps_to_measure_at_are_whole_numbers(spacing):
     with pytest.raises(PhasetraceError, match="whole number of steps"):
-        milestones(spacing, 10, "every")
+        scheduled_steps(spacing, 10, "every")

@@ -63,9 +63,9 @@ def _options(
     """Show what training does to a language model that the loss curve hides."""
     if launch_rank() is not None:
         if context.invoked_subcommand in list(map(_name_of, _WITH_MODELS)):
-            from phasetrace.models.launching import joining
+            from phasetrace.models.distributed_init import join_process_group
 
-            context.with_resource(joining(True))
+            context.with_resource(join_process_group(True))
         elif launch_rank():
             raise typer.Exit
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 from phasetrace.cli import options, task_options
 from phasetrace.cli.editing_options import Editing
 from phasetrace.cli.options import ablation_option
-from phasetrace.cli.sweeping import Sweeping
-from phasetrace.cli.task_options import Asking
+from phasetrace.cli.sweep_options import SweepOptions
+from phasetrace.cli.task_options import TaskOptions
 from phasetrace.errors import InputError
 
 
@@ -16,7 +16,7 @@ def ablate(
     task: task_options.Name,
     data: task_options.Data = None,
     *,
-    asking: Asking,
+    asking: TaskOptions,
     top: Annotated[
         str | None, ablation_option(metavar="LIST", help="Keep, and remove, the top k. Default: 10,50.")
     ] = None,
@@ -24,14 +24,14 @@ def ablate(
         str | None, ablation_option(metavar="LIST", help="The same for ranks such as 11-50,51-100.")
     ] = None,
     editing: Editing,
-    sweeping: Sweeping,
+    sweeping: SweepOptions,
 ) -> None:
     """Score a task with only the top eigendirections of the representation, and without them."""
     ranks = {"top": [k for (k,) in _numbers(top or ("" if bands else "10,50"), 1)], "bands": _numbers(bands or "", 2)}
     settings: dict[str, Any] = editing.settings() | asking.sizes() | ranks
 
     def measures() -> list[Any]:
-        from phasetrace.measures.ablation import Ablation
+        from phasetrace.measures.behaviour.ablation import Ablation
 
         chosen = asking.task(task, data)
         return [Ablation(chosen, name=editing.name("ablation", chosen.name), **settings)]

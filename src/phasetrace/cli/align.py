@@ -3,13 +3,13 @@ from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import corpus_option, data_option
-from phasetrace.cli.sweeping import Sweeping
+from phasetrace.cli.sweep_options import SweepOptions
 from phasetrace.errors import InputError
 
 
 @options.grouped
 def align(
-    sweeping: Sweeping,
+    sweeping: SweepOptions,
     models: options.Models,
     out: options.Out,
     index: Annotated[
@@ -49,8 +49,8 @@ def align(
     renamed = task_options.pairs_of(columns or [], "--column", "question=query") or None
 
     def measures() -> list[Any]:
-        from phasetrace.measures.alignment import Alignment
-        from phasetrace.measures.geometry import Geometry
+        from phasetrace.measures.corpus.alignment import Alignment
+        from phasetrace.measures.geometry.geometry import Geometry
         from phasetrace.ngram.index import NgramIndex
         from phasetrace.ngram.web import InfiniGramAPI
 

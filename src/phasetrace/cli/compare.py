@@ -19,7 +19,7 @@ def compare(
     json: options.Json = False,
 ) -> None:
     """Two checkpoints on the same problems: the paired change, where pass@k crosses, and what only one solves."""
-    from phasetrace.report.comparisons import comparison_sentences, comparisons_in
+    from phasetrace.report.sections.comparisons import comparison_sentences, comparisons_in
     from phasetrace.runs.run import Run
 
     if checkpoints and len(checkpoints) != 2:

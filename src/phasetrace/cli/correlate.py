@@ -17,7 +17,7 @@ def correlate(
     json: options.Json = False,
 ) -> None:
     """Correlate behaviour with RankMe and alpha: overall, within phases, and without the trend in training time."""
-    from phasetrace.report import correlations
+    from phasetrace.report.sections import correlations
 
     found = correlations.correlate(run, metric)
     print_json(map(asdict, found)) if json else print_table(correlations.correlation_table(found))

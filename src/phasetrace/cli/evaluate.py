@@ -2,16 +2,16 @@ from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import task_option
-from phasetrace.cli.sweeping import Serving, Sweeping
-from phasetrace.cli.task_options import Asking
+from phasetrace.cli.sweep_options import ServerOptions, SweepOptions
+from phasetrace.cli.task_options import TaskOptions
 from phasetrace.errors import InputError
 
 
 @options.grouped
 def evaluate(
-    asking: Asking,
-    sweeping: Sweeping,
-    serving: Serving,
+    asking: TaskOptions,
+    sweeping: SweepOptions,
+    serving: ServerOptions,
     models: options.Models,
     out: options.Out,
     task: Annotated[
@@ -48,9 +48,9 @@ def evaluate(
         raise InputError("--name and --train are for one task at a time.")
 
     def measures() -> list[Any]:
-        from phasetrace.measures.accuracy import Accuracy
-        from phasetrace.measures.geometry import Geometry
-        from phasetrace.measures.loss import Loss
+        from phasetrace.measures.behaviour.accuracy import Accuracy
+        from phasetrace.measures.behaviour.loss import Loss
+        from phasetrace.measures.geometry.geometry import Geometry
 
         sources: list[Any] = data or [None for _ in names]
         tasks = [asking.task(*pair) for pair in zip(names, sources, strict=True)]

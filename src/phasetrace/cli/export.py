@@ -34,7 +34,7 @@ def export(
     if mirror:
         if format or out or all_series or steps or json:
             raise InputError("--mirror copies the rows and the log of steps, and takes no other option.")
-        from phasetrace.runs.mirroring import Mirror
+        from phasetrace.runs.tracker_sync import Mirror
 
         Mirror(opened, *mirror).copy()
         return

@@ -2,8 +2,8 @@ from typing import Annotated, Any
 
 from phasetrace.cli import options, task_options
 from phasetrace.cli.options import forecast_option, task_option
-from phasetrace.cli.sweeping import Serving, Sweeping
-from phasetrace.cli.task_options import Asking
+from phasetrace.cli.sweep_options import ServerOptions, SweepOptions
+from phasetrace.cli.task_options import TaskOptions
 
 
 @options.grouped
@@ -13,7 +13,7 @@ def forecast(
     task: task_options.Name,
     data: task_options.Data = None,
     *,
-    asking: Asking,
+    asking: TaskOptions,
     samples: Annotated[int, forecast_option(metavar="N", help="Answers to sample for each problem.")] = 16,
     temperature: Annotated[float, forecast_option(metavar="T", help="The one that RL would sample at.")] = 1.0,
     reward: Annotated[str, forecast_option(metavar="answer|trace", help="What RL would reward.")] = "answer",
@@ -22,8 +22,8 @@ def forecast(
     group_sizes: Annotated[str, forecast_option(metavar="LIST", help="GRPO's.")] = "2,4,8,16,32,64",
     seed: Annotated[int, forecast_option(metavar="N", help="Of the sampling.")] = 0,
     name: Annotated[str | None, task_option("--name", metavar="NAME", help="Default: forecast-TASK.")] = None,
-    sweeping: Sweeping,
-    serving: Serving,
+    sweeping: SweepOptions,
+    serving: ServerOptions,
 ) -> None:
     """Say from samples whether each checkpoint is ready for RL, and what RL will do."""
     settings: dict[str, Any] = {"samples": samples, "temperature": temperature, "reward": reward, "rounds": rounds}
@@ -31,7 +31,7 @@ def forecast(
     settings["group_sizes"] = options.parse_numbers(group_sizes, "--group-sizes", int)
 
     def measures() -> list[Any]:
-        from phasetrace.measures.forecast import Forecast
+        from phasetrace.measures.behaviour.forecast import Forecast
 
         chosen = asking.task(task, data)
         return [Forecast(chosen, name=name or f"forecast-{chosen.name}", **asking.sizes(), **settings)]

@@ -25,11 +25,11 @@ def grade(
     json: options.Json = False,
 ) -> None:
     """Grade completions that were made elsewhere, or a run's samples again, with no model."""
-    from phasetrace.measures import grading
+    from phasetrace.ingest import grade as grading
     from phasetrace.outputs.tables import format_of, write_table
     from phasetrace.outputs.targets import Target
     from phasetrace.runs.run import is_run
-    from phasetrace.tasks.user_code import own_task
+    from phasetrace.tasks.user_imports import own_task
 
     grader = own_task(task, {}, Path()) if task and ".py:" in task else task
     if is_run(Path(source).expanduser()):

@@ -13,8 +13,8 @@ from typing import Any
 from rich.cells import cell_len
 
 from phasetrace.console import Table, log, printable
+from phasetrace.distributed import process_group
 from phasetrace.errors import PhasetraceWarning
-from phasetrace.team import current_team
 
 
 class _ToStandardError(logging.Handler):
@@ -50,9 +50,9 @@ def speaking(*, aloud: bool = True) -> Iterator[None]:
 
 
 def mirroring(run: Path, trackers: Sequence[str] | None) -> AbstractContextManager[object]:
-    if not (trackers and current_team().is_first):
+    if not (trackers and process_group().is_main):
         return nullcontext()
-    from phasetrace.runs.mirroring import Mirror
+    from phasetrace.runs.tracker_sync import Mirror
 
     return Mirror(run, *trackers)
 
@@ -72,7 +72,7 @@ def print_sentences(sentences: Iterable[str]) -> None:
 
 def print_previews(previews: Sequence[Any], *, aside: bool = False) -> None:
     """`aside` sends them to standard error, where standard output is JSON."""
-    from phasetrace.measures.previews import LEGEND
+    from phasetrace.sweep.prompt_preview import LEGEND
 
     lines = ["", *(line for one in previews for line in one.lines()), LEGEND] * bool(previews)
     with redirect_stdout(sys.stderr) if aside else nullcontext():
@@ -94,8 +94,8 @@ def print_table(table: Table) -> None:
 
 def print_rows(rows: Iterable[dict[str, Any]]) -> None:
     """Measurements, one a line. Of pass@k, only the powers of two and the largest k."""
-    from phasetrace.report.findings import shown
-    from phasetrace.report.tables import without_empty_columns
+    from phasetrace.report.sections.geometry_findings import shown
+    from phasetrace.report.sections.geometry_tables import without_empty_columns
 
     found = [row for row in rows if ":" not in row["variant"]]
     ks = {row["metric"]: int(row["metric"][5:]) for row in found if row["metric"].startswith("pass@")}

@@ -18,12 +18,12 @@ def phases(
     json: options.Json = False,
 ) -> None:
     """Find warm-up, expansion and compression in a run or a table."""
-    from phasetrace.report.findings import findings, phase_sentences
-    from phasetrace.report.phasing import current_trace, phasings_of
-    from phasetrace.report.tables import phase_table
+    from phasetrace.analysis.phases import current_trace, phases_by_stage
+    from phasetrace.report.sections.geometry_findings import findings, phase_sentences
+    from phasetrace.report.sections.geometry_tables import phase_table
     from phasetrace.runs.run import Run
 
-    phasings = phasings_of(source, from_init, axis)
+    phasings = phases_by_stage(source, from_init, axis)
     found = [phase for phasing in phasings for phase in phasing.phases]
     if source.is_dir():
         sentences = findings(current_trace(Run.open(source)), from_init, axis)

@@ -12,7 +12,7 @@ from phasetrace.console import Table, log
 from phasetrace.errors import InputError
 
 if TYPE_CHECKING:
-    from phasetrace.recipes.reproducing import Attempt
+    from phasetrace.recipes.framework.reproduce import Attempt
     from phasetrace.runs.claims import Reproduction
 
 _MOST_WORKERS = 4
@@ -42,7 +42,7 @@ def reproduce(
     json: options.Json = False,
 ) -> None:
     """Rerun the papers' experiments, redraw their figures, and judge each claim by the data."""
-    from phasetrace.recipes.catalogue import LISTINGS
+    from phasetrace.recipes.framework.catalogue import LISTINGS
 
     if name is None:
         _print_listing(json)
@@ -54,9 +54,9 @@ def reproduce(
     if changes and name == "all":
         raise InputError("--set is for one recipe at a time.")
 
-    from phasetrace.data.toml_file import changed
+    from phasetrace.data.formats.toml_file import changed
     from phasetrace.machine import cores
-    from phasetrace.recipes.reproducing import attempt_of, carry_out
+    from phasetrace.recipes.framework.reproduce import attempt_of, carry_out
 
     given = task_options.pairs_of(data or [], "--data", "sciq=my-questions.jsonl")
     chosen = None if seeds is None else [int(one) for one in seeds.split(",")]
@@ -81,7 +81,7 @@ def reproduce(
 
 
 def _print_listing(json: bool) -> None:
-    from phasetrace.recipes.catalogue import LISTINGS
+    from phasetrace.recipes.framework.catalogue import LISTINGS
 
     if json:
         print_json(map(asdict, LISTINGS))
@@ -93,7 +93,7 @@ def _print_listing(json: bool) -> None:
 
 
 def _print_plans(attempts: list["Attempt"], json: bool) -> None:
-    from phasetrace.recipes.planning import plan_of
+    from phasetrace.recipes.framework.dry_run import plan_of
 
     plans: list[dict[str, Any]] = [plan_of(one) for one in attempts]
     if json:
@@ -106,7 +106,7 @@ def _print_plans(attempts: list["Attempt"], json: bool) -> None:
 
 def _print_claims(found: "Reproduction") -> None:
     """A table's row a paragraph, since the cells are sentences."""
-    from phasetrace.report.claims import claims_table, tally
+    from phasetrace.report.sections.claims import claims_table, tally
 
     table = claims_table(found)
     for claim, *cells in table.rows:

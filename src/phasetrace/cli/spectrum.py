@@ -16,9 +16,9 @@ def spectrum(
     json: options.Json = False,
 ) -> None:
     """RankMe, alpha-ReQ and their intervals for features computed elsewhere."""
-    from phasetrace.data.features import read_features
+    from phasetrace.data.formats.features import read_features
     from phasetrace.runs.records import COLUMNS
-    from phasetrace.stats.summary import spectrum_rows
+    from phasetrace.stats.geometry.summary import spectrum_rows
 
     window = options.parse_window(alpha_window)
     rows = spectrum_rows(read_features(features, key=key), convention=convention or "default", alpha_window=window)

@@ -22,7 +22,7 @@ Columns = Annotated[list[str] | None, task_option("--column", metavar="OURS=YOUR
 
 
 @dataclass(kw_only=True)
-class Asking:
+class TaskOptions:
     limit: Annotated[int | None, task_option(metavar="N", help="Use the first N problems.")] = None
     max_new_tokens: Annotated[int | None, task_option(metavar="N", help="The longest answer. Default: by task.")] = None
     shots: Annotated[int, task_option(metavar="N", help="Put N solved examples before each question.")] = 0
@@ -46,7 +46,7 @@ class Asking:
     def task(self, name: str, data: str | None) -> "Task":
         """Only the settings that were given are passed on, so that a task which takes none of them can say so."""
         from phasetrace.tasks.catalogue import load_task
-        from phasetrace.tasks.user_code import own_task
+        from phasetrace.tasks.user_imports import own_task
 
         settings = asdict(self) | {"prompt": self.prompt and unescaped(self.prompt), "max_new_tokens": None}
         settings["stop"] = [unescaped(one) for one in self.stop or []]

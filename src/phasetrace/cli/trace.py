@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from phasetrace.cli import options
 from phasetrace.cli.options import feature_option, probe_option
 from phasetrace.cli.output import print_json, print_sentences, print_table
-from phasetrace.cli.sweeping import Sweeping
+from phasetrace.cli.sweep_options import SweepOptions
 
 if TYPE_CHECKING:
     from phasetrace.runs.run import Run
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @options.grouped
 def trace(
-    sweeping: Sweeping,
+    sweeping: SweepOptions,
     models: options.Models,
     out: options.Out,
     texts: Annotated[
@@ -44,7 +44,7 @@ def trace(
     """Measure RankMe and alpha-ReQ over a series of checkpoints, find its phases, and write a report."""
 
     def geometry() -> Any:
-        from phasetrace.measures.geometry import Geometry
+        from phasetrace.measures.geometry.geometry import Geometry
 
         return Geometry(
             texts,
@@ -64,10 +64,10 @@ def trace(
 
 
 def _print_results(run: "Run", addresses: set[str], json: bool) -> None:
-    from phasetrace.report import tables
-    from phasetrace.report.findings import findings
-    from phasetrace.report.robustness import variations
-    from phasetrace.report.traces import read_traces
+    from phasetrace.analysis.robustness import variations
+    from phasetrace.analysis.traces import read_traces
+    from phasetrace.report.sections import geometry_tables
+    from phasetrace.report.sections.geometry_findings import findings
 
     traces = [one for one in read_traces([run]) if one.series.measure == "geometry" and not one.superseded]
     points = [point for one in traces for point in one.measured if point.checkpoint.address in addresses]
@@ -76,6 +76,6 @@ def _print_results(run: "Run", addresses: set[str], json: bool) -> None:
         print_json(row for point in points for row in point.rows.values())
     elif points:
         robustness = variations(traces[0])
-        print_table(tables.checkpoint_table(points, every_layer=not robustness, brief=True))
-        print_table(tables.robustness_table(robustness))
+        print_table(geometry_tables.checkpoint_table(points, every_layer=not robustness, brief=True))
+        print_table(geometry_tables.robustness_table(robustness))
         print_sentences(findings(traces[0]))

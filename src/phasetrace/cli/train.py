@@ -7,8 +7,8 @@ import typer
 from phasetrace.cli import options
 from phasetrace.cli.output import mirroring, print_json, print_previews, print_sentences, print_table
 from phasetrace.console import log
+from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
-from phasetrace.team import current_team
 
 
 def train(
@@ -31,15 +31,15 @@ def train(
     json: options.Json = False,
 ) -> None:
     """Train with NTP, SFT, DPO, STaR, REINFORCE or GRPO, measuring along the way, and write a report."""
-    from phasetrace.data.toml_file import read_toml
+    from phasetrace.data.formats.toml_file import read_toml
 
     table = read_toml(config, changes or [])
 
-    from phasetrace.report.findings import findings
-    from phasetrace.report.traces import read_traces
-    from phasetrace.report.training_text import family_findings, training_table
-    from phasetrace.report.trainings import read_studies
-    from phasetrace.training.config import preview_from, train_from
+    from phasetrace.analysis.traces import read_traces
+    from phasetrace.analysis.training_runs import read_studies
+    from phasetrace.report.sections.geometry_findings import findings
+    from phasetrace.report.sections.training import family_findings, training_table
+    from phasetrace.training.config_file import preview_from, train_from
 
     if dry_run:
         preview = preview_from(table, config, out, start)
@@ -49,7 +49,7 @@ def train(
         raise InputError("Name the run to create or resume with --out.")
     with mirroring(out, mirror):
         run = train_from(table, config, out, start)
-    if not current_team().is_first:
+    if not process_group().is_main:
         return
     if json:
         print_json(run.rows())

@@ -7,14 +7,14 @@ import typer
 from phasetrace.cli import options
 from phasetrace.cli.options import task_option
 from phasetrace.cli.output import print_json, print_rows
-from phasetrace.cli.sweeping import Sweeping, print_behaviour
+from phasetrace.cli.sweep_options import SweepOptions, print_behaviour
+from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
-from phasetrace.team import current_team
 
 
 @options.grouped
 def winrate(
-    sweeping: Sweeping,
+    sweeping: SweepOptions,
     candidates: Annotated[
         list[str], typer.Argument(metavar="MODEL|FILE...", help="Models, or files of their outputs.")
     ],
@@ -43,9 +43,9 @@ def winrate(
 
     @cache
     def measure() -> Any:
-        from phasetrace.measures.win_rate import WinRate
+        from phasetrace.checkpoints.load_options import LoadOptions
+        from phasetrace.measures.behaviour.win_rate import WinRate
         from phasetrace.models.judges import Judge
-        from phasetrace.models.options import LoadOptions
 
         asked = Judge(
             judge, model=judge_model, device=sweeping.device, dtype=LoadOptions(dtype=sweeping.dtype).weights_dtype
@@ -62,5 +62,5 @@ def winrate(
         with measure().judge._until_all_arrive():
             return [row for file in candidates for row in measure().of_outputs(file)]
 
-    rows = current_team().first("judging", judged)
+    rows = process_group().on_main_process("judging", judged)
     print_json(rows) if sweeping.json else print_rows(rows)

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import counted, listed
+from phasetrace.data.builtin_texts import standard_library_prose
 from phasetrace.data.column_use import ColumnUse
-from phasetrace.data.docstrings import standard_library_prose
 from phasetrace.data.large_sources import LargeSource
-from phasetrace.data.order import seed_of
 from phasetrace.data.probes import BUILTIN, TEXT_COLUMNS
 from phasetrace.data.records import (
     ABSENT,
@@ -32,7 +31,8 @@ from phasetrace.data.records import (
 )
 from phasetrace.data.row_shapes import COLUMNS, SHAPES, Example, as_conversation, example_of
 from phasetrace.data.sampling import is_long, rows_in_random_order, sample_of
-from phasetrace.data.sizes import check_size
+from phasetrace.data.seeding import seed_of
+from phasetrace.data.size_limits import check_size
 from phasetrace.data.split_names import Use, split_named, splits_to_read
 from phasetrace.errors import InputError, warn
 from phasetrace.settings import Count, refuse_unknown

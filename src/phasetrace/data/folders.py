@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import counted, listed, log
-from phasetrace.data.decoding import file_format
-from phasetrace.data.formats import BY_EXTENSION, TEXT, kind_of, own_output
+from phasetrace.data.formats.detection import BY_EXTENSION, TEXT, kind_of, own_output
+from phasetrace.data.formats.text_files import file_format
 from phasetrace.data.split_names import Use, split_of, splits_to_read, without_split
 from phasetrace.errors import InputError, warn
-from phasetrace.stores import store_kind
+from phasetrace.folder_kinds import store_kind
 
 _MOST_NAMED, _MOST_LOOKED_INTO = 20, 100
 _FEW_SCRIPTS = 2**16

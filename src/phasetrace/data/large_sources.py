@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from phasetrace.data.decoding import checked, has_plain_lines, is_compressed, read_lines, reading
-from phasetrace.data.file_parts import RowGroup, content_of_start, lines_starting_in, row_groups
-from phasetrace.data.formats import COLUMNAR, DELIMITED
+from phasetrace.data.formats.detection import COLUMNAR, DELIMITED
+from phasetrace.data.formats.file_parts import RowGroup, content_of_start, lines_starting_in, row_groups
+from phasetrace.data.formats.text_files import checked, has_plain_lines, is_compressed, read_lines, reading
 from phasetrace.data.records import DataFile, Record, delimited_values, has_a_record_a_line, line_record, records_in
 from phasetrace.data.sampling import generator, in_random_order
 from phasetrace.errors import warn

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from phasetrace.console import counted, listed
-from phasetrace.data.docstrings import standard_library_prose
-from phasetrace.data.formats import DELIMITED, JSON
+from phasetrace.data.builtin_texts import standard_library_prose
+from phasetrace.data.formats.detection import DELIMITED, JSON
 from phasetrace.data.large_sources import LargeSource
 from phasetrace.data.records import (
     ABSENT,

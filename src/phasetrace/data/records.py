@@ -8,10 +8,9 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from phasetrace.data.decoding import file_format, open_bytes, read_lines
-from phasetrace.data.delimited import find_table, read_rows
 from phasetrace.data.folders import data_files
-from phasetrace.data.formats import (
+from phasetrace.data.formats.delimited import find_table, read_rows
+from phasetrace.data.formats.detection import (
     ARROW_MAGIC,
     BY_EXTENSION,
     DELIMITED,
@@ -21,8 +20,9 @@ from phasetrace.data.formats import (
     kind_of,
     own_columns,
 )
-from phasetrace.data.json_values import is_json_lines, json_value, read_json_values
-from phasetrace.data.numbers import is_missing, looks_numeric
+from phasetrace.data.formats.json_values import is_json_lines, json_value, read_json_values
+from phasetrace.data.formats.numbers import is_missing, looks_numeric
+from phasetrace.data.formats.text_files import file_format, open_bytes, read_lines
 from phasetrace.data.split_names import Use
 from phasetrace.errors import InputError, first_line, warn
 from phasetrace.spreadsheets import unescaped

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from phasetrace.data.order import seed_of
+from phasetrace.data.seeding import seed_of
 
 T = TypeVar("T")
 

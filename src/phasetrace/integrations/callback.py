@@ -7,15 +7,15 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from phasetrace.data.tables import BOOKKEEPING
+from phasetrace.data.formats.score_tables import BOOKKEEPING
 from phasetrace.errors import InputError, warn
 from phasetrace.integrations.subject import Subject
-from phasetrace.measures.measure import Measure
-from phasetrace.measures.milestones import milestones
-from phasetrace.measures.preparing import dtype_in_training, existing_run, prepared
-from phasetrace.measures.recorder import Recorder
-from phasetrace.runs.inputs import Inputs
-from phasetrace.runs.run import Run, entries, open_or_create, training_of
+from phasetrace.measures.base import Measure
+from phasetrace.runs.run import Run, open_or_create, read_entries, training_of
+from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.sweep.recorder import Recorder
+from phasetrace.sweep.setup import dtype_in_training, existing_run, prepare_measures
+from phasetrace.sweep.step_schedule import scheduled_steps
 
 
 class MeasureCallback(TrainerCallback):  # type: ignore[misc]
@@ -35,8 +35,8 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
         stage: str = "training",
         forward_to: Any = None,
     ) -> None:
-        milestones(every, 1, "every")
-        if (run := existing_run(out)) and entries(run) and not training_of(run).get("callback"):
+        scheduled_steps(every, 1, "every")
+        if (run := existing_run(out)) and read_entries(run) and not training_of(run).get("callback"):
             raise InputError(f"{out} holds a run that no callback wrote. Name a new one.")
         self._measures, self._every, self._out = measures, every, out
         self._tokenizer, self._stage, self._trainer = tokenizer, stage, forward_to
@@ -55,7 +55,7 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
         self._subject = Subject(
             held["model"], getattr(tokenizer, "tokenizer", tokenizer), args.device, held.get("optimizer")
         )
-        self._due, self._measured_last = milestones(self._every, state.max_steps, "every"), None
+        self._due, self._measured_last = scheduled_steps(self._every, state.max_steps, "every"), None
         if state.is_world_process_zero:
             self._begin(args, state)
         if state.global_step in self._due:
@@ -63,9 +63,9 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
 
     def _begin(self, args: Any, state: Any) -> None:
         inputs = Inputs(earlier := existing_run(self._out))
-        watched = prepared(self._measures, inputs, dtype_in_training("auto", self._subject, earlier))
+        watched = prepare_measures(self._measures, inputs, dtype_in_training("auto", self._subject, earlier))
         run = open_or_create(self._out)
-        if state.global_step == 0 and any(entry.checkpoint.step for entry in entries(run)):
+        if state.global_step == 0 and any(entry.checkpoint.step for entry in read_entries(run)):
             warn(
                 f"{self._out} holds an earlier training, and this one starts at step 0. The earlier curve and log are "
                 "kept, and `export --all-series` gives them."

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phasetrace.answers.reasoning import CLOSING
 from phasetrace.errors import InputError
+from phasetrace.grading.reasoning import CLOSING
 from phasetrace.integrations.handover import Handover
-from phasetrace.models import tokens
-from phasetrace.models.chat_template import turn_ends
-from phasetrace.models.detokenizing import Detokenizer
-from phasetrace.models.rendering import Renderer
-from phasetrace.models.text_format import declared_chat
+from phasetrace.models.tokenization import tokens
+from phasetrace.models.tokenization.chat_template import turn_ends
+from phasetrace.models.tokenization.detokenizer import Detokenizer
+from phasetrace.models.tokenization.renderer import Renderer
+from phasetrace.models.tokenization.tokenizer_settings import declared_chat
 from phasetrace.tasks.problem import Problem
 
 

@@ -4,18 +4,18 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from phasetrace.data.order import seed_of
+from phasetrace.data.seeding import seed_of
 from phasetrace.errors import InputError
-from phasetrace.models.detokenizing import StopStrings
-from phasetrace.settings import Checked, Count, Seed
-from phasetrace.tasks.identity import describe
+from phasetrace.models.tokenization.detokenizer import StopStrings
+from phasetrace.settings import Count, Seed, ValidatedSettings
+from phasetrace.tasks.fingerprint import describe_task
 from phasetrace.tasks.problem import Problem, graded
 
 _FROM_AN_ENDLESS_TASK = 10_000
 
 
 @dataclass(eq=False)
-class Handover(Checked):
+class Handover(ValidatedSettings):
     task: Any
     _: KW_ONLY
     size: Count | None = None
@@ -24,7 +24,7 @@ class Handover(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        describe(self.task, training=False)
+        describe_task(self.task, training=False)
 
     @cached_property
     def _training(self) -> list[Problem]:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from accelerate import dispatch_model, init_empty_weights
 
+from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.errors import InputError
+from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import LM
-from phasetrace.models.loading import placement_of, quiet
-from phasetrace.models.memory import release_memory
+from phasetrace.models.loading.loader import placement_of, quiet
 from phasetrace.models.modes import own_random_state, replaced_forwards
-from phasetrace.models.options import LoadOptions
 
 _FSDP = "torch.distributed.fsdp"
 

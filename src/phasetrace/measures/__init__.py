@@ -1,1 +1,1 @@
-"""Measures, and the sweep that applies them to a series of checkpoints."""
+"""What can be measured of one checkpoint."""

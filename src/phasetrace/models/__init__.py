@@ -1,1 +1,1 @@
-"""Finding, fetching, loading and running models."""
+"""Loading and running language models. `LM` is the way in."""

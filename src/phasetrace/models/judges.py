@@ -13,21 +13,21 @@ from typing import Any, Literal
 import torch
 import transformers
 
+from phasetrace.checkpoints.downloads import Downloads
+from phasetrace.checkpoints.load_options import LoadOptions
+from phasetrace.checkpoints.model_files import locate, small_json
+from phasetrace.checkpoints.series import one_checkpoint
 from phasetrace.console import report_progress
 from phasetrace.errors import CheckpointError, InputError
-from phasetrace.models import tokens
-from phasetrace.models.chat_models import asks_in_chat
-from phasetrace.models.chat_template import template_of
-from phasetrace.models.context import context_length
-from phasetrace.models.downloads import Downloads
-from phasetrace.models.endpoint_judge import EndpointJudge
-from phasetrace.models.lm import LM, logprobs_of, renderer_of, token_limit
-from phasetrace.models.loading import load_reward_model
-from phasetrace.models.model_files import locate, small_json
-from phasetrace.models.options import LoadOptions
-from phasetrace.models.series import one_checkpoint
+from phasetrace.models.context_length import context_length
+from phasetrace.models.lm import LM
+from phasetrace.models.loading.loader import load_reward_model
+from phasetrace.models.remote.endpoint_judge import EndpointJudge
+from phasetrace.models.tokenization import tokens
+from phasetrace.models.tokenization.chat_detection import asks_in_chat
+from phasetrace.models.tokenization.chat_template import template_of
 from phasetrace.runs.run import Run
-from phasetrace.settings import Checked
+from phasetrace.settings import ValidatedSettings
 
 Case = tuple[str, str, str]
 
@@ -46,7 +46,7 @@ def _verdict(margin: float | None) -> float | None:
 
 
 @dataclass(eq=False)
-class Judge(Checked):
+class Judge(ValidatedSettings):
     """`source` is a model, or the URL of an endpoint up to `/v1`, which then needs the name of its `model`.
 
     A local model is a `reward` model if its config names a sequence classifier, unless `kind` says.
@@ -141,9 +141,9 @@ class Judge(Checked):
         prompts: list[Any] = [
             [{"role": "user", "content": text}] if chat else f"{text}\nBetter answer:" for text in texts
         ]
-        both = renderer_of(lm).choices([(prompt, letter) for prompt in prompts for letter in "AB"])
-        fitting = [at for at in range(len(cases)) if token_limit(lm, size := len(both[2 * at].ids)) == size]
-        found = logprobs_of(lm, [one for at in fitting for one in both[2 * at : 2 * at + 2]]) if fitting else []
+        both = lm.renderer().choices([(prompt, letter) for prompt in prompts for letter in "AB"])
+        fitting = [at for at in range(len(cases)) if lm.token_limit(size := len(both[2 * at].ids)) == size]
+        found = lm.score_tokens([one for at in fitting for one in both[2 * at : 2 * at + 2]]) if fitting else []
         pairs = {at: (found[2 * place].sum(), found[2 * place + 1].sum()) for place, at in enumerate(fitting)}
         return [pairs.get(at) for at in range(len(cases))]
 

@@ -11,33 +11,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from phasetrace.checkpoints.downloads import Downloads
+from phasetrace.checkpoints.file_digests import LocalFile
+from phasetrace.checkpoints.load_options import LoadOptions
+from phasetrace.checkpoints.model_files import ModelFiles, locate
+from phasetrace.checkpoints.series import Model, one_checkpoint
 from phasetrace.data.messages import Prompt, text_or_messages
-from phasetrace.data.order import seed_of
+from phasetrace.data.seeding import seed_of
+from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError, warn
-from phasetrace.models import loading, tokens
-from phasetrace.models.chat_template import template_of
-from phasetrace.models.context import context_length
-from phasetrace.models.detokenizing import Detokenizer, StopStrings
-from phasetrace.models.downloads import Downloads
-from phasetrace.models.editing import Edit
-from phasetrace.models.extraction import Extractor
-from phasetrace.models.forward import HEAD_INPUT, POOLINGS, View
-from phasetrace.models.layouts import token_starts
-from phasetrace.models.model_files import ModelFiles, locate
-from phasetrace.models.options import LoadOptions
-from phasetrace.models.placing import BESIDES, Shape, is_offloaded, spare_memory
+from phasetrace.models.activation_edits import Edit
+from phasetrace.models.context_length import context_length
+from phasetrace.models.features.extractor import Extractor
+from phasetrace.models.features.hidden_states import HEAD_INPUT, POOLINGS, FeatureSpec
+from phasetrace.models.generation.sampler import Completion, Request, Rules, Sampler, Sampling
+from phasetrace.models.loading import loader
+from phasetrace.models.loading.device_map import OVERHEAD_BYTES, ModelShape, is_offloaded, spare_memory
 from phasetrace.models.precision import computing_in, default_dtype, require_dtype
-from phasetrace.models.rendering import Renderer
-from phasetrace.models.sampling import Completion, Request, Rules, Sampler, Sampling
-from phasetrace.models.scoring import Scorer
+from phasetrace.models.scoring.prefix_sharing import token_starts
+from phasetrace.models.scoring.scorer import Scorer
 from phasetrace.models.self_check import SelfChecks
-from phasetrace.models.series import Model, one_checkpoint
-from phasetrace.models.stored_file import LocalFile
-from phasetrace.models.text_format import TextFormat
-from phasetrace.models.tokens import Tokens
-from phasetrace.models.truncation import truncated
+from phasetrace.models.tokenization import tokens
+from phasetrace.models.tokenization.chat_template import template_of
+from phasetrace.models.tokenization.detokenizer import Detokenizer, StopStrings
+from phasetrace.models.tokenization.renderer import Renderer
+from phasetrace.models.tokenization.tokenizer_settings import TextFormat
+from phasetrace.models.tokenization.tokens import Tokens
+from phasetrace.models.tokenization.truncation import truncated
 from phasetrace.runs.records import digest
-from phasetrace.team import current_team
 
 
 class LM:
@@ -48,31 +49,31 @@ class LM:
             raise InputError("Prompt-learning adapters change the input, not the weights, and are not read.")
         self.tokenizer = tokenizer
         self._batch_tokens = batch_tokens
-        self._memory: int | None = None
-        self._files: ModelFiles | None = None
+        self.memory_limit: int | None = None
+        self.offloaded_files: ModelFiles | None = None
         # In a sweep, checkpoints that share a vocabulary all follow one format, and are cut at one length.
         self._shared_tokenizer: Any = None
         self._shares_template = False
-        self._context_limit: int | None = None
+        self.shared_context_length: int | None = None
         # Whether questions are put in the chat template, once a sweep, a training or a trial has decided that.
-        self._chat: bool | None = None
+        self.uses_chat_template: bool | None = None
         # What `load` was asked to compute in. A model that was handed over follows torch's own switches.
-        self._dtype: str | None = None
-        self._hold(model)
+        self.compute_dtype: str | None = None
+        self.replace_model(model)
 
-    def _text_format(self) -> TextFormat:
-        return TextFormat.of(self.tokenizer, tokens.eos_ids(self.model, self.tokenizer), token_limit(self, 2**31))
+    def text_format(self) -> TextFormat:
+        return TextFormat.of(self.tokenizer, tokens.eos_ids(self.model, self.tokenizer), self.token_limit(2**31))
 
-    def _follow(self, format: TextFormat) -> None:
+    def follow_format(self, format: TextFormat) -> None:
         self._shared_tokenizer = format.applied_to(self.tokenizer)
         self._shares_template = format.chat_template == digest(self.tokenizer.chat_template)
 
-    def _hold(self, model: Any) -> None:
+    def replace_model(self, model: Any) -> None:
         self.model = model
-        self._checks = SelfChecks(model)
-        self._extractor = Extractor(model, self._batch_tokens, self._checks)
-        self._scorer = Scorer(model, self._batch_tokens, self._checks)
-        self._sampler: Sampling = Sampler(model, self._checks)
+        self.self_checks = SelfChecks(model)
+        self.extractor = Extractor(model, self._batch_tokens, self.self_checks)
+        self.scorer = Scorer(model, self._batch_tokens, self.self_checks)
+        self.sampler: Sampling = Sampler(model, self.self_checks)
 
     @classmethod
     def load(
@@ -91,9 +92,9 @@ class LM:
     ) -> "LM":
         """Load one model or adapter. docs/checkpoints.md explains the options. Downloads stay in the hub's cache."""
         choices = (device, dtype, tokenizer, base, weights, trust_remote_code, allow_pickle, batch_tokens, memory)
-        require_dtype(dtype, main := loading.choose_device(device))
-        lm = load_one(source, LoadOptions(*choices))
-        lm._dtype = default_dtype(main) if dtype == "auto" else dtype
+        require_dtype(dtype, main := loader.choose_device(device))
+        lm = load_checkpoint(source, LoadOptions(*choices))
+        lm.compute_dtype = default_dtype(main) if dtype == "auto" else dtype
         return lm
 
     def features(
@@ -111,10 +112,10 @@ class LM:
         `final_norm=False` takes the last layer before the final norm.
         """
         check_pooling(pooling)
-        view = View(resolve_layer(self, layer, final_norm))
-        own = extract(self, encode(self, texts, max_tokens), [view], pooling)
-        with computing_in(self.model, self._dtype):
-            rows = {index: found[view] for index, found in current_team().pooled("features", own)}
+        view = FeatureSpec(self.resolve_layer(layer, final_norm))
+        own = self.extract_features(self.encode_texts(texts, max_tokens), [view], pooling)
+        with computing_in(self.model, self.compute_dtype):
+            rows = {index: found[view] for index, found in process_group().gather_stream("features", own)}
         return np.vstack([rows[index] for index in range(len(rows))])
 
     def sample(
@@ -137,9 +138,9 @@ class LM:
                 "Sampling needs n and max_new_tokens of at least 1, a temperature of 0 or more, and no empty stop."
             )
         asked, stops = _checked_list(prompts, "prompt"), StopStrings([stop] if isinstance(stop, str) else stop)
-        check_fit(self, ids := renderer_of(self).prompts(asked))
-        with computing_in(self.model, self._dtype):
-            groups = complete(self, ids, n, temperature, max_new_tokens, int(seed), stop=stops)
+        self.require_in_context(ids := self.renderer().prompts(asked))
+        with computing_in(self.model, self.compute_dtype):
+            groups = self.sample_from_ids(ids, n, temperature, max_new_tokens, int(seed), stop=stops)
         return [
             [text._without(self._space_given(prompt)) for text in group]
             for prompt, group in zip(asked, groups, strict=True)
@@ -158,107 +159,178 @@ class LM:
         asked, answers = _checked_list(prompts, "prompt"), _checked_list(completions, "completion")
         if len(asked) != len(answers) or not 0 < temperature < np.inf:
             raise InputError("Give one completion for each prompt, and a temperature above 0.")
-        with computing_in(self.model, self._dtype):
-            return logprobs_of(self, renderer_of(self).completions(asked, list(map(str, answers))), temperature)
+        with computing_in(self.model, self.compute_dtype):
+            return self.score_tokens(self.renderer().completions(asked, list(map(str, answers))), temperature)
 
+    def renderer(self) -> Renderer:
+        stops = tokens.stop_ids(self.model, self.tokenizer)
+        if (shared := self._shared_tokenizer) is None:
+            return Renderer(self.tokenizer, stops)
+        following = Renderer(shared, list(dict.fromkeys([*tokens.stop_ids(self.model, shared), *stops])))
+        if self._shares_template and self.tokenizer.eos_token == shared.eos_token:
+            return following
+        return Renderer(self.tokenizer, stops, plain=following)
 
-def replace_model(lm: LM, model: Any) -> None:
-    lm._hold(model)
+    @property
+    def text_tokenizer(self) -> Any:
+        """The tokenizer for plain text: the model's own, unless a sweep has made it follow another checkpoint's."""
+        return self.tokenizer if self._shared_tokenizer is None else self._shared_tokenizer
 
+    def score_tokens(
+        self, sequences: Sequence[Tokens], temperature: float = 1.0, together: int = 1
+    ) -> list[NDArray[Any]]:
+        return self._score(sequences, temperature=temperature, together=together)[0]
 
-def scorer_of(lm: LM) -> Scorer:
-    return lm._scorer
+    def score_with_edits(self, sequences: Sequence[Tokens], edits: Sequence[Edit | None]) -> list[list[NDArray[Any]]]:
+        """Under each edit of the head's input, which needs `head_detaches` unless all are None. All are finite."""
+        found = self._score(sequences, edits=edits)
+        if not all(np.isfinite(np.concatenate(each)).all() for each in found):
+            raise CheckpointError(
+                "Its logits hold NaN or infinity. Its weights may have diverged, or its dtype overflow."
+            )
+        return found
 
+    def _score(self, sequences: Sequence[Tokens], **how: Any) -> list[list[NDArray[Any]]]:
+        self.require_in_context([one.ids[: one.scored[-1]] for one in sequences])
+        cuts = token_starts(sequences)[1:-1]
+        return [np.split(flat.cpu().numpy().astype(np.float64), cuts) for flat in self.scorer.score(sequences, **how)]
 
-def renderer_of(lm: LM) -> Renderer:
-    stops = tokens.stop_ids(lm.model, lm.tokenizer)
-    if (shared := lm._shared_tokenizer) is None:
-        return Renderer(lm.tokenizer, stops)
-    following = Renderer(shared, list(dict.fromkeys([*tokens.stop_ids(lm.model, shared), *stops])))
-    if lm._shares_template and lm.tokenizer.eos_token == shared.eos_token:
-        return following
-    return Renderer(lm.tokenizer, stops, plain=following)
+    @property
+    def has_separate_head(self) -> bool:
+        return self.scorer.logits_of is not None
 
+    def sample_from_ids(
+        self,
+        prompts: Sequence[list[int]],
+        n: int,
+        temperature: float,
+        max_new_tokens: int,
+        seed: int,
+        *,
+        stop: StopStrings | None = None,
+        first: int = 0,
+        first_prompt: int = 0,
+        edits: Sequence[Edit | None] = (None,),
+    ) -> list[list[Completion]]:
+        """For each prompt, `n` draws from number `first` on, under each edit of the head's input in turn.
 
-def text_tokenizer(lm: LM) -> Any:
-    """The tokenizer for plain text: the model's own, unless a sweep has made it follow another checkpoint's."""
-    return lm.tokenizer if lm._shared_tokenizer is None else lm._shared_tokenizer
+        `first_prompt` is the number of the first prompt, where they are a part of a longer list. A prompt that is
+        longer than the context gets empty completions that did not finish.
+        """
+        self._check_ids(prompts)
+        limits = [self.token_limit(len(prompt) + max_new_tokens - 1) - len(prompt) + 1 for prompt in prompts]
+        draws = range(first, first + (n if temperature else 1))
+        requests = [
+            Request(prompt, limit, seed_of(seed, at, draw), edit)
+            for at, (prompt, limit) in enumerate(zip(prompts, limits, strict=True), first_prompt)
+            if limit > 0
+            for edit in range(len(edits))
+            for draw in draws
+        ]
+        heads = [partial(_edited_logits, self.scorer.logits_of, edit) for edit in edits] if any(edits) else []
+        rules = Rules(
+            temperature, tokens.stop_ids(self.model, self.tokenizer), Detokenizer(self.tokenizer, stop), heads
+        )
+        found = (text for text in self.sampler.completions(requests, rules) for _ in range(n // len(draws)))
+        return [
+            list(islice(found, n * len(edits))) if limit > 0 else [Completion()] * (n * len(edits)) for limit in limits
+        ]
 
+    def fit_to_context(self, sequence: Tokens, limit: int | None = None) -> Tokens:
+        """Its last tokens that fit the context, or `limit`, after the BOS if it has one."""
+        # The last token is scored but not read, so one more than the context fits.
+        if len(sequence.ids) <= (room := (limit or self.token_limit(len(sequence.ids))) + 1):
+            return sequence
+        prefix = tokens.prefix_ids(self.text_tokenizer) or [self.text_tokenizer.bos_token_id]
+        return sequence.last(room, len(prefix) if sequence.ids[: len(prefix)] == prefix else 0)
 
-def logprobs_of(lm: LM, sequences: Sequence[Tokens], temperature: float = 1.0, together: int = 1) -> list[NDArray[Any]]:
-    return _scored(lm, sequences, temperature=temperature, together=together)[0]
+    def require_in_context(self, inputs: Sequence[list[int]]) -> None:
+        if (longest := max(map(len, inputs))) > (context := self.token_limit(longest)):
+            start = self.tokenizer.decode(max(inputs, key=len)[:20])
+            raise InputError(
+                f"A text of {longest:,} tokens is longer than the model's context of {context:,}: {start!r}…"
+            )
+        self._check_ids(inputs)
 
+    def require_unchanged_files(self) -> None:
+        """An offloaded model reads its files at every pass."""
+        if self.offloaded_files:
+            _require_unchanged(self.offloaded_files)
 
-def logprobs_under(lm: LM, sequences: Sequence[Tokens], edits: Sequence[Edit | None]) -> list[list[NDArray[Any]]]:
-    """Under each edit of the head's input, which needs `head_detaches` unless all are None. All are finite."""
-    found = _scored(lm, sequences, edits=edits)
-    if not all(np.isfinite(np.concatenate(each)).all() for each in found):
-        raise CheckpointError("Its logits hold NaN or infinity. Its weights may have diverged, or its dtype overflow.")
-    return found
+    def forward_bytes(self) -> int:
+        """What its forward passes take of the machine's memory."""
+        if self.model.device.type != "cpu":
+            return 0
+        return ModelShape.of(self.model).pass_bytes(self.extractor.budget, offloaded=is_offloaded(self.model))
 
+    def free_host_memory(self) -> int:
+        """What a measure may take of the machine's memory. About half of `OVERHEAD_BYTES` is still to come."""
+        return spare_memory(self.memory_limit) - OVERHEAD_BYTES // 2
 
-def _scored(lm: LM, sequences: Sequence[Tokens], **how: Any) -> list[list[NDArray[Any]]]:
-    check_fit(lm, [one.ids[: one.scored[-1]] for one in sequences])
-    cuts = token_starts(sequences)[1:-1]
-    return [np.split(flat.cpu().numpy().astype(np.float64), cuts) for flat in lm._scorer.score(sequences, **how)]
+    def num_layers(self) -> int:
+        if self.extractor.blocks is None:
+            raise InputError("This model's list of blocks was not found, so only its last layer can be read.")
+        return len(self.extractor.blocks)
 
+    def resolve_layer(self, layer: int | str, final_norm: bool) -> int:
+        if layer in ("last", -1):
+            return HEAD_INPUT if final_norm else self.num_layers()
+        depth = self.num_layers()
+        if isinstance(layer, str) or not -depth - 1 <= layer <= depth:
+            raise InputError(
+                f"There is no layer {layer!r}: this model has layers 0 (the embeddings) to {depth} (last)."
+            )
+        return self.resolve_layer("last", final_norm) if layer == depth else layer % (depth + 1)
 
-def head_detaches(lm: LM) -> bool:
-    return lm._scorer.logits_of is not None
+    def token_limit(self, max_tokens: int) -> int:
+        """`max_tokens`, or the model's context length if that is shorter."""
+        if max_tokens < 1:
+            raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
+        return min(max_tokens, context_length(self.model.config) or max_tokens)
 
+    def shared_token_limit(self, max_tokens: int) -> int:
+        """`token_limit`, or the context length of a checkpoint that the model is compared with, if that is shorter."""
+        return min(self.token_limit(max_tokens), self.shared_context_length or max_tokens)
 
-def complete(
-    lm: LM,
-    prompts: Sequence[list[int]],
-    n: int,
-    temperature: float,
-    max_new_tokens: int,
-    seed: int,
-    *,
-    stop: StopStrings | None = None,
-    first: int = 0,
-    first_prompt: int = 0,
-    edits: Sequence[Edit | None] = (None,),
-) -> list[list[Completion]]:
-    """For each prompt, `n` draws from number `first` on, under each edit of the head's input in turn.
+    def encode_texts(
+        self, texts: Sequence[str], max_tokens: int, *, shorter_limits: Sequence[int] = (), raw_cut: bool = False
+    ) -> list[list[int]]:
+        """Each text's ids up to its last whole character within the limit, or with `raw_cut` up to the limit itself."""
+        if isinstance(texts, str) or not (texts := list(texts)) or not all(isinstance(text, str) for text in texts):
+            raise InputError("The texts must be a list of strings, with at least one in it.")
+        tokenizer, limit = self.text_tokenizer, self.shared_token_limit(max_tokens)
+        encoded = (
+            tokens.encode(tokenizer, texts, limit) if raw_cut else truncated(tokenizer, texts, limit, shorter_limits)
+        )
+        if [] in encoded:
+            raise InputError(f"Text {encoded.index([]) + 1} has no tokens, so it has no features. Remove it.")
+        return encoded
 
-    `first_prompt` is the number of the first prompt, where they are a part of a longer list. A prompt that is longer
-    than the context gets empty completions that did not finish.
-    """
-    _check_ids(lm, prompts)
-    limits = [token_limit(lm, len(prompt) + max_new_tokens - 1) - len(prompt) + 1 for prompt in prompts]
-    draws = range(first, first + (n if temperature else 1))
-    requests = [
-        Request(prompt, limit, seed_of(seed, at, draw), edit)
-        for at, (prompt, limit) in enumerate(zip(prompts, limits, strict=True), first_prompt)
-        if limit > 0
-        for edit in range(len(edits))
-        for draw in draws
-    ]
-    heads = [partial(_edited_logits, lm._scorer.logits_of, edit) for edit in edits] if any(edits) else []
-    rules = Rules(temperature, tokens.stop_ids(lm.model, lm.tokenizer), Detokenizer(lm.tokenizer, stop), heads)
-    found = (text for text in lm._sampler.completions(requests, rules) for _ in range(n // len(draws)))
-    return [list(islice(found, n * len(edits))) if limit > 0 else [Completion()] * (n * len(edits)) for limit in limits]
+    def extract_features(
+        self, texts: Sequence[list[int]], views: Sequence[FeatureSpec], pooling: str, *, on_device: bool = False
+    ) -> Iterator[tuple[int, dict[FeatureSpec, Any]]]:
+        """This process's share of the texts: each one's index with its features under every view, in no fixed order.
+
+        They are NumPy arrays, or with `on_device` tensors on the model's device.
+        """
+        self._check_ids(texts)
+        processes = process_group()
+        own = sorted(range(len(texts)), key=lambda at: -len(texts[at]))[processes.rank :: processes.world_size]
+        return (
+            (index, {view: rows if on_device else rows.numpy() for view, rows in found.items()})
+            for index, found in (self.extractor.extract(texts, own, views, pooling, on_device) if own else ())
+        )
+
+    def _check_ids(self, texts: Sequence[list[int]]) -> None:
+        vocabulary = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        if vocabulary and (largest := max(map(max, texts))) >= vocabulary:
+            raise CheckpointError(
+                f"Its tokenizer gives the id {largest}, but it has only {vocabulary} embeddings. Check --tokenizer."
+            )
 
 
 def _edited_logits(logits_of: Any, edit: Edit | None, states: Any) -> Any:
     return logits_of(states if edit is None else edit(states))
-
-
-def fitted(lm: LM, sequence: Tokens, limit: int | None = None) -> Tokens:
-    """Its last tokens that fit the context, or `limit`, after the BOS if it has one."""
-    # The last token is scored but not read, so one more than the context fits.
-    if len(sequence.ids) <= (room := (limit or token_limit(lm, len(sequence.ids))) + 1):
-        return sequence
-    prefix = tokens.prefix_ids(text_tokenizer(lm)) or [text_tokenizer(lm).bos_token_id]
-    return sequence.last(room, len(prefix) if sequence.ids[: len(prefix)] == prefix else 0)
-
-
-def check_fit(lm: LM, inputs: Sequence[list[int]]) -> None:
-    if (longest := max(map(len, inputs))) > (context := token_limit(lm, longest)):
-        start = lm.tokenizer.decode(max(inputs, key=len)[:20])
-        raise InputError(f"A text of {longest:,} tokens is longer than the model's context of {context:,}: {start!r}…")
-    _check_ids(lm, inputs)
 
 
 def _checked_list(items: Any, name: str) -> list[Prompt]:
@@ -267,13 +339,13 @@ def _checked_list(items: Any, name: str) -> list[Prompt]:
     return [text_or_messages(item, f"Item {at}", f"the {name}") for at, item in enumerate(items, 1)]
 
 
-def load_one(source: Model, options: LoadOptions, *, to_train: bool = False) -> LM:
+def load_checkpoint(source: Model, options: LoadOptions, *, to_train: bool = False) -> LM:
     checkpoint = one_checkpoint(source)
     try:
         files = locate(checkpoint, options)
         with Downloads(keep=True) as downloads:
             downloads.fetch(files)
-            lm, notes = load_fetched(files, downloads, options, to_train=to_train)
+            lm, notes = load_from_files(files, downloads, options, to_train=to_train)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.address}: {error}") from error
     for note in [*files.notes, *notes]:
@@ -284,7 +356,7 @@ def load_one(source: Model, options: LoadOptions, *, to_train: bool = False) -> 
     return lm
 
 
-def load_fetched(
+def load_from_files(
     files: ModelFiles, downloads: Downloads, options: LoadOptions, *, to_train: bool = False
 ) -> tuple[LM, list[str]]:
     with ExitStack() as on_disk:
@@ -293,27 +365,21 @@ def load_fetched(
         def scratch() -> Path:
             return on_disk.enter_context(downloads.scratch())
 
-        model, tokenizer, notes = loading.load(folder, scratch, options, to_train=to_train)
+        model, tokenizer, notes = loader.load(folder, scratch, options, to_train=to_train)
         _require_unchanged(files)
         lm = LM(model, tokenizer, batch_tokens=options.batch_tokens)
-        lm._memory, lm._files = options.memory_bytes, files if is_offloaded(model) else None
-        lm._sampler = Sampler(model, lm._checks, lm._memory)
-        if lm._files:
+        lm.memory_limit, lm.offloaded_files = options.memory_bytes, files if is_offloaded(model) else None
+        lm.sampler = Sampler(model, lm.self_checks, lm.memory_limit)
+        if lm.offloaded_files:
             weakref.finalize(model, on_disk.pop_all().close)
     return lm, notes
 
 
-def weightless(files: ModelFiles, options: LoadOptions, downloads: Downloads) -> LM:
+def load_without_weights(files: ModelFiles, options: LoadOptions, downloads: Downloads) -> LM:
     """With its tokenizer and config alone."""
     downloads.fetch(small := files.without_weights())
     with downloads.staged(small) as folder:
-        return LM(*loading.load_weightless(folder, options))
-
-
-def require_unchanged(lm: LM) -> None:
-    """An offloaded model reads its files at every pass."""
-    if lm._files:
-        _require_unchanged(lm._files)
+        return LM(*loader.load_weightless(folder, options))
 
 
 def _require_unchanged(files: ModelFiles) -> None:
@@ -321,82 +387,6 @@ def _require_unchanged(files: ModelFiles) -> None:
         raise CheckpointError(f"Its {changed[0]} changed while it was being read. Run again once it is saved.")
 
 
-def pass_bytes(lm: LM) -> int:
-    """What its forward passes take of the machine's memory."""
-    if lm.model.device.type != "cpu":
-        return 0
-    return Shape.of(lm.model).pass_bytes(lm._extractor.budget, offloaded=is_offloaded(lm.model))
-
-
-def memory_beside(lm: LM) -> int:
-    """What a measure may take of the machine's memory. Part of `BESIDES` is held by now, and part is still to come."""
-    return spare_memory(lm._memory) - BESIDES // 2
-
-
 def check_pooling(pooling: str) -> None:
     if pooling not in POOLINGS:
         raise InputError(f"There is no pooling {pooling!r}. Choose one of: {', '.join(POOLINGS)}.")
-
-
-def depth_of(lm: LM) -> int:
-    if lm._extractor.blocks is None:
-        raise InputError("This model's list of blocks was not found, so only its last layer can be read.")
-    return len(lm._extractor.blocks)
-
-
-def resolve_layer(lm: LM, layer: int | str, final_norm: bool) -> int:
-    if layer in ("last", -1):
-        return HEAD_INPUT if final_norm else depth_of(lm)
-    depth = depth_of(lm)
-    if isinstance(layer, str) or not -depth - 1 <= layer <= depth:
-        raise InputError(f"There is no layer {layer!r}: this model has layers 0 (the embeddings) to {depth} (last).")
-    return resolve_layer(lm, "last", final_norm) if layer == depth else layer % (depth + 1)
-
-
-def token_limit(lm: LM, max_tokens: int) -> int:
-    """`max_tokens`, or the model's context length if that is shorter."""
-    if max_tokens < 1:
-        raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
-    return min(max_tokens, context_length(lm.model.config) or max_tokens)
-
-
-def shared_limit(lm: LM, max_tokens: int) -> int:
-    """`token_limit`, or the context length of a checkpoint that the model is compared with, if that is shorter."""
-    return min(token_limit(lm, max_tokens), lm._context_limit or max_tokens)
-
-
-def encode(
-    lm: LM, texts: Sequence[str], max_tokens: int, *, shorter_limits: Sequence[int] = (), raw_cut: bool = False
-) -> list[list[int]]:
-    """Each text's ids up to its last whole character within the limit, or with `raw_cut` up to the limit itself."""
-    if isinstance(texts, str) or not (texts := list(texts)) or not all(isinstance(text, str) for text in texts):
-        raise InputError("The texts must be a list of strings, with at least one in it.")
-    tokenizer, limit = text_tokenizer(lm), shared_limit(lm, max_tokens)
-    encoded = tokens.encode(tokenizer, texts, limit) if raw_cut else truncated(tokenizer, texts, limit, shorter_limits)
-    if [] in encoded:
-        raise InputError(f"Text {encoded.index([]) + 1} has no tokens, so it has no features. Remove it.")
-    return encoded
-
-
-def extract(
-    lm: LM, texts: Sequence[list[int]], views: Sequence[View], pooling: str, *, on_device: bool = False
-) -> Iterator[tuple[int, dict[View, Any]]]:
-    """This process's share of the texts: each one's index with its features under every view, in no fixed order.
-
-    They are NumPy arrays, or with `on_device` tensors on the model's device.
-    """
-    _check_ids(lm, texts)
-    team = current_team()
-    own = sorted(range(len(texts)), key=lambda at: -len(texts[at]))[team.rank :: team.size]
-    return (
-        (index, {view: rows if on_device else rows.numpy() for view, rows in found.items()})
-        for index, found in (lm._extractor.extract(texts, own, views, pooling, on_device) if own else ())
-    )
-
-
-def _check_ids(lm: LM, texts: Sequence[list[int]]) -> None:
-    vocabulary = getattr(lm.model.get_input_embeddings(), "num_embeddings", None)
-    if vocabulary and (largest := max(map(max, texts))) >= vocabulary:
-        raise CheckpointError(
-            f"Its tokenizer gives the id {largest}, but it has only {vocabulary} embeddings. Check --tokenizer."
-        )

@@ -23,7 +23,7 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed(model: Any) -> Iterator[None]:
+def restoring_model_state(model: Any) -> Iterator[None]:
     """With no gradients, no dropout and no autocast."""
     with torch.no_grad(), evaluating(model), torch.autocast(model.device.type, enabled=False):
         yield

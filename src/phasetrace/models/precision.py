@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from phasetrace.errors import InputError
-from phasetrace.models.memory import is_out_of_memory
+from phasetrace.models.device_memory import is_out_of_memory
 
 
 def has_tf32(device: torch.device) -> bool:

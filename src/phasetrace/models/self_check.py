@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from phasetrace.console import log
-from phasetrace.data.order import seed_of
+from phasetrace.data.seeding import seed_of
 from phasetrace.errors import first_line
-from phasetrace.models.memory import is_out_of_memory
-from phasetrace.models.modes import evaluating, undisturbed
+from phasetrace.models.device_memory import is_out_of_memory
+from phasetrace.models.modes import evaluating, restoring_model_state
 from phasetrace.models.precision import float32_products, rounds_products
 
 USED = "used"
@@ -55,7 +55,7 @@ class SelfChecks:
     def exactly(self) -> Iterator[None]:
         """With no gradients or dropout, and in float32 unless the model's kernels refuse that."""
         with ExitStack() as stack:
-            stack.enter_context(undisturbed(self._model))
+            stack.enter_context(restoring_model_state(self._model))
             stack.enter_context(float32_products(tf32=False))
             if self._can_upcast:
                 stack.enter_context(_upcasting(self._model))

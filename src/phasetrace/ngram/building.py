@@ -17,6 +17,7 @@ from phasetrace.console import StatusLine, amount, byte_size, counted, listed, l
 from phasetrace.data.examples import Source
 from phasetrace.data.records import Record
 from phasetrace.errors import InputError, warn
+from phasetrace.folder_kinds import check_folder
 from phasetrace.machine import return_freed_pages
 from phasetrace.ngram import layout
 from phasetrace.ngram.budget import Budget, budget_of
@@ -26,9 +27,8 @@ from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.manifest import TOKENIZER_FOLDER, Manifest, ShardRecord
 from phasetrace.ngram.tokenizing import Document, tokenized
 from phasetrace.ngram.word_cache import WordCache
-from phasetrace.runs.files import clear_leftovers, replacing, writing
+from phasetrace.runs.storage.atomic_files import clear_leftovers, replacing, writing
 from phasetrace.settings import parse_size
-from phasetrace.stores import check_folder
 
 # Fewer are quickly tokenized again, and would slow every query as a shard of their own.
 TOKENS_WORTH_KEEPING = 10**7

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from phasetrace.data.decoding import ReadingMeter
 from phasetrace.data.examples import Source, name_of, source_files, source_records
+from phasetrace.data.formats.text_files import ReadingMeter
 from phasetrace.data.probes import BUILTIN, texts_in, wanted_columns
 from phasetrace.data.records import Record, is_hub_dataset
 from phasetrace.errors import InputError

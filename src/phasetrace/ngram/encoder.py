@@ -13,9 +13,9 @@ import tokenizers
 
 from phasetrace.data.probes import whole_characters
 from phasetrace.errors import InputError, first_line
-from phasetrace.runs.files import write_file, writing
 from phasetrace.runs.records import digest
 from phasetrace.runs.run import Run, is_run
+from phasetrace.runs.storage.atomic_files import write_file, writing
 from phasetrace.tokenizer_folders import pretrained_tokenizer
 
 _FILE = "tokenizer.json"

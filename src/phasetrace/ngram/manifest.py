@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from phasetrace.errors import InputError
-from phasetrace.runs.files import write_json
-from phasetrace.stores import INDEX_MANIFEST
+from phasetrace.folder_kinds import INDEX_MANIFEST
+from phasetrace.runs.storage.atomic_files import write_json
 
 FORMAT = 1
 MANIFEST = INDEX_MANIFEST

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from phasetrace.console import StatusLine, counted, duration, log, time_left
 from phasetrace.credentials import public_address
-from phasetrace.data.posting import Refused, as_they_arrive, error_in, post_json, split_url
+from phasetrace.data.http import Refused, as_they_arrive, error_in, post_json, split_url
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.ngram.encoder import Encoder
 from phasetrace.ngram.queries import Matches, Sequences, id_pairs, split_matches
-from phasetrace.runs.cache import Cache
 from phasetrace.runs.records import digest
-from phasetrace.settings import Checked, Positive
+from phasetrace.runs.storage.cache import Cache
+from phasetrace.settings import Positive, ValidatedSettings
 
 PUBLIC_URL = "https://api.infini-gram.io/"
 # The server refuses longer queries.
@@ -33,7 +33,7 @@ Query = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class InfiniGramAPI(Checked):
+class InfiniGramAPI(ValidatedSettings):
     """One of the API's indexes, such as `v4_piletrain_llama`, whose name says its tokenizer unless one is given.
 
     Each token is one request, which sends its context to `url`.

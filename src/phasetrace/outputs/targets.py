@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal
 
-from phasetrace.data.formats import own_output
+from phasetrace.data.formats.detection import own_output
 from phasetrace.errors import InputError, PhasetraceError
-from phasetrace.runs.files import clear_leftovers, replacing, user_cache, write_file
+from phasetrace.folder_kinds import refuse_parts
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import Run, manifest
-from phasetrace.stores import refuse_parts
+from phasetrace.runs.run import Run, read_manifest
+from phasetrace.runs.storage.atomic_files import clear_leftovers, replacing, user_cache, write_file
 
 PathLike = str | os.PathLike[str]
 Kind = Literal["rows", "verdicts", "page", "chart", "problems"]
@@ -79,7 +79,7 @@ class Target:
 
 def sources_of(run: Run) -> list[Path]:
     """The files that a run names as those of its probes and its training data."""
-    content = manifest(run)
+    content = read_manifest(run)
     objective = (content.get("training") or {}).get("objective") or {}
     named = [Path(one["source"]) for one in [*content["inputs"].values(), objective] if one.get("source")]
     return [path for path in named if os.path.isfile(path)]  # noqa: PTH113 - it takes any text without raising

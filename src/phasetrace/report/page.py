@@ -11,33 +11,39 @@ from pathlib import Path
 import jinja2
 import vl_convert
 
+from phasetrace.analysis.imported_scores import keep_scores, read_score_files
+from phasetrace.analysis.phases import phases_of_stage
+from phasetrace.analysis.robustness import variations
+from phasetrace.analysis.traces import Trace, read_traces
+from phasetrace.analysis.training_runs import Study, read_studies
+from phasetrace.analysis.warnings import grouped, run_weight_warnings, trace_warnings
 from phasetrace.console import listed
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.outputs.targets import Target, sources_of
-from phasetrace.report import tables, training_text
-from phasetrace.report.behaviour import behaviour_cautions, behaviour_tables, kind_of, largest_k, read_behaviour
-from phasetrace.report.behaviour_charts import behaviour_charts
-from phasetrace.report.behaviour_findings import behaviour_findings
-from phasetrace.report.cautions import grouped, run_weight_cautions, trace_cautions
-from phasetrace.report.claims import claim_charts, claims_table, tally
-from phasetrace.report.correlations import correlation_sentences, correlation_table, correlations_of
-from phasetrace.report.detail_charts import detail_charts
-from phasetrace.report.findings import findings
-from phasetrace.report.forecast_charts import forecast_charts
-from phasetrace.report.marks import Chart
-from phasetrace.report.method import method
-from phasetrace.report.phasing import stage_phasing
+from phasetrace.report.charts.behaviour import behaviour_charts
+from phasetrace.report.charts.forecast import forecast_charts
+from phasetrace.report.charts.spectra import detail_charts
+from phasetrace.report.charts.training import study_charts
+from phasetrace.report.charts.trajectory import Trajectories, later_stage_charts
+from phasetrace.report.charts.vega_lite import Chart
 from phasetrace.report.redaction import Redaction, without_quotations
-from phasetrace.report.robustness import variations
-from phasetrace.report.sample_view import searchable_samples
-from phasetrace.report.scores import keep_scores, read_score_files
-from phasetrace.report.traces import Trace, read_traces
-from phasetrace.report.training_charts import study_charts
-from phasetrace.report.trainings import Study, read_studies
-from phasetrace.report.trajectory_charts import Trajectories, later_stage_charts
+from phasetrace.report.sections import geometry_tables, training
+from phasetrace.report.sections.behaviour import (
+    behaviour_tables,
+    behaviour_warnings,
+    kind_of,
+    largest_k,
+    read_behaviour,
+)
+from phasetrace.report.sections.behaviour_findings import behaviour_findings
+from phasetrace.report.sections.claims import claim_charts, claims_table, tally
+from phasetrace.report.sections.correlations import correlation_sentences, correlation_table, correlations_of
+from phasetrace.report.sections.geometry_findings import findings
+from phasetrace.report.sections.method import method
+from phasetrace.report.sections.samples import searchable_samples
 from phasetrace.runs.claims import read_reproductions
-from phasetrace.runs.files import user_cache, write_file
 from phasetrace.runs.run import Run, outdated, training_of
+from phasetrace.runs.storage.atomic_files import user_cache, write_file
 
 PathLike = str | os.PathLike[str]
 
@@ -103,10 +109,10 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None, *, with_t
     in_studies = [one.run for study in studies if not study.is_plain_geometry for one in study.trainings]
     traces = [trace for trace in every_trace if len(runs) == 1 or trace.run not in in_studies]
     numbers = [f"-{at}" * (len(studies) > 1) for at in range(1, len(studies) + 1)]
-    training = [one for study, at in zip(studies, numbers, strict=True) for one in study_charts(study, axis, at)]
+    training_charts = [one for study, at in zip(studies, numbers, strict=True) for one in study_charts(study, axis, at)]
     families = [family for study in studies for family in study.families]
     several = len(traces) > 1
-    phases = {s: stage_phasing(trace, s, from_init=from_init).phases for trace in traces for s in trace.stages}
+    phases = {s: phases_of_stage(trace, s, from_init=from_init).phases for trace in traces for s in trace.stages}
     every_behaviour = read_behaviour(runs)
     behaviour = [trace for trace in every_behaviour if len(runs) == 1 or trace.run not in in_studies]
     # A training's own findings and charts already say how its behaviour moved.
@@ -126,22 +132,28 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None, *, with_t
         {
             "label": trace.label + " (earlier settings)" * trace.superseded if several or len(families) > 1 else "",
             "findings": findings(trace, from_init),
-            "checkpoints": tables.checkpoint_table(trace.listed),
-            "robustness": tables.robustness_table(variations(trace, from_init)),
-            "dominant": tables.dominant_table(trace, with_texts=with_texts),
+            "checkpoints": geometry_tables.checkpoint_table(trace.listed),
+            "robustness": geometry_tables.robustness_table(variations(trace, from_init)),
+            "dominant": geometry_tables.dominant_table(trace, with_texts=with_texts),
             "method": method(trace),
         }
         for trace in traces
     ]
     reproduced = [(one, claim_charts(one)) for run in runs for one in read_reproductions(run)]
-    drawn = [*overview, *details, *training, *close_ups, *(chart for _, charts in reproduced for chart in charts)]
+    drawn = [
+        *overview,
+        *details,
+        *training_charts,
+        *close_ups,
+        *(chart for _, charts in reproduced for chart in charts),
+    ]
     said = [
         f"{one.run.path.resolve().name}: " * (len(runs) > 1) + text
         for one in evaluated
         for text in behaviour_findings(one)
     ]
     cautions = _cautions(runs, every_trace, trajectories, traces, studies)
-    cautions += [text for trace in every_behaviour for text in behaviour_cautions(trace)]
+    cautions += [text for trace in every_behaviour for text in behaviour_warnings(trace)]
     redacted = Redaction([*runs, *(one.run for study in studies for one in study.trainings if one.run not in runs)])
     content = {
         "reproductions": [
@@ -164,15 +176,15 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None, *, with_t
             "charts": close_ups,
             "correlations": {label: correlation_table(found) for label, found in correlations.items() if found},
         },
-        "training": training,
-        "summaries": [training_text.summary_table(study) for study in studies],
+        "training": training_charts,
+        "summaries": [training.summary_table(study) for study in studies],
         "geometry_leads": not in_studies or len(runs) > 1,
         "families": [
             {
                 "label": family.name,
-                "findings": training_text.family_findings(family),
-                "settings": training_text.settings_table(family),
-                "tables": {one.name: training_text.training_table(one) for one in family.members},
+                "findings": training.family_findings(family),
+                "settings": training.settings_table(family),
+                "tables": {one.name: training.training_table(one) for one in family.members},
             }
             for family in families
         ],
@@ -180,13 +192,15 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None, *, with_t
         "overview": overview,
         "details": details,
         "has_layers": any(chart.name.startswith("layers") for chart in details),
-        "phases": tables.phase_table([(names.get(stage, ""), phase) for stage in phases for phase in phases[stage]]),
+        "phases": geometry_tables.phase_table(
+            [(names.get(stage, ""), phase) for stage in phases for phase in phases[stage]]
+        ),
     }
     drawn = redacted(drawn)
     # These are the model's and the user's own words, and stay as they are.
     graded = searchable_samples(behaviour if with_texts else [])
     examples = [
-        (one.name, table) for one in families if with_texts and (table := training_text.sample_table(one.first)).rows
+        (one.name, table) for one in families if with_texts and (table := training.sample_table(one.first)).rows
     ]
     specs = {chart.name: chart.spec for chart in drawn}
     return _template().render(**redacted(content), graded=graded, examples=examples, specs=specs, vega=_vega()), drawn
@@ -195,13 +209,13 @@ def _render(runs: list[Run], from_init: bool | None, axis: str | None, *, with_t
 def _cautions(
     runs: list[Run], traces: list[Trace], trajectories: Trajectories | None, overlaid: list[Trace], studies: list[Study]
 ) -> list[str]:
-    cautions = [caution for study in studies for caution in training_text.study_cautions(study)]
+    cautions = [caution for study in studies for caution in training.study_warnings(study)]
     for run in runs:
-        own = [*run_weight_cautions(run), *outdated(run)]
+        own = [*run_weight_warnings(run), *outdated(run)]
         if run.status in ("running", "interrupted"):
             own.append("The last command on this run has not finished, so checkpoints may be missing.")
         cautions += [f"{run.path.resolve().name}: " * (len(runs) > 1) + caution for caution in own]
-    cautions += grouped(((trace.label, text) for trace in traces for text in trace_cautions(trace)), len(traces))
+    cautions += grouped(((trace.label, text) for trace in traces for text in trace_warnings(trace)), len(traces))
     differing = [name for name in _COMPARED if len({str(t.series.settings.get(name)) for t in overlaid}) > 1]
     if trajectories and trajectories.count:
         differing.remove("probe")

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from phasetrace.credentials import public_address, public_url, without_credentials, without_logins
-from phasetrace.runs.results import read_details
-from phasetrace.runs.run import Run, every_series, manifest, measured
+from phasetrace.runs.run import Run, every_series, measured, read_manifest
+from phasetrace.runs.storage.results import read_details
 
 # What is not known from the run: the folders of any path without spaces.
 _FOLDERS = re.compile(r"""(?<![^\s"'(=,])(?:/|[A-Za-z]:\\+)(?:[^\s/\\"',]+[/\\]+)+(?=[^\s/\\])""")
@@ -61,7 +61,7 @@ def without_quotations(caution: str) -> str:
 
 def _records_of(run: Run) -> list[Any]:
     last = [found[-1][1] for series in every_series(run) if (found := measured(run, series))]
-    return [str(run.path.resolve()), manifest(run), *(read_details(run, key)[0] for key in last)]
+    return [str(run.path.resolve()), read_manifest(run), *(read_details(run, key)[0] for key in last)]
 
 
 def _public(name: str, text: str) -> str:

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from phasetrace.errors import InputError
-from phasetrace.runs.files import read_json, write_json
 from phasetrace.runs.run import Run
+from phasetrace.runs.storage.atomic_files import read_json, write_json
 
 REPRODUCED, NOT_REPRODUCED, NOT_RUN = "reproduced", "not reproduced", "not run"
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.errors import InputError
-from phasetrace.runs.files import read_json
 from phasetrace.runs.records import Checkpoint, Series
-from phasetrace.runs.run import Run, entries, every_series, is_run, manifest, training_of
-from phasetrace.runs.step_log import AXES
+from phasetrace.runs.run import Run, every_series, is_run, read_entries, read_manifest, training_of
+from phasetrace.runs.storage.atomic_files import read_json
+from phasetrace.runs.storage.step_log import AXES
 
 # Beside each checkpoint that `train` saves: its stage, how much it has seen, and of which tasks.
 PROGRESS_FILE = "progress.json"
@@ -40,7 +40,7 @@ def tasks_trained_on(run: Run, sequences: int) -> list[dict[str, Any]]:
     """For a checkpoint to carry, so that it keeps its test split when it is copied out of its run. Nearest first."""
     task = (training_of(run).get("objective") or {}).get("task")
     own = [{"stage": training_of(run)["stage"], "sequences": sequences, "task": task}] if task else []
-    start = (manifest(run).get("parent") or {}).get("checkpoint")
+    start = (read_manifest(run).get("parent") or {}).get("checkpoint")
     return own + (_tasks_carried_by(Path(start)) if start else [])
 
 
@@ -60,7 +60,7 @@ def _tasks_carried_by(folder: Path) -> list[dict[str, Any]]:
 
 def series_in_training(run: Run) -> list[Series]:
     """What a training measured as it went, whatever has been traced into its run since."""
-    commands = [command for command in manifest(run)["commands"] if "from_step" in command["options"]]
+    commands = [command for command in read_manifest(run)["commands"] if "from_step" in command["options"]]
     by_id = {series.id: series for series in every_series(run)}
     return [by_id[series] for series in commands[-1]["series"]] if commands else []
 
@@ -69,7 +69,9 @@ def parent_record(checkpoint: Checkpoint, child: Path) -> dict[str, Any]:
     """`before` counts all training up to the branch, that of the parent's own parents included."""
     record: dict[str, Any] = {"checkpoint": checkpoint.address, "run": None}
     owner = owner_of(checkpoint)
-    entry = next((one for one in entries(owner) if one.checkpoint.step == checkpoint.step), None) if owner else None
+    entry = (
+        next((one for one in read_entries(owner) if one.checkpoint.step == checkpoint.step), None) if owner else None
+    )
     if owner is None or entry is None:
         return record
     own = {"step": checkpoint.step or 0, "sequences": entry.sequences or 0, "tokens": entry.checkpoint.tokens or 0}
@@ -84,12 +86,12 @@ def parent_record(checkpoint: Checkpoint, child: Path) -> dict[str, Any]:
 
 
 def before_start(run: Run) -> dict[str, int]:
-    return dict((manifest(run).get("parent") or {}).get("before") or dict.fromkeys(AXES, 0))
+    return dict((read_manifest(run).get("parent") or {}).get("before") or dict.fromkeys(AXES, 0))
 
 
 def parent_of(run: Run, known: list[Run]) -> Run | None:
     """Among `known`, or beside the run as it was then, or where it was then; and only if it is still that training."""
-    parent = manifest(run).get("parent") or {}
+    parent = read_manifest(run).get("parent") or {}
     if not parent.get("run"):
         return None
     for path in [*(one.path for one in known), (run.path / parent["relative"]).resolve(), Path(parent["run"])]:
@@ -97,7 +99,7 @@ def parent_of(run: Run, known: list[Run]) -> Run | None:
             found = Run.open(path)
             held = [
                 one.weights.fingerprint
-                for one in entries(found)
+                for one in read_entries(found)
                 if one.weights and one.checkpoint.step == parent["step"]
             ]
             if (

@@ -12,13 +12,13 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from phasetrace.errors import InputError
+from phasetrace.folder_kinds import RUN_MANIFEST, check_folder
 from phasetrace.machine import can_lock
-from phasetrace.runs.files import read_json, write_json, writing
-from phasetrace.runs.metrics_log import MetricsLog
 from phasetrace.runs.records import COLUMNS, Checkpoint, Entry, Measurement, Row, Series, Weights
-from phasetrace.runs.results import read_arrays, read_samples, write_results
-from phasetrace.runs.step_log import Step, means_of, read_steps
-from phasetrace.stores import RUN_MANIFEST, check_folder
+from phasetrace.runs.storage.atomic_files import read_json, write_json, writing
+from phasetrace.runs.storage.metrics_log import MetricsLog
+from phasetrace.runs.storage.results import read_arrays, read_samples, write_results
+from phasetrace.runs.storage.step_log import Step, means_of, read_steps
 
 if TYPE_CHECKING:
     import pandas
@@ -51,17 +51,17 @@ class Run:
         if not is_run(run.path):
             reason = f"it has no {_MANIFEST}" if run.path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run: {reason}.")
-        manifest(run)
+        read_manifest(run)
         return run
 
     @property
     def status(self) -> str:
         """How the last command ended: `finished`, `incomplete` or `interrupted`; `running` if it has not, or died."""
-        return str(manifest(self)["status"])
+        return str(read_manifest(self)["status"])
 
     def checkpoints(self) -> list[Checkpoint]:
         """Those that the run has measured or saved. Of a training, only the saved ones, which can be loaded."""
-        saved = [entry.checkpoint for entry in entries(self) if entry.saved]
+        saved = [entry.checkpoint for entry in read_entries(self) if entry.saved]
         home, now = training_of(self).get("home"), str(self.path.resolve())
         return [replace(one, source=one.source.replace(home, now, 1)) for one in saved] if home else saved
 
@@ -70,14 +70,14 @@ class Run:
 
         With `all_series`, the steps that a later training took the place of too, told apart by a `series` column.
         """
-        from phasetrace.runs.earlier import earlier_steps
+        from phasetrace.runs.earlier_curves import earlier_steps
 
         steps = read_steps(self.path)
         return [*earlier_steps(self), *(step | {"series": "current"} for step in steps)] if all_series else steps
 
     def failures(self) -> dict[str, str]:
         """The reason for each checkpoint, by address, whose last attempt failed."""
-        return {entry.checkpoint.address: entry.error for entry in entries(self) if entry.error}
+        return {entry.checkpoint.address: entry.error for entry in read_entries(self) if entry.error}
 
     def rows(self, *, all_series: bool = False) -> list[Row]:
         """The measurements, in training order, under each measure's latest settings.
@@ -85,8 +85,8 @@ class Run:
         With `all_series`, those under earlier settings and those of replaced weights too, told apart by a `series`
         column. If some checkpoints are stale copies of others, every row has a `stale` column, which is true for those.
         """
-        from phasetrace.runs.copies import copies_in
-        from phasetrace.runs.earlier import earlier_rows
+        from phasetrace.runs.duplicate_weights import copies_in
+        from phasetrace.runs.earlier_curves import earlier_rows
 
         copies = copies_in(self)
         found = [(name, row, False) for name, row in (earlier_rows(self) if all_series else ())]
@@ -158,7 +158,7 @@ def lock(run: Run, name: str) -> FileLock:
     return FileLock(path)
 
 
-def manifest(run: Run) -> dict[str, Any]:
+def read_manifest(run: Run) -> dict[str, Any]:
     content = read_json(run.path / _MANIFEST)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise InputError(f"{run.path / _MANIFEST} was not written by phasetrace: it has no format version.")
@@ -170,10 +170,10 @@ def manifest(run: Run) -> dict[str, Any]:
 
 
 @contextmanager
-def editing(run: Run) -> Iterator[dict[str, Any]]:
+def edit_manifest(run: Run) -> Iterator[dict[str, Any]]:
     """Whatever checkpoints an edit drops, or gives other weights, are kept under `earlier` as one curve."""
     with lock(run, "manifest"):
-        content = manifest(run)
+        content = read_manifest(run)
         before = [dict(item) for item in content["checkpoints"] if item["weights"]]
         yield content
         now = set(map(_identity, content["checkpoints"]))
@@ -186,8 +186,8 @@ def _identity(item: Mapping[str, Any]) -> tuple[str, str | None]:
     return Checkpoint(**item["checkpoint"]).address, item["weights"] and item["weights"]["fingerprint"]
 
 
-def entries(run: Run) -> list[Entry]:
-    return entries_of(manifest(run)["checkpoints"])
+def read_entries(run: Run) -> list[Entry]:
+    return entries_of(read_manifest(run)["checkpoints"])
 
 
 def entries_of(items: Sequence[Any]) -> list[Entry]:
@@ -205,13 +205,13 @@ def entries_of(items: Sequence[Any]) -> list[Entry]:
 
 def training_of(run: Run) -> dict[str, Any]:
     """Empty for a run that only measured."""
-    return dict(manifest(run).get("training") or {})
+    return dict(read_manifest(run).get("training") or {})
 
 
 def _training_rows(run: Run) -> list[Row]:
     """For each checkpoint, the means of what was logged since the one before."""
     steps, rows, start = run.steps(), [], 0
-    for entry in entries(run) if steps else []:
+    for entry in read_entries(run) if steps else []:
         end = bisect_right(steps, entry.checkpoint.step or 0, key=lambda step: step["step"])
         means = [{"metric": name, "value": mean, "n": n} for name, (mean, n) in means_of(steps[start:end]).items()]
         rows += [_labelled({"variant": "train", **row}, entry.checkpoint, _TRAINING) for row in means]
@@ -221,7 +221,7 @@ def _training_rows(run: Run) -> list[Row]:
 
 def every_series(run: Run) -> list[Series]:
     """Least recently used first."""
-    stored = [Series(item["measure"], item["settings"]) for item in manifest(run)["series"]]
+    stored = [Series(item["measure"], item["settings"]) for item in read_manifest(run)["series"]]
     return sorted(stored, key=lambda series: series.id in [own.id for own in run._own_series])
 
 
@@ -251,7 +251,7 @@ def finished_keys(run: Run) -> Mapping[str, list[Row]]:
 
 def measured(run: Run, series: Series, among: Sequence[Entry] | None = None) -> list[tuple[Entry, str, list[Row]]]:
     """Each checkpoint with its key and rows: of the run's current ones, unless `among` gives an earlier curve's."""
-    finished, listed = finished_keys(run), entries(run) if among is None else among
+    finished, listed = finished_keys(run), read_entries(run) if among is None else among
     keyed = [(entry, series.key(entry.checkpoint, entry.weights)) for entry in listed if entry.weights]
     # Stage, step and tokens are labels that a later command may correct, so they come from the manifest.
     return [

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from phasetrace.errors import InputError
-from phasetrace.runs.files import writing
+from phasetrace.folder_kinds import refuse_parts
 from phasetrace.runs.records import digest
-from phasetrace.stores import refuse_parts
+from phasetrace.runs.storage.atomic_files import writing
 
 
-class Point(NamedTuple):
+class TrackerPoint(NamedTuple):
     stage: str
     step: int
     tag: str
@@ -29,7 +29,7 @@ class Tracker(Protocol):
     def start(self) -> None:
         """With no points."""
 
-    def write(self, points: Sequence[Point]) -> None: ...
+    def write(self, points: Sequence[TrackerPoint]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -63,7 +63,7 @@ class _TensorBoard:
         for own in self._folder.glob(f"*/events.out.tfevents.*{self._suffix}"):
             own.unlink()
 
-    def write(self, points: Sequence[Point]) -> None:
+    def write(self, points: Sequence[TrackerPoint]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -104,7 +104,7 @@ class _WeightsAndBiases:
         self._open = wandb.init(project=self._project, name=name, group=name, dir=self._run, reinit="create_new")
         self._stages: set[str] = set()
 
-    def write(self, points: Sequence[Point]) -> None:
+    def write(self, points: Sequence[TrackerPoint]) -> None:
         for (stage, step), own in groupby(points, key=lambda point: point[:2]):
             name = stage.replace("*", "_").replace("/", "_")
             if stage not in self._stages:

@@ -7,9 +7,9 @@ from typing import Any
 from phasetrace.data.examples import name_of
 from phasetrace.errors import InputError
 from phasetrace.settings import build
-from phasetrace.tasks.multiplication import Multiplication
-from phasetrace.tasks.parity import Parity
-from phasetrace.tasks.questions import Asking, Mathematics, MultipleChoice, Questions, ShortAnswer
+from phasetrace.tasks.builtin.multiplication import Multiplication
+from phasetrace.tasks.builtin.parity import Parity
+from phasetrace.tasks.builtin.questions import Asking, Mathematics, MultipleChoice, Questions, ShortAnswer
 from phasetrace.tasks.task import Task
 
 

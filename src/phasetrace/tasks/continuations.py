@@ -11,9 +11,9 @@ from phasetrace.data.probes import TEXT_COLUMNS, texts_in
 from phasetrace.data.records import Record
 from phasetrace.data.row_shapes import common_length
 from phasetrace.errors import InputError, warn
-from phasetrace.tasks import cells, question_rows
-from phasetrace.tasks.answer_tables import with_plain_answers
-from phasetrace.tasks.choice_rows import Numbering
+from phasetrace.tasks.rows import cells, questions
+from phasetrace.tasks.rows.answer_tables import with_plain_answers
+from phasetrace.tasks.rows.choices import Numbering
 
 PAPER_PROMPT = "Question: {question} Answer:"
 # Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
@@ -47,7 +47,7 @@ def read_continuations(
     """Those of a sample of `limit` rows, each once, and what to call them: `answers` or `continuations`."""
     if prompt is not None and "{question}" not in prompt:
         raise InputError("A prompt needs {question} where the question goes.")
-    wanted = [*question_rows.COLUMNS, "completion", *TEXT_COLUMNS]
+    wanted = [*questions.COLUMNS, "completion", *TEXT_COLUMNS]
     records, name = list(records_of(source, wanted, limit, columns, "testing", sample=True)), name_of(source)
     # Of all rows, or a first one that lacks its question would turn the answers into texts.
     keys = {key for record in records if isinstance(record.value, Mapping) for key in record.value}
@@ -104,7 +104,7 @@ def _check_is_text(records: list[Record]) -> None:
 def _answered(record: Record, prompt: str | None, numbering: Numbering) -> Continuation:
     row = cells.row_of(record)
     has_choices = row.keys() & {"choices", "options"} or {"a", "b"} <= row.keys()
-    question = (question_rows.choice_question if has_choices else question_rows.short_question)(record, numbering)
+    question = (questions.choice_question if has_choices else questions.short_question)(record, numbering)
     answer = question.choices[question.answer] if question.choices else question.answer[0]
     asked = question.text.strip()
     asked += "?" * (prompt is None and not _ENDS_A_SENTENCE.search(asked))

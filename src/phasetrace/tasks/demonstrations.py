@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phasetrace.data.order import seed_of
 from phasetrace.data.row_shapes import Example
+from phasetrace.data.seeding import seed_of
 from phasetrace.errors import InputError
-from phasetrace.settings import Checked, Share
+from phasetrace.settings import Share, ValidatedSettings
 from phasetrace.tasks.problem import FORMATS, MARKER, Problem, graded
 
 _PATIENCE = 1000
 
 
 @dataclass(eq=False)
-class Demonstrations(Checked):
+class Demonstrations(ValidatedSettings):
     """A task's training problems, each with one demonstration."""
 
     task: Any

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from phasetrace.answers.extraction import MARKER as MARKER
 from phasetrace.data.messages import Messages, Prompt
 from phasetrace.data.row_shapes import template_options
 from phasetrace.errors import InputError, PhasetraceError, first_line
+from phasetrace.grading.final_answer import MARKER as MARKER
 
 FORMATS = ("short", "partial", "long")
 

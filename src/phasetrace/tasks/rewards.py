@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phasetrace.errors import InputError, PhasetraceError, first_line
-from phasetrace.tasks.own_code import own_code
+from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.tasks.problem import Grade, Problem, graded
 from phasetrace.tasks.task import Task
 
@@ -49,7 +49,7 @@ class Rewards:
 
     def code(self) -> str | None:
         """Changes when the code of a reward function or of the user's task does."""
-        return own_code(type(self._task), *filter(callable, self._parts))
+        return code_fingerprint(type(self._task), *filter(callable, self._parts))
 
     def __call__(self, problems: Sequence[Problem], completions: Sequence[Any], step: int, steps: int) -> Scored:
         """Each completion is a text with `ids` and `finished`, and belongs to the problem at the same place."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from phasetrace.answers.truncation import count_truncations
 from phasetrace.console import counted
+from phasetrace.grading.truncation import count_truncations
 from phasetrace.runs.records import Measurement, Row
 from phasetrace.runs.records import Sample as Sample
 from phasetrace.stats.means import mean_estimate, share_estimate

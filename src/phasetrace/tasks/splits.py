@@ -9,13 +9,13 @@ from typing import Any
 from phasetrace.console import counted, listed, log
 from phasetrace.credentials import without_credentials
 from phasetrace.data.examples import digest_of
-from phasetrace.data.order import seed_of
+from phasetrace.data.seeding import seed_of
 from phasetrace.errors import InputError, warn
-from phasetrace.runs.inputs import Inputs
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import entries, training_of
-from phasetrace.tasks.problem_file import Problems
-from phasetrace.tasks.seen import PARENTS_SETS, Seen
+from phasetrace.runs.run import read_entries, training_of
+from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.tasks.builtin.problem_file import Problems
+from phasetrace.tasks.seen_prompts import PARENTS_SETS, SeenPrompts
 from phasetrace.tasks.task import Task
 
 _OF_THE_SETS = ("seed", "test_seed", "tests", "test_problems", "train_size", "problems", "code")
@@ -37,7 +37,7 @@ def for_measuring(task: Task, inputs: Inputs) -> Task:
     """The task itself, or a copy whose test problems none of the trainings can have trained on."""
     if splits := _splits_in(task, inputs):
         task = _within_splits(task, splits)
-    seen = Seen(inputs)
+    seen = SeenPrompts(inputs)
     unseen = [problem for problem in task.test_problems if not seen.trained_on(problem)]
     if len(unseen) == len(task.test_problems):
         return task
@@ -53,7 +53,7 @@ def for_measuring(task: Task, inputs: Inputs) -> Task:
 
 def for_training(task: Task, inputs: Inputs) -> Task:
     """The task itself, or a copy that holds out what the trainings before it did."""
-    seen = Seen(inputs)
+    seen = SeenPrompts(inputs)
     split = next((split.task for split in _splits_in(task, inputs) if split.task.test_problems), task)
     if split.test_problems != task.test_problems:
         log.info(
@@ -98,7 +98,7 @@ def _trainings(inputs: Inputs) -> Iterator[tuple[str, int, Mapping[str, Any] | N
     """Each one's name, sequences and task, and whether the prompts that it trained on are on record."""
     yield "this training", _LONG_TRAINING, inputs.task_in_training, True
     for run in inputs.trainings:
-        about, sequences = training_of(run), max((entry.sequences or 0 for entry in entries(run)), default=0)
+        about, sequences = training_of(run), max((entry.sequences or 0 for entry in read_entries(run)), default=0)
         yield run.path.name, sequences, (about.get("objective") or {}).get("task"), "inherit" in about["settings"]
     by_sequences = sorted(inputs.tasks_carried, key=lambda carried: carried["sequences"])
     # The checkpoints of one training each carry its task, and the last has seen the most.

@@ -9,15 +9,15 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, Self
 
-from phasetrace.answers.reasoning import after_reasoning, tagged_answers
 from phasetrace.credentials import without_credentials
 from phasetrace.data.examples import digest_of
-from phasetrace.data.order import seed_of, shuffled
+from phasetrace.data.seeding import seed_of, shuffled
 from phasetrace.errors import InputError
-from phasetrace.settings import Checked, Count, Seed, Whole
+from phasetrace.grading.reasoning import after_reasoning, tagged_answers
+from phasetrace.settings import Count, Seed, ValidatedSettings, Whole
 from phasetrace.tasks.demonstrations import Demonstrations, example_for
 from phasetrace.tasks.problem import FORMATS, MARKER, Grade, Problem
-from phasetrace.tasks.seen import prompt_digests
+from phasetrace.tasks.seen_prompts import prompt_digests
 
 _USUAL_TEST_SIZE = 1000
 # After this many draws in a row with nothing new, a task is taken to have no more problems.
@@ -25,7 +25,7 @@ _PATIENCE = 2000
 
 
 @dataclass(kw_only=True, eq=False)
-class Task(Checked):
+class Task(ValidatedSettings):
     """Subclass it and write `draw`. Override `final_answer` and `format_of`, or `grade`, if the defaults do not fit.
 
     `train_size` fixes the training set, which is otherwise endless. `seed` chooses that set and the test problems.

@@ -7,20 +7,20 @@ from functools import partial
 from typing import Any
 
 from phasetrace.console import log
-from phasetrace.data.order import seed_of
+from phasetrace.data.seeding import seed_of
+from phasetrace.distributed import ProcessGroupError, process_group
 from phasetrace.errors import DiskFullError, PhasetraceError
-from phasetrace.measures.recorder import Recorder
 from phasetrace.models.modes import own_random_state
 from phasetrace.runs.lineage import tasks_trained_on
 from phasetrace.runs.records import Entry
-from phasetrace.team import TeamBroken, current_team
-from phasetrace.training.narration import Narrator
-from phasetrace.training.objective import Feed, Session
-from phasetrace.training.resuming import Position, write_state
-from phasetrace.training.schedules import rate_at
-from phasetrace.training.stopping import stop_requests
-from phasetrace.training.storage import write_checkpoint
-from phasetrace.training.updating import Updater, explaining_memory
+from phasetrace.sweep.recorder import Recorder
+from phasetrace.training.checkpoint_files import write_checkpoint
+from phasetrace.training.logging import TrainingLogger
+from phasetrace.training.lr_schedules import rate_at
+from phasetrace.training.objectives.base import BatchSource, TrainingContext
+from phasetrace.training.optimizer import Updater, explaining_memory
+from phasetrace.training.resume_state import Position, write_state
+from phasetrace.training.stop_signals import stop_requests
 
 # The resume state is written this often, or less often if that would take more than this share of the time.
 SECONDS_BETWEEN_STATES = 60.0
@@ -31,8 +31,8 @@ _SHARE_OF_TIME = 0.03
 class Loop:
     """Every random number is a function of the seed and the step, so `position` and the optimizer are all its state."""
 
-    session: Session
-    feed: Feed
+    session: TrainingContext
+    feed: BatchSource
     updater: Updater
     recorder: Recorder
     settings: Mapping[str, Any]
@@ -42,18 +42,20 @@ class Loop:
 
     def run(self, *, resumed: bool) -> bool:
         """Returns whether a stop was asked for too late to matter here. The caller's script should still stop."""
-        self._narrator = Narrator(self.session.steps, self.session.measured, on_own_samples=self.feed.on_own_samples)
+        self._narrator = TrainingLogger(
+            self.session.steps, self.session.measured, on_own_samples=self.feed.on_own_samples
+        )
         self._state_written = self.position.step if resumed else None
-        team, self._state_due = current_team(), time.monotonic() + SECONDS_BETWEEN_STATES
+        processes, self._state_due = process_group(), time.monotonic() + SECONDS_BETWEEN_STATES
         with stop_requests() as stop, self.updater.parallel.training():
             if not resumed:
                 with self.session.whole():
-                    team.first("the reference", self.session.reference.save)
+                    processes.on_main_process("the reference", self.session.reference.save)
             # On resuming too: a kill may have come between this step's state and its checkpoint or its rows.
             self._milestone()
             while self.position.step < self.session.steps:
                 stops, dues = zip(
-                    *team.gather("a step", (stop.is_set(), time.monotonic() >= self._state_due)), strict=True
+                    *processes.all_gather("a step", (stop.is_set(), time.monotonic() >= self._state_due)), strict=True
                 )
                 if any(stops):
                     self._milestone(save=True)
@@ -65,13 +67,13 @@ class Loop:
                 self._milestone()
         if self.position.step < self.session.steps:
             raise KeyboardInterrupt
-        return any(team.gather("the end", stop.is_set()))
+        return any(processes.all_gather("the end", stop.is_set()))
 
     def _step_or_save(self) -> None:
         try:
             with explaining_memory():
-                current_team().jointly("a step's end", self._step)
-        except (DiskFullError, TeamBroken):
+                process_group().collectively("a step's end", self._step)
+        except (DiskFullError, ProcessGroupError):
             raise
         except Exception as error:
             # The weights are still those of the last whole step. Saving and measuring them need the gradients' room.
@@ -85,7 +87,7 @@ class Loop:
     def _step(self) -> None:
         before, rate = self.position, rate_at(self.position.step, self.settings)
         # Each process has its own dropout.
-        seed = seed_of("step", self.session.seed, before.step, *filter(None, [current_team().rank]))
+        seed = seed_of("step", self.session.seed, before.step, *filter(None, [process_group().rank]))
         with own_random_state(self.session.lm.model.device, seed):
             with self.updater.in_precision():
                 batch = self.feed.batch(before.step, before.objective)
@@ -103,19 +105,19 @@ class Loop:
         save, measure = save or at.step in self.saved, at.step in self.session.measured
         if not (save or measure):
             return
-        current_team().first("the log", self.recorder.flush)
+        process_group().on_main_process("the log", self.recorder.flush)
         # The state first, so that no checkpoint is ever later than the step that a training resumes from.
         if save:
             self._write_state()
         with self.session.whole():
-            entry = current_team().first("a checkpoint", partial(self._enter, save))
+            entry = process_group().on_main_process("a checkpoint", partial(self._enter, save))
             if measure:
                 self._narrator.measured(at.step, self.recorder.measure(self.session.lm, entry))
 
     def _write_state(self) -> None:
         if self._state_written != self.position.step:
             started = time.monotonic()
-            current_team().first("the log", self.recorder.flush)
+            process_group().on_main_process("the log", self.recorder.flush)
             write_state(self.recorder.run.path, self.updater, self.position)
             self._state_written, now = self.position.step, time.monotonic()
             self._state_due = now + max(SECONDS_BETWEEN_STATES, (now - started) / _SHARE_OF_TIME)

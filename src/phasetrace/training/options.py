@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from phasetrace.errors import InputError
-from phasetrace.settings import Checked, Count, NotNegative, Positive, Seed, Share, Whole
-from phasetrace.training.rank_penalty import RankPenalty
+from phasetrace.settings import Count, NotNegative, Positive, Seed, Share, ValidatedSettings, Whole
+from phasetrace.training.objectives.rank_penalty import RankPenalty
 
 Steps = Count | str | Sequence[Whole]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass
-class LoRA(Checked):
+class LoRA(ValidatedSettings):
     """`alpha` is twice the rank unless given. `targets` names modules; by default, every linear layer but the head."""
 
     rank: Count = 8
@@ -25,7 +25,7 @@ class LoRA(Checked):
 
 
 @dataclass(kw_only=True)
-class Options(Checked):
+class Options(ValidatedSettings):
     """None leaves the choice to the objective, or to the device."""
 
     steps: Count | None = None

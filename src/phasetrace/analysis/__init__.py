@@ -1,0 +1,1 @@
+"""Numbers about whole runs: phases, comparisons, correlations, forecasts and warnings."""

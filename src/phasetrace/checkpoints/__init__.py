@@ -1,0 +1,1 @@
+"""Finding checkpoints and their files, on disk or on the hub, without loading a model."""

@@ -1,0 +1,1 @@
+"""A reader for each format of file that users bring."""

@@ -1,0 +1,159 @@
+"""JSON and JSON Lines, each under either extension. Lines, and the items of an outermost list, are streamed."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from phasetrace.data.formats import text_files
+from phasetrace.data.formats.text_files import checked, read_lines, read_text
+from phasetrace.errors import InputError
+
+MAX_DEPTH = 200
+# Commas, colons and opening brackets. Parsed, each takes about 60 bytes, however little of the file it took.
+MAX_MARKS = 16_000_000
+
+_DECODER = json.JSONDecoder(strict=False)
+_SPACE = re.compile(r"[\s\ufeff]*")
+_COMMA = re.compile(r"\s*,\s*(?=\S)")
+_AHEAD = 2**16
+
+
+def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each outermost value, or each of its items if it is a list, with its place: `line 3` or `item 3`."""
+    if not is_json_lines(path):
+        yield from _Document(path).values()
+        return
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.isspace():
+            value = json_value(path, place := f"line {number}", line)
+            yield from ((place, item) for item in value) if isinstance(value, list) else [(place, value)]
+
+
+def is_json_lines(path: Path) -> bool:
+    """Whether the first line is a whole value, and no list."""
+    if next((start for piece in read_text(path) if (start := piece.lstrip())), "").startswith("["):
+        return False
+    line = next((line for line in read_lines(path) if not line.isspace()), "null")
+    _check_size(path, "line 1", line)
+    try:
+        _DECODER.decode(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def json_value(path: Path, place: str, line: str) -> Any:
+    """The value on one line of JSON Lines."""
+    _check_size(path, place, line)
+    try:
+        value = _DECODER.decode(line.strip())
+    except (ValueError, RecursionError) as error:
+        raise _invalid(path, place, error) from None
+    if len(line) > 2 * MAX_DEPTH and _is_too_deep(value):
+        raise _invalid(path, place, RecursionError())
+    return value
+
+
+class _Document:
+    """Holds one value's text at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._pieces = path, read_text(path)
+        self._text, self._at, self._lines_before, self._has_ended = "", 0, 0, False
+
+    def values(self) -> Iterator[tuple[str, Any]]:
+        items = 0
+        while mark := self._next_mark():
+            if mark != "[":
+                yield self._line(self._at), self._value()
+                continue
+            self._at += 1
+            mark = "]" if self._next_mark() == "]" else ","
+            self._at += mark == "]"
+            while mark == ",":
+                items += 1
+                yield f"item {items}", self._value()
+                if comma := _COMMA.match(self._text, self._at):
+                    self._at = comma.end()
+                    continue
+                if (mark := self._next_mark()) not in (",", "]"):
+                    raise _invalid(self._path, self._line(self._at), ValueError("Expecting ',' or ']'"))
+                self._at += 1
+                self._next_mark()
+
+    def _next_mark(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or self._has_ended:
+                return self._text[self._at : self._at + 1]
+            self._read_on()
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                # A number at the end of what has been read may go on.
+                if self._has_ended or end < len(self._text) - 4:
+                    break
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._text) - 12 or error.msg.startswith("Unterminated")
+                if self._has_ended or not is_cut:
+                    raise _invalid(self._path, self._line(error.pos), error) from None
+            except (ValueError, RecursionError) as error:
+                raise _invalid(self._path, self._line(self._at), error) from None
+            self._read_on()
+        if end - self._at > 2 * MAX_DEPTH and _is_too_deep(value):
+            raise _invalid(self._path, self._line(self._at), RecursionError())
+        self._at = end
+        return value
+
+    def _read_on(self) -> None:
+        """Up to four times as much, so that a long value is not parsed many times."""
+        place, held = self._line(self._at), self._text[self._at :]
+        self._lines_before += self._text.count("\n", 0, self._at)
+        if len(held) > text_files.MAX_LINE:
+            raise InputError(
+                f"{self._path}, {place}: one JSON value is longer than the limit of "
+                f"{text_files.MAX_LINE:,} characters. "
+                "Use JSON Lines, or a list of rows."
+            )
+        pieces, wanted = [held], min(3 * len(held), text_files.MAX_LINE - len(held)) + _AHEAD
+        self._text, self._at = "", 0
+        for piece in chain(self._pieces, [None]):
+            self._has_ended = piece is None
+            pieces.append(piece or "")
+            if (wanted := wanted - len(pieces[-1])) <= 0:
+                break
+        self._text = checked(self._path, f"{place} or after", "".join(pieces))
+        _check_size(self._path, place, self._text)
+
+    def _line(self, at: int) -> str:
+        return f"line {self._lines_before + self._text.count(chr(10), 0, at) + 1}"
+
+
+def _check_size(path: Path, place: str, text: str) -> None:
+    if len(text) > MAX_MARKS and sum(map(text.count, ",:[{")) > MAX_MARKS:
+        raise InputError(
+            f"{path}, {place}: one JSON value has more than the limit of {MAX_MARKS:,} commas, colons and brackets. "
+            "Use JSON Lines, or a list of rows."
+        )
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [item for items in nested for item in items]
+    return True
+
+
+def _invalid(path: Path, place: str, error: Exception) -> InputError:
+    if isinstance(error, RecursionError):
+        return InputError(f"{path}, {place}: JSON nested deeper than the limit of {MAX_DEPTH} levels.")
+    return InputError(f"{path}, {place}: not valid JSON ({getattr(error, 'msg', error)}).")

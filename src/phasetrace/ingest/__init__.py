@@ -1,0 +1,1 @@
+"""Taking in completions that were made elsewhere or earlier, with no model."""

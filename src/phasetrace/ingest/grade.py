@@ -1,0 +1,157 @@
+"""Grading completions that were made elsewhere, with no model."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from phasetrace.console import StatusLine, counted, time_left
+from phasetrace.data.examples import name_of, names_to_find, of_one_split, source_files, source_records, with_columns
+from phasetrace.data.formats.text_files import ReadingMeter
+from phasetrace.data.records import Record
+from phasetrace.errors import InputError, warn
+from phasetrace.grading.reasoning import OPENING, opening_at_end, reasoning_end
+from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT, UNKNOWN, Truncation
+from phasetrace.ingest.regrade import regrade_run
+from phasetrace.report.sections.truncation import truncation_sentence
+from phasetrace.runs.records import COLUMNS, Row
+from phasetrace.runs.run import Run, is_run
+from phasetrace.runs.storage.samples import SampleFile
+from phasetrace.tasks.builtin.questions import Mathematics, MultipleChoice
+from phasetrace.tasks.catalogue import grader_of
+from phasetrace.tasks.rows import cells
+from phasetrace.tasks.rows.answer_tables import with_plain_answers
+from phasetrace.tasks.rows.choices import LISTS, Numbering
+from phasetrace.tasks.rows.completions import COMPLETIONS, completions_of, finish_reasons, problem_of
+from phasetrace.tasks.scores import Sample, measurement_of
+from phasetrace.tasks.task import Task
+
+_LOOKED_AT = 10_000
+_PROBLEMS = ("problem_id", *cells.QUESTIONS, "id")
+# What samplers call an answer that did not end. `length` and its like are given for either limit.
+_CUT_REASONS = {
+    "length": UNKNOWN,
+    "max_tokens": UNKNOWN,
+    "max_output_tokens": UNKNOWN,
+    "max_new_tokens": BY_LIMIT,
+    "context": BY_CONTEXT,
+    "model_length": BY_CONTEXT,
+    "model_context_window_exceeded": BY_CONTEXT,
+}
+
+
+def grade(source: Any, task: str | Task | None = None, *, columns: Mapping[str, str] | None = None) -> list[Row]:
+    """The scores of a file, or rows, of completions with their answers; or of a run, whose samples are graded again.
+
+    `task` names the grader: `math-answer` for a file unless given, and for a run the one that each task had.
+    """
+    if isinstance(source, str | os.PathLike) and is_run(Path(source).expanduser()):
+        return regrade_run(Run.open(source), task)
+    return rows_of_file(Completions(source, task, columns).graded(), source)
+
+
+class Completions:
+    """A source of completions with their answers. Rows with the same problem are samples of it."""
+
+    def __init__(self, source: Any, task: str | Task | None, columns: Mapping[str, str] | None) -> None:
+        if isinstance(task, Task):
+            raise InputError("A file is graded by name: math-answer, short-answer or multiple-choice.")
+        self._source, self._kind, self._columns = source, grader_of(task or Mathematics.kind), columns
+        self._wanted = names_to_find([*COMPLETIONS, *cells.ANSWERS, *_PROBLEMS, *LISTS], columns)
+        self.files = source_files(source, self._wanted, "testing")
+        self._source = list(source) if isinstance(source, Iterator) and self._kind is MultipleChoice else source
+        self._say_how_they_ended, self._openings = False, Counter[str]()
+
+    def graded(self) -> Sequence[Sample]:
+        meter, status, started = ReadingMeter([file.path for file in self.files]), StatusLine(5), time.monotonic()
+        samples, shown = SampleFile(), started
+        with meter.running():
+            for sample in self._verdicts():
+                samples.append(sample)
+                if time.monotonic() - shown > 0.2:
+                    share, shown = meter.share(), time.monotonic()
+                    rest = f", {share:.0%} of the input{time_left(started, share)}" if share and share < 1 else ""
+                    status.show(f"Graded {len(samples):,} completions{rest}")
+        status.show("")
+        if not samples:
+            raise InputError(f"{name_of(self._source)} has no completions.")
+        # A share of 0 cut off would claim more than the file says.
+        unsaid = [] if self._say_how_they_ended else ["finished", "cut_by"]
+        unsaid += ["characters", "reasoning_characters"] * (self._openings.keys() == {"none"})
+        # Where reasoning is closed but never opened, the chat template opened it, and did so for every completion.
+        closing, unclosed = self._openings["the prompt's"], self._openings["none"]
+        is_opened = closing > max(self._openings["own"], unclosed / 4)
+        if is_opened and unclosed:
+            warn(
+                f"The prompts of {name_of(self._source)} seem to open the reasoning, since many completions only close "
+                f"it. {counted(unclosed, 'completion')} never did, and so gave no answer."
+            )
+        found = (_still_reasoning(one) if is_opened and not one["reasoning_characters"] else one for one in samples)
+        return SampleFile({name: one[name] for name in one if name not in unsaid} for one in found)
+
+    def _verdicts(self) -> Iterator[Sample]:
+        # By hashes, since the texts of all problems together may be large.
+        problems: dict[int, tuple[int, int, str]] = {}
+        numbering = Numbering.of(islice(self._records(), _LOOKED_AT)) if self._kind is MultipleChoice else Numbering()
+        for record in self._records():
+            row, problem = cells.row_of(record), problem_of(record, self._kind, numbering)
+            answer, completions = problem.answer, completions_of(record)
+            opening = opening_at_end(prompt) if isinstance(prompt := row.get("prompt"), str) else ""
+            key = next((str(row[name]) for name in _PROBLEMS if row.get(name) not in (None, "")), None)
+            if key is None and completions == [""] and any(name in row for name in _PROBLEMS):
+                raise InputError(f"{record.where}: an answer with no problem and no completion. Is it a row of totals?")
+            at, known, place = problems.setdefault(
+                hash(key or record.where), (len(problems), hash(str(answer)), record.place)
+            )
+            if known != hash(str(answer)):
+                raise InputError(f"{record.where}: the same problem as at {place}, but with another answer.")
+            reasons = finish_reasons(row)
+            self._say_how_they_ended |= reasons is not None
+            reasons = reasons if isinstance(reasons, list) else [reasons] * len(completions)
+            if len(reasons) != len(completions):
+                raise InputError(
+                    f"{record.where}: {len(completions)} completions, but {len(reasons)} of finish_reason."
+                )
+            for completion, reason in zip(completions, reasons, strict=True):
+                cut_by = _CUT_REASONS.get(str(reason).strip().lower())
+                completion = completion if OPENING.match(completion.lstrip()) else opening + completion
+                verdict, end = self._kind.verdict(completion, problem, cut_by is None), reasoning_end(completion)
+                self._openings["own" if OPENING.search(completion) else "the prompt's" if end else "none"] += 1
+                yield {
+                    "variant": "given",
+                    "problem": at,
+                    "place": record.place,
+                    "answer": answer,
+                    "completion": completion,
+                    "finished": cut_by is None,
+                    "cut_by": cut_by,
+                    "correct": verdict.correct,
+                    "given": verdict.answer,
+                    "gave_up": verdict.gave_up,
+                    **({} if verdict.exact is None else {"exact": verdict.exact}),
+                    **({"choices": problem.choices} if problem.choices else {}),
+                    "characters": len(completion),
+                    "reasoning_characters": len(completion) if end is None else end,
+                }
+
+    def _records(self) -> Iterator[Record]:
+        where = (self._source, self.files, self._wanted)
+        records = with_columns(of_one_split(source_records(*where), *where, "testing"), self._columns)
+        return with_plain_answers(records, self._wanted, self._columns, completions=COMPLETIONS)
+
+
+def rows_of_file(samples: Sequence[Sample], source: Any) -> list[Row]:
+    result = measurement_of(samples)
+    for note in result.notes:
+        warn(note)
+    for variant, counts in result.details["truncations"].items():
+        warn(f"{name_of(source)}: {truncation_sentence(variant, Truncation(**counts), None, None)}")
+    return [dict.fromkeys(COLUMNS) | {"checkpoint": name_of(source), "measure": "grade", **row} for row in result.rows]
+
+
+def _still_reasoning(sample: Sample) -> Sample:
+    exact = {"exact": False} if "exact" in sample else {}
+    return sample | exact | {"correct": False, "given": None, "reasoning_characters": sample["characters"]}

@@ -1,0 +1,1 @@
+"""Measures that compare a model with a corpus."""

@@ -1,0 +1,1 @@
+"""Measures of the spectrum of a model's representations."""

@@ -1,0 +1,1 @@
+"""Reading hidden states from a model."""

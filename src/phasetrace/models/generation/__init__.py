@@ -1,0 +1,1 @@
+"""Sampling completions from a model in memory."""

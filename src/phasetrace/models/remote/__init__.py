@@ -1,0 +1,1 @@
+"""Models and judges behind an OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""What every recipe uses to run, to judge its claims and to store them."""

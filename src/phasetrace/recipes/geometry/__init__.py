@@ -1,0 +1,1 @@
+"""The experiments on the geometry of representations (Li et al.)."""

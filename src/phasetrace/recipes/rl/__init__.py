@@ -1,0 +1,1 @@
+"""The experiments on RL after next-token prediction (Tsilivis et al.)."""

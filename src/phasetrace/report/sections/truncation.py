@@ -1,0 +1,133 @@
+"""Sentences about answers that were cut off: how many, by what, what to do, and the most that accuracy could be."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from phasetrace.analysis.traces import Point, Trace
+from phasetrace.console import counted, listed, number
+from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT, UNKNOWN, Truncation, count_truncations
+from phasetrace.runs.run import training_of
+from phasetrace.runs.storage.results import read_samples
+from phasetrace.runs.storage.step_log import Step
+
+_ADVICE = {
+    BY_LIMIT: "Raise max_new_tokens to see how they end.",
+    BY_CONTEXT: "The context leaves no room for more: shorten the prompts, or use a model with a longer context.",
+    UNKNOWN: "Check both the limit on new tokens and the context that they were sampled with.",
+}
+
+
+def truncation_warnings(trace: Trace) -> list[str]:
+    """One caution for each variant and set of causes, with the figures of the checkpoint that it affects most."""
+    affected: dict[tuple[str, frozenset[str]], list[tuple[Point, Truncation]]] = {}
+    for point in _points_expected_to_stop(trace):
+        for variant, found in truncations_at(trace, point).items():
+            affected.setdefault((variant, frozenset(found.causes)), []).append((point, found))
+    cautions = []
+    for (variant, _), points in affected.items():
+        point, worst = max(reversed(points), key=lambda pair: pair[1].cut / pair[1].answers)
+        sentence = truncation_sentence(variant, worst, _limit_at(trace, point), point.details.get("context"))
+        if others := [other.name for other, _ in points if other is not point]:
+            sentence += f" As many or fewer were cut off at {listed(others)}."
+        cautions.append(f"{trace.series.measure}, {point.name}: {sentence}")
+    return cautions
+
+
+def truncations_at(trace: Trace, point: Point) -> dict[str, Truncation]:
+    """By variant. A measurement that stored no counts still has them in its samples."""
+    if "truncations" in point.details:
+        return {variant: Truncation(**counts) for variant, counts in point.details["truncations"].items()}
+    if not any(metric == "truncated" and row["value"] for (_, metric), row in point.rows.items()):
+        return {}
+    samples = (sample for sample in read_samples(point.run, point.key) if {"variant", "correct"} <= sample.keys())
+    return count_truncations(samples, _limit_at(trace, point))
+
+
+def truncation_sentence(variant: str, found: Truncation, max_new_tokens: int | None, context: int | None) -> str:
+    """Such as `3 of 8 greedy answers were cut off by max_new_tokens (64), so …`, followed by the advice."""
+    counts = {cause: f"{count:,}" for cause, count in found.causes.items()}
+    if found.undecided:
+        effect = f"Accuracy is {number(found.accuracy)}, and could be at most {number(found.accuracy_at_most)}."
+    else:
+        effect = f"Each had given the right answer by then, so accuracy is at most the {number(found.accuracy)} shown."
+    return (
+        f"{found.cut:,} of {counted(found.answers, f'{variant} answer')} {'was' if found.cut == 1 else 'were'} "
+        f"cut off{_causes(counts, max_new_tokens, context)}. {effect} {_advice(counts)}"
+    )
+
+
+def cause_and_advice(trace: Trace, point: Point, variant: str) -> str:
+    """What cut a variant's answers and what to do, to follow a sentence that has said how many were cut."""
+    if (found := truncations_at(trace, point).get(variant)) is None:
+        return ""
+    counts, limit = {cause: f"{count:,}" for cause, count in found.causes.items()}, _limit_at(trace, point)
+    return f"They were cut{_causes(counts, limit, point.details.get('context'))}. {_advice(counts)}"
+
+
+def all_cut_reason(causes: Sequence[str], max_new_tokens: int, context: int | None) -> str:
+    """Why a training step has nothing to learn from. It holds no counts, so that like steps are counted together."""
+    present = dict.fromkeys(sorted(causes), "some")
+    return (
+        f"every sample was cut off before its EOS{',' if len(present) == 1 else ''}"
+        f"{_causes(present, max_new_tokens, context)}. {_advice(present)} "
+        "If the model never stops, teach it to with SFT."
+    )
+
+
+def training_truncation_warnings(name: str, steps: Sequence[Step]) -> list[str]:
+    """The caution on the samples that a training learned from, if any was cut off."""
+    sampling = [step for step in steps if "truncated" in step]
+    if not any(step["truncated"] for step in sampling):
+        return []
+    totals = dict.fromkeys((BY_LIMIT, BY_CONTEXT, UNKNOWN), 0.0)
+    for step in sampling:
+        if "truncated_by_context" in step:
+            totals[BY_CONTEXT] += step["truncated_by_context"]
+            totals[BY_LIMIT] += step["truncated"] - step["truncated_by_context"]
+        else:
+            totals[UNKNOWN] += step["truncated"]
+    shares = {cause: _percent(total / len(sampling)) for cause, total in totals.items() if total}
+    context = next((int(step["context"]) for step in sampling if "context" in step), None)
+    cut = _percent(sum(totals.values()) / len(sampling))
+    sentences = [f"{name}: {cut} of the samples were cut off{_causes(shares, None, context)}."]
+    if graded := [step for step in sampling if "accuracy_at_most" in step]:
+        accuracy, most = (number(fmean(step[key] for step in graded)) for key in ("accuracy", "accuracy_at_most"))
+        sentences.append(f"The samples' accuracy over all steps is {accuracy}, and could be at most {most}.")
+    return [" ".join([*sentences, _advice(shares)])]
+
+
+def _points_expected_to_stop(trace: Trace) -> list[Point]:
+    """A model that is trained from scratch has yet to learn to stop, so only its last step is worth a caution."""
+    model = (training_of(trace.run) or {}).get("model")
+    if not (isinstance(model, Mapping) and "architecture" in model):
+        return trace.points
+    in_training = [point for point in trace.points if point.entry.sequences is not None]
+    return [point for point in trace.points if point.entry.sequences is None or point is in_training[-1]]
+
+
+def _limit_at(trace: Trace, point: Point) -> int | None:
+    settings = trace.series.settings
+    places = (point.details, settings, settings.get("task") or {})
+    return next((int(place["max_new_tokens"]) for place in places if place.get("max_new_tokens")), None)
+
+
+def _causes(amounts: Mapping[str, str], max_new_tokens: int | None, context: int | None) -> str:
+    names = {
+        BY_LIMIT: f"max_new_tokens ({max_new_tokens:,})" if max_new_tokens else "max_new_tokens",
+        BY_CONTEXT: f"the model's context of {counted(context, 'token')}" if context else "the model's context",
+        UNKNOWN: "a limit that was not recorded",
+    }
+    present = [cause for cause in names if cause in amounts]
+    if len(present) == 1:
+        return f" by {names[present[0]]}"
+    return ": " + listed([f"{amounts[cause]} by {names[cause]}" for cause in present])
+
+
+def _advice(causes: Mapping[str, str]) -> str:
+    if BY_LIMIT in causes and BY_CONTEXT in causes:
+        return "Raise max_new_tokens for the former; the latter need shorter prompts, or a model with a longer context."
+    return " ".join(advice for cause, advice in _ADVICE.items() if cause in causes)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if 0.01 <= share <= 0.99 or share == 1 else f"{100 * share:.4g}%"

@@ -1,0 +1,1 @@
+"""The files inside a run's folder."""

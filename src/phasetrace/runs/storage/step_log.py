@@ -1,0 +1,61 @@
+"""What each step of a training saw: one JSON line a step."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from phasetrace.runs.storage.atomic_files import append_lines, write_file
+
+Step = dict[str, Any]
+
+AXES = ("step", "sequences", "tokens")
+_FILE, _EARLIER = "steps.jsonl", "earlier"
+
+
+def append_steps(run: Path, steps: list[Step]) -> None:
+    if steps:
+        append_lines(run / _FILE, steps)
+
+
+def read_steps(run: Path) -> list[Step]:
+    return _steps_in(run / _FILE)
+
+
+def read_earlier_steps(run: Path) -> list[list[Step]]:
+    """What each `rewind_steps` took out, oldest first."""
+    return [_steps_in(path) for path in sorted((run / _EARLIER).glob("steps-*.jsonl"))]
+
+
+def rewind_steps(run: Path, last: int) -> None:
+    """Move the steps after `last` to a file of their own."""
+    if (run / _FILE).is_file():
+        steps, earlier = read_steps(run), read_earlier_steps(run)
+        # A kill between the two writes leaves them in both files.
+        if (later := [step for step in steps if step["step"] > last]) and later not in earlier[-1:]:
+            _write(run / _EARLIER / f"steps-{len(earlier) + 1:06}.jsonl", later)
+        _write(run / _FILE, [step for step in steps if step["step"] <= last])
+
+
+def _steps_in(path: Path) -> list[Step]:
+    steps = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        # A line that a kill tore is written again when the training resumes.
+        with suppress(ValueError):
+            steps.append(json.loads(line))
+    return [step for step in steps if isinstance(step, dict) and "step" in step]
+
+
+def _write(path: Path, steps: list[Step]) -> None:
+    write_file(path, "".join(json.dumps(step) + "\n" for step in steps).encode())
+
+
+def means_of(steps: Sequence[Step]) -> dict[str, tuple[float, int]]:
+    """Each metric's mean, and the number of steps that have it."""
+    values: dict[str, list[float]] = {}
+    for step in steps:
+        for name, value in step.items():
+            if name not in AXES and isinstance(value, int | float):
+                values.setdefault(name, []).append(value)
+    return {name: (sum(found) / len(found), len(found)) for name, found in values.items()}

@@ -1,0 +1,1 @@
+"""Statistics of curves over checkpoints: trends, phases and correlations."""

@@ -1,0 +1,1 @@
+"""The spectrum of a feature covariance, its metrics and their intervals."""

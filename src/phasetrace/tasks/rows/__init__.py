@@ -1,0 +1,1 @@
+"""Reading questions, choices and completions from the rows of data sets."""

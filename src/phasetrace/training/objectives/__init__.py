@@ -1,0 +1,1 @@
+"""The training objectives, and the parts that they share."""

@@ -1,0 +1,1 @@
+"""What is decided and prepared before the first step of a training."""

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from phasetrace import PhasetraceError, PhasetraceWarning
+from phasetrace.data.formats.score_tables import read_scores, read_table
+
+EXPECTED = [(0, {"rankme": 57.3, "alpha": 0.93}), (1477, {"rankme": 1041.5, "alpha": 1.125})]
+
+
+def table(tmp_path, content, name="a.csv"):
+    (tmp_path / name).write_text(content)
+    return [(row.step, row.values) for row in read_table(tmp_path / name, required=("rankme",))]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step,rankme,alpha\n0,57.3,0.93\n1477,1041.5,1.125\n",
+        "Step;RankMe;Alpha\n0;57,3;0,93\n1.477;1.041,5;1,125\n",
+        'My run, seed 0\n\nStep,RankMe,alpha-ReQ,note\n0,57.3,0.93,start\n"1,477","1,041.5",1.125,\n',
+        "global_step\trankme\talpha\t\n0\t5.73e1\t.93\t\n1\u202f477\t1041.5\t1.125\t\n",
+        "step, rankme, alpha\n0, 57.3, 0.93\n1.477k, 1041.5, 1.125\n",
+    ],
+)
+def test_spreadsheet_spellings_give_the_same_numbers(tmp_path, content):
+    assert table(tmp_path, content) == EXPECTED
+
+
+def test_json_rows_are_a_table_too(tmp_path):
+    assert table(tmp_path, json.dumps([{"step": step, **values} for step, values in EXPECTED]), "a.json") == EXPECTED
+
+
+def test_a_row_with_no_step_is_left_out_aloud(tmp_path):
+    with pytest.warns(PhasetraceWarning, match="line 3: no step"):
+        assert table(tmp_path, "step,rankme\n5,2.5\nBest,2.5\n") == [(5, {"rankme": 2.5})]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("step;rankme\n0;1,234\n", "line 2, column rankme: '1,234' could be 1.234 or 1234"),
+        ("step,rankme\n0,high\n", "line 2, column rankme: 'high' is not a number"),
+        ("step,rankme\n-1,5\n", "out of range"),
+        ("step,rankme\n1,1e999\n", "out of range"),
+        ("epoch,rankme\n0,5\n", "needs a step or tokens column and a rankme column. It has 'epoch' and 'rankme'"),
+    ],
+)
+def test_what_is_ambiguous_or_wrong_is_named(tmp_path, content, cause):
+    with pytest.raises(PhasetraceError, match=cause):
+        table(tmp_path, content)
+
+
+def test_scores_keep_every_numeric_column_and_skip_gaps(tmp_path):
+    (tmp_path / "a.csv").write_text("tokens,loss,SciQ,who\n2B,3.5,,me\n4B,N/A,65%,me\n")
+    assert [(row.tokens, row.values) for row in read_scores(tmp_path / "a.csv")] == [
+        (2e9, {"loss": 3.5}),
+        (4e9, {"sciq": 0.65}),
+    ]
+
+
+def test_a_trainers_log_gives_losses_without_timings(tmp_path):
+    history = [
+        {"step": 10, "loss": 4.0, "learning_rate": 1e-3, "epoch": 0.1, "num_input_tokens_seen": 640},
+        {"step": 20, "loss": float("nan"), "eval_loss": 3.5, "eval_runtime": 2.0},
+    ]
+    (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": history}))
+    rows = read_scores(tmp_path / "trainer_state.json")
+    assert [(row.step, row.tokens, row.values) for row in rows] == [
+        (10, 640, {"loss": 4}),
+        (20, None, {"eval_loss": 3.5}),
+    ]
+
+
+def test_one_table_has_one_way_to_group_digits(tmp_path):
+    assert table(tmp_path, "Step;RankMe\n3.000;1.190\n") == [(3000, {"rankme": 1190})]
+    (tmp_path / "b.csv").write_text("tokens;loss\n0,268;4\n20,972;3\n")
+    assert [row.tokens for row in read_scores(tmp_path / "b.csv")] == [0.268, 20.972]

@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from phasetrace.distributed import ProcessGroup, ProcessGroupError, process_group, use_process_group
+from phasetrace.recipes.framework.workspace import Workspace
+
+
+def in_threads(size, work):
+    """Each thread's result or error."""
+    values, barrier = [None] * size, threading.Barrier(size, timeout=30)
+
+    def member(rank):
+        def exchange(value):
+            values[rank] = value
+            barrier.wait()
+            found = list(values)
+            barrier.wait()
+            return found
+
+        with use_process_group(ProcessGroup(rank, size, exchange)) as processes:
+            return work(processes)
+
+    with ThreadPoolExecutor(size) as pool:
+        return [one.exception() or one.result() for one in [pool.submit(member, rank) for rank in range(size)]]
+
+
+@given(st.lists(st.integers(1, 1000), max_size=40), st.integers(1, 9))
+def test_portions_cover_every_item_once_at_about_equal_cost(costs, size):
+    portions = [ProcessGroup(rank, size).portion(costs) for rank in range(size)]
+    assert [at for portion in portions for at in portion] == list(range(len(costs)))
+    assert all(sum(costs[at] for at in one) <= sum(costs) / size + max(costs, default=0) for one in portions)
+
+
+def test_an_error_in_one_process_is_raised_in_all_even_if_it_cannot_be_sent():
+    class Local(Exception):
+        pass
+
+    def work(processes):
+        if processes.rank:
+            raise Local(f"in {processes.rank}")
+
+    errors = in_threads(3, lambda processes: processes.on_every_process("work", lambda: work(processes)))
+    assert [str(error) for error in errors] == ["Local: in 1", "in 1", "Local: in 1"]
+
+
+def test_processes_that_fall_out_of_step_say_so_and_do_not_wait():
+    errors = in_threads(
+        2, lambda processes: processes.collectively("all", lambda: processes.all_gather("a step", 1 / processes.rank))
+    )
+    assert all(isinstance(error, ProcessGroupError) for error in errors)
+    assert "division by zero" in str(errors[0]) and "0 at all; 1 at a step" in str(errors[1])
+
+
+@pytest.mark.parametrize(("cases", "world_size"), [(7, 1), (2, 3)])
+def test_a_recipes_jobs_are_dealt_out_or_shared(tmp_path, cases, world_size):
+    lab = Workspace(tmp_path, (0,), {})
+    found = in_threads(
+        3, lambda _: lab.each(lambda _, at: (at, process_group().world_size), [(at,) for at in range(cases)])
+    )
+    assert found == [[(at, world_size) for at in range(cases)]] * 3
+
+
+def test_a_command_that_a_launched_script_runs_is_not_of_the_launch():
+    launched = os.environ | {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    show = "from phasetrace.machine import launch_rank; print(launch_rank(), flush=True)"
+    script = f"{show}; import subprocess, sys; subprocess.run([sys.executable, '-c', {show!r}])"
+    assert subprocess.check_output([sys.executable, "-c", script], env=launched, text=True).split() == ["1", "None"]
