@@ -1,0 +1,1 @@
+"""How the variants and metrics of rows are spelt."""
