@@ -12,6 +12,7 @@ from phasetrace.runs.run import (
     every_series,
     finished_keys,
     measured,
+    measurement_rows,
     read_entries,
     read_manifest,
 )
@@ -38,7 +39,10 @@ def earlier_rows(run: Run) -> list[tuple[str, Row]]:
             number += 1
             found += [(f"{id}-earlier-{number}", row) for id, _, _, rows in own for row in rows]
     # The rows name their checkpoints themselves, so those that no list holds are reached too.
-    unlisted = (row for key, rows in finished_keys(run).items() if key not in listed for row in rows)
+    by_id, unlisted = {one.id: one for one in series}, []
+    for key, rows in finished_keys(run).items():
+        if key not in listed:
+            unlisted += measurement_rows(run, by_id[rows[0]["series"]], key) if rows[0]["series"] in by_id else rows
     return [(f"{row['series']}-earlier", {name: row.get(name) for name in COLUMNS}) for row in unlisted] + found
 
 

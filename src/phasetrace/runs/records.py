@@ -101,9 +101,24 @@ class Series:
         return digest([self.measure, self.settings])
 
     @property
+    def is_builtin(self) -> bool:
+        """Whether the measure is one of phasetrace's. A user's has the fingerprint of its code among its settings."""
+        return "code" not in self.settings
+
+    @property
+    def is_geometry(self) -> bool:
+        """Whether the measure is phasetrace's `Geometry`, whatever it is named."""
+        return self.is_builtin and self.settings.keys() >= {"probe", "pooling", "convention"}
+
+    @property
     def curve(self) -> str:
-        """Equal for series that measure the same examples in the same way, whatever they are named."""
-        return digest(self.settings) if self.settings.keys() & {"probe", "task", "data"} else self.id
+        """A digest that is equal for the series that may be drawn as one curve.
+
+        A built-in measure whose settings name its probe, task or data measures the same thing under any name. The
+        settings of any other measure need not say what it measures, so its name counts too.
+        """
+        names_its_examples = self.is_builtin and self.settings.keys() & {"probe", "task", "data"}
+        return digest(self.settings) if names_its_examples else self.id
 
     def key(self, checkpoint: Checkpoint, weights: Weights) -> str:
         return digest([checkpoint.address, weights.fingerprint, self.id])

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from phasetrace.errors import InputError
 from phasetrace.folder_kinds import RUN_MANIFEST, check_folder
 from phasetrace.machine import can_lock
+from phasetrace.runs.derived_metrics import DerivedMetrics
 from phasetrace.runs.records import COLUMNS, Checkpoint, Entry, Measurement, Row, Series, Weights
 from phasetrace.runs.storage.atomic_files import read_json, write_json, writing
 from phasetrace.runs.storage.metrics_log import MetricsLog
@@ -38,6 +39,7 @@ class Run:
         self.path = path
         self._log = MetricsLog(path / "metrics")
         self._own_series: list[Series] = []
+        self._derived = DerivedMetrics(path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -249,13 +251,19 @@ def finished_keys(run: Run) -> Mapping[str, list[Row]]:
     return run._log.finished()
 
 
+def measurement_rows(run: Run, series: Series, key: str) -> list[Row]:
+    """Return the rows of a finished measurement, with the spectrum metrics that were added after it was made."""
+    rows = run._log.finished_rows[key]
+    return run._derived.complete(key, rows) if series.is_geometry else rows
+
+
 def measured(run: Run, series: Series, among: Sequence[Entry] | None = None) -> list[tuple[Entry, str, list[Row]]]:
     """Each checkpoint with its key and rows: of the run's current ones, unless `among` gives an earlier curve's."""
     finished, listed = finished_keys(run), read_entries(run) if among is None else among
     keyed = [(entry, series.key(entry.checkpoint, entry.weights)) for entry in listed if entry.weights]
     # Stage, step and tokens are labels that a later command may correct, so they come from the manifest.
     return [
-        (entry, key, [_labelled(row, entry.checkpoint, series) for row in finished[key]])
+        (entry, key, [_labelled(row, entry.checkpoint, series) for row in measurement_rows(run, series, key)])
         for entry, key in keyed
         if key in finished
     ]

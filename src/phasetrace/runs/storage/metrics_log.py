@@ -19,7 +19,7 @@ class MetricsLog:
         self._own: Path | None = None
         self._read_to: dict[Path, int] = {}
         self._partial: dict[tuple[Path, str], dict[int, Row]] = {}
-        self._finished: dict[str, list[Row]] = {}
+        self.finished_rows: dict[str, list[Row]] = {}
 
     def append(self, key: str, rows: list[Row]) -> None:
         # The time in the name keeps the earliest measurement of a key in force, should two writers both make it.
@@ -35,7 +35,7 @@ class MetricsLog:
                     if not self._take(path, line) and not line.endswith(b"\n"):
                         break
                     self._read_to[path] = self._read_to.get(path, 0) + len(line)
-        return self._finished
+        return self.finished_rows
 
     def _take(self, path: Path, line: bytes) -> bool:
         try:
@@ -48,6 +48,6 @@ class MetricsLog:
         rows = self._partial.setdefault((path, key), {})
         rows[at] = row
         if len(rows) == count:
-            self._finished.setdefault(key, [rows[at] for at in sorted(rows)])
+            self.finished_rows.setdefault(key, [rows[at] for at in sorted(rows)])
             del self._partial[path, key]
         return True

@@ -9,15 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from phasetrace.errors import InputError, warn
 from phasetrace.settings import MAX_WIDTH
+from phasetrace.stats.geometry import metrics
 from phasetrace.stats.geometry.arrays import Array, to_host, zeros_beside
 from phasetrace.stats.geometry.conventions import Floats, convention_named
 from phasetrace.stats.geometry.eigen import Wanted, eigenvalues_of, leading_eigenvectors
 from phasetrace.stats.geometry.powerlaw import MIN_RANKS, PowerLaw, Window, check_window, fit_power_law, fitting_window
 
 ROWS_AT_ONCE = 4096
-HEAD = 10
-# Eigenvalues below this share of the largest are rounding error in float32 features.
-_ZERO = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +65,7 @@ class Spectrum:
 
     def power_law(self, convention: str = "default", *, window: Window | None = None) -> PowerLaw:
         """The fit behind alpha, with its window and R²."""
-        nonzero = int((self.eigenvalues > _ZERO * self.eigenvalues[0]).sum())
+        nonzero = int((self.eigenvalues > metrics.ZERO_SHARE * self.eigenvalues[0]).sum())
         if window is None:
             usual = convention_named(convention).window
             # The shape decides first, so that the window is the same for every checkpoint of a series.
@@ -83,17 +81,17 @@ class Spectrum:
 
     def top_share(self) -> float:
         """The share of the variance along the first direction."""
-        return float(self.eigenvalues[0] / self.eigenvalues.sum())
+        return metrics.top_share(self.eigenvalues)
 
     def participation_ratio(self) -> float:
         """(Σλ)² / Σλ²: an effective rank that weighs the head more than RankMe does."""
-        return float(1 / ((self.eigenvalues / self.eigenvalues.sum()) ** 2).sum())
+        return metrics.participation_ratio(self.eigenvalues)
 
-    def tail_rankme(self, head: int = HEAD) -> float:
+    def tail_rankme(self, head: int = metrics.HEAD) -> float:
         """RankMe without the `head` largest eigenvalues."""
-        if not 0 <= head < len(self.eigenvalues) or self.eigenvalues[head] <= _ZERO * self.eigenvalues[0]:
+        if (value := metrics.tail_rankme(self.eigenvalues, head)) is None:
             raise InputError(f"No variance is left without the top {head} directions.")
-        return Spectrum(self.eigenvalues[head:]).rankme()
+        return value
 
 
 def as_matrix(features: Any) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from phasetrace.console import listed, number
 from phasetrace.errors import InputError, warn
 from phasetrace.stats.geometry.conventions import Floats, convention_named
 from phasetrace.stats.geometry.intervals import FEWEST_UNITS, Spread, directions_needed, replicates_of, spread_of
+from phasetrace.stats.geometry.metrics import compute_metrics
 from phasetrace.stats.geometry.powerlaw import PowerLaw, Window, check_window, fit_power_law
 from phasetrace.stats.geometry.samples import FeatureSample, RowSample
 from phasetrace.stats.geometry.spectrum import Spectrum, about_origin, as_matrix, on_host, sample_limit
@@ -144,15 +145,11 @@ def _add_intervals(summary: Summary, replicates: dict[str, Callable[[], Floats]]
 
 
 def _add_metrics(summary: Summary, n: int, convention: str) -> None:
-    spectrum, add = summary.spectrum, summary.estimates.append
-    add(Estimate("rankme", spectrum.rankme(convention), n))
-    if fit := summary.fit:
-        add(Estimate("alpha", fit.alpha, n))
-        add(Estimate("alpha_r2", fit.r2, n))
-    add(Estimate("top_share", spectrum.top_share(), n))
-    add(Estimate("participation_ratio", spectrum.participation_ratio(), n))
-    with suppress(InputError):
-        add(Estimate("tail_rankme", spectrum.tail_rankme(), n))
+    values = {"rankme": summary.spectrum.rankme(convention)}
+    if summary.fit:
+        values |= {"alpha": summary.fit.alpha, "alpha_r2": summary.fit.r2}
+    values |= compute_metrics(summary.spectrum.eigenvalues)
+    summary.estimates += [Estimate(metric, value, n) for metric, value in values.items()]
 
 
 def _add_dominant(summary: Summary, sample: FeatureSample, convention: str) -> None:
