@@ -1,1 +1,1 @@
-"""What can be measured of one checkpoint."""
+"""Measures: functions of one checkpoint that return rows of metrics. `base.py` defines the interface."""

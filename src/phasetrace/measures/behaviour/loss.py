@@ -51,23 +51,27 @@ class Loss(ValidatedSettings):
         super().__post_init__()
         self._unused = list[str]()
         if isinstance(self.data, Demonstrations):
-            self._source, self._rows = "the test problems", self.data.held_out()[: self.limit]
+            self._source, self.rows = "the test problems", self.data.held_out()[: self.limit]
         else:
             examples = held_out_examples(self.data, self.limit)
-            self._source, self._rows = f"{examples.source} (held out)", examples.rows[: self.limit]
+            self._source, self.rows = f"{examples.source} (held out)", examples.rows[: self.limit]
             self._unused = examples._unused
-        if not self._rows:
+        if not self.rows:
             raise InputError("A held-out loss needs a task with test problems: set its test_size.")
-        self._paired = all(row.rejected is not None for row in self._rows)
+        self._paired = all(row.rejected is not None for row in self.rows)
         self._encoded: tuple[object, _Encoded] | None = None
+
+    @property
+    def _rows(self) -> Any:  # TEMP: use `rows`
+        return self.rows
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         if isinstance(self.data, Demonstrations):
             shown = copy.copy(self.data)
             shown.task = for_measuring(self.data.task, inputs)
-            self._rows, self._encoded = shown.held_out(inputs.chat)[: self.limit], None
-        settings = {"data": digest_of(self._rows), "rows": len(self._rows), "max_tokens": self.max_tokens, **METHOD}
-        return settings | (BY_TURN if any(not isinstance(row.completion, str) for row in self._rows) else {})
+            self.rows, self._encoded = shown.held_out(inputs.chat)[: self.limit], None
+        settings = {"data": digest_of(self.rows), "rows": len(self.rows), "max_tokens": self.max_tokens, **METHOD}
+        return settings | (BY_TURN if any(not isinstance(row.completion, str) for row in self.rows) else {})
 
     def __call__(self, lm: LM) -> Measurement:
         encoded = self._encode(lm)
@@ -97,7 +101,7 @@ class Loss(ValidatedSettings):
         identity = (set(tokenizers), lm.tokenizer.chat_template, stops, limit)
         if self._encoded is None or self._encoded[0] != identity:
             renderer = lm.renderer()
-            kept = within((renderer.pairs if self._paired else renderer.answers)(self._rows), limit, self._source)
+            kept = within((renderer.pairs if self._paired else renderer.answers)(self.rows), limit, self._source)
             sizes = [sum(_scored_bytes(lm.tokenizer, one) for one in row.chosen) for row in kept.values()]
             ids = digest([[one.ids, list(one.scored)] for row in kept.values() for one in row.sequences])
             self._encoded = identity, _Encoded(list(kept.values()), list(kept), sizes, ids)

@@ -1,0 +1,114 @@
+"""`FeatureRequest`: a measure's declaration of the texts and layers whose hidden states it needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from phasetrace import keys
+from phasetrace.data.probes import Probe, whole_characters
+from phasetrace.data.sampling import random_order
+from phasetrace.errors import InputError
+from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec
+from phasetrace.models.lm import LM, check_pooling
+from phasetrace.models.tokenization import tokens
+from phasetrace.runs.records import digest
+
+Layers = int | str | Sequence[int | str]
+
+
+class FeatureRequest:
+    """The hidden states that a measure needs. Set it as the measure's `feature_request`, and a sweep supplies them.
+
+    The measure is then called with `features`, which maps each layer's name (`last`, `last-prenorm`, `layer-3`) to
+    a matrix with one row a text, in the order given, or with `pooling="tokens"` one row a token.
+
+    Args:
+        texts: A list of strings.
+        max_tokens: Each text is cut to this many tokens.
+        layers: `"last"`, `"all"`, a layer's number, or a list of these. Layer 0 is the embeddings.
+        pooling: `"last"` for each text's last token, `"mean"` for the mean over its tokens, or `"tokens"` for all.
+        final_norm: Whether the last layer is read after the model's final norm.
+        raw_cut: Whether to cut at exactly `max_tokens`, even inside a character.
+    """
+
+    def __init__(
+        self,
+        texts: Sequence[str] | Probe,
+        *,
+        max_tokens: int = 512,
+        layers: Layers = "last",
+        pooling: str = "last",
+        final_norm: bool = True,
+        raw_cut: bool = False,
+    ) -> None:
+        check_pooling(pooling)
+        if isinstance(texts, Probe):
+            self._texts, order = texts.texts, list(range(len(texts.texts)))
+        else:
+            given = [] if isinstance(texts, str) else list(texts)
+            if not given or not all(isinstance(text, str) and text.strip() for text in given):
+                raise InputError(f"A FeatureRequest needs a list of strings, none of them empty; not {texts!r:.60}.")
+            # A probe shuffles its texts this way. With the same order, and so the same batches, both can share a pass.
+            order = list(random_order(len(given)))
+            self._texts = tuple(whole_characters(given[index]) for index in order)
+        # For each text in the order given, its position among the token ids.
+        self.positions = np.argsort(order)
+        self.pooling, self._layers = pooling, parse_layers(layers)
+        self._max_tokens, self._final_norm, self._raw_cut = int(max_tokens), bool(final_norm), bool(raw_cut)
+        self._encoded: tuple[object, list[list[int]]] | None = None
+
+    def fingerprint(self) -> str:
+        """Return a digest of everything that the features depend on, apart from the model."""
+        return digest([self._texts, self._max_tokens, self._layers, self.pooling, self._final_norm, self._raw_cut])
+
+    def specs(self, lm: LM) -> dict[str, FeatureSpec]:
+        """Return the requested layers of this model by name, from the shallowest to the deepest."""
+        wanted: list[int | str] = [*range(lm.num_layers() + 1)] if self._layers == ["all"] else self._layers
+        return named_layers(lm, {lm.resolve_layer(layer, self._final_norm) for layer in wanted})
+
+    def pass_key(self, lm: LM) -> tuple[Any, ...]:
+        """Return a key that is equal for requests which one forward pass serves with the very same numbers.
+
+        A pass takes shortcuts in its deepest block that change the rounding, so that layer is part of the key.
+        """
+        *_, deepest = self.specs(lm).values()
+        return self._texts, lm.shared_token_limit(self._max_tokens), self._raw_cut, self.pooling, deepest
+
+    def token_ids(self, lm: LM, shorter_limits: Sequence[int] = ()) -> list[list[int]]:
+        """Return each text's token ids, which are kept for the next checkpoint unless its tokenizer differs.
+
+        `shorter_limits` are further lengths at which the texts will be read.
+        """
+        limit = lm.shared_token_limit(self._max_tokens)
+        cache_key = (tokens.identity(lm.text_tokenizer) or object(), limit, shorter_limits)
+        if self._encoded is None or self._encoded[0] != cache_key:
+            ids = lm.encode_texts(self._texts, limit, shorter_limits=shorter_limits, raw_cut=self._raw_cut)
+            self._encoded = cache_key, ids
+        return self._encoded[1]
+
+
+def named_layers(lm: LM, layers: set[int]) -> dict[str, FeatureSpec]:
+    """Return these layers of a model under the names that rows use for them, from the shallowest to the deepest."""
+    specs = {}
+    for layer in sorted(layers - {HEAD_INPUT}):
+        specs[keys.LAST_PRENORM if layer == lm.num_layers() else keys.layer_variant(layer)] = FeatureSpec(layer)
+    if HEAD_INPUT in layers:
+        specs[keys.LAST] = FeatureSpec(HEAD_INPUT)
+    return specs
+
+
+def parse_layers(layers: Layers) -> list[int | str]:
+    """Return a choice of layers in one standard spelling, so that equal choices share a series."""
+    if isinstance(layers, str | int | np.integer):
+        layers = str(layers).split(",")
+    names = {str(part).strip().lower() for part in layers}
+    try:
+        numbers = sorted({int(name) for name in names - {"all", "last"}} - {-1})
+    except ValueError:
+        names = set()
+    if not names:
+        raise InputError(f"Layers are `last`, `all`, or numbers such as 0,6,-2; not {','.join(map(str, layers))!r}.")
+    if "all" in names:
+        return ["all"]
+    return [*numbers, "last"] if names & {"last", "-1"} else [*numbers]
