@@ -56,10 +56,12 @@ def phases(rng):
     for fall in (0, 0.08, 0.12, 0.17):
         rates = [f"{simulations.slight_compression_rate(rng, 200, fall, noise):.0%}" for noise in (0.003, 0.01, 0.03)]
         print(f"a last fall of {fall:.0%} is found, in noise of 0.3%, 1%, 3%: {', '.join(rates)}", flush=True)
-    for size, each in PHASE_SIZES.items():
+    for size, curves_per_shape in PHASE_SIZES.items():
         for rho in (0, 0.8):
             rates = {
-                shape: np.mean([simulations.phase_rates(rng, each, shape, size, rho, odd) for odd in OUTLIERS], axis=0)
+                shape: np.mean(
+                    [simulations.phase_rates(rng, curves_per_shape, shape, size, rho, odd) for odd in OUTLIERS], axis=0
+                )
                 for shape in SHAPES
             }
             false = [rates[shape][0] for shape in SHAPES if SHAPES[shape][1] != THREE]

@@ -84,15 +84,20 @@ def grader(data):
     print("The slowest of {} costly answers: {:.2f} s, for {}".format(len(COSTLY), *slowest))
     for name in ("gsm8k/test.jsonl", "amc23", "math500", "math"):
         problems = load_task("math-answer", data / name).test_problems
-        own = [timed(lambda one=one: answers_match(one.long or one.short, one.answer)) for one in problems]
+        self_matches = [
+            timed(lambda problem=problem: answers_match(problem.long or problem.short, problem.answer))
+            for problem in problems
+        ]
         pairs = list(zip(problems, random.Random(0).sample(problems, len(problems)), strict=True))
         mixed = [timed(lambda a=a, b=b: answers_match(a.long or a.short, b.answer)) for a, b in pairs]
         matched = [(a.answer, b.answer) for (a, b), (same, _) in zip(pairs, mixed, strict=True) if same]
         print(
-            f"{name}: {sum(same for same, _ in own):,} of {len(own):,} solutions match; "
-            f"slowest {max(t for _, t in own + mixed):.2f} s"
+            f"{name}: {sum(same for same, _ in self_matches):,} of {len(self_matches):,} solutions match; "
+            f"slowest {max(t for _, t in self_matches + mixed):.2f} s"
         )
-        print(f"  shuffled, {len(matched)} match; spelled differently: {[one for one in matched if one[0] != one[1]]}")
+        print(
+            f"  shuffled, {len(matched)} match; spelled differently: {[pair for pair in matched if pair[0] != pair[1]]}"
+        )
 
 
 if __name__ == "__main__":

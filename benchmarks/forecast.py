@@ -33,7 +33,7 @@ def parity_cases(lab, seed):
         seed=seed,
         out=lab.out("parity", seed),
     )
-    cases = {f"step {one.step}": one for one in parent.checkpoints()[1:]}
+    cases = {f"step {checkpoint.step}": checkpoint for checkpoint in parent.checkpoints()[1:]}
     for share in (*SHARES[seed % 2 :: 2], SHARES[-1], 0):
         start, settings = (parent, {"steps": 250, "learning_rate": 5e-4}) if share else (model, {"steps": 200})
         objective, out = NTP(task.demonstrations(p_long=share)), lab.out("parity", seed, share)
@@ -45,8 +45,12 @@ def multiplication_cases(out):
     reproduce("multiplication", out, workers=2)
     for seed, places in ((0, (1, 4)), (1, (1, 2)), (2, (1, 3))):
         saved = Run.open(out / "runs" / "multiplication" / f"learnable-pretrain-seed-{seed}").checkpoints()
-        for at in places:
-            yield f"multiplication:3, seed {seed}, step {saved[at].step}", Multiplication(3, test_size=500), saved[at]
+        for place in places:
+            yield (
+                f"multiplication:3, seed {seed}, step {saved[place].step}",
+                Multiplication(3, test_size=500),
+                saved[place],
+            )
         last = Run.open(out / "runs" / "multiplication" / f"too-hard-pretrain-seed-{seed}").checkpoints()[-1]
         yield f"multiplication:5, seed {seed}, step {last.step}", Multiplication(5, test_size=500), last
 
@@ -54,8 +58,8 @@ def multiplication_cases(out):
 def tried(lab, name, task, start):
     label = "".join(letter if letter.isalnum() else "-" for letter in name)
     found = trial(lab, TrialSizes(), task, start, label, lab.seeds[0])
-    told = Run.open(lab.out(label, "forecast"))
-    arrays = told.arrays(told.checkpoints()[0], "forecast")
+    forecast_run = Run.open(lab.out(label, "forecast"))
+    arrays = forecast_run.arrays(forecast_run.checkpoints()[0], "forecast")
     # For parity only a right long trace passes, since guesses alone would reach 1.
     passing, drawn = arrays["sampled/passes"], arrays["sampled/samples"]
     return found, by_pass_at_k(np.mean(passing / drawn), np.mean(passing > 0))
@@ -68,19 +72,25 @@ def by_pass_at_k(first, last):
 
 def main(out, seed=20):
     lab = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
-    parity = lab.each(parity_cases, [(lab.seeds[0] + at,) for at in range(2)])
-    cases = [*multiplication_cases(Path(out)), *(case for own in parity for case in own)]
+    parity = lab.each(parity_cases, [(lab.seeds[0] + offset,) for offset in range(2)])
+    cases = [*multiplication_cases(Path(out)), *(case for seed_cases in parity for case in seed_cases)]
     trials, baselines = zip(*lab.each(tried, cases), strict=True)
     print("| Checkpoint | Forecast | pass@k alone | STaR | Greedy accuracy | Switch: forecast | seen |")
-    for (name, *_), one, baseline in zip(cases, trials, baselines, strict=True):
-        cells = [name, one.forecast.verdict, baseline, one.outcome, f"{one.greedy[0]:.2f} to {one.greedy[-1]:.2f}"]
-        print("|", " | ".join(map(str, [*cells, one.forecast.switch_round, one.switch_round])), "|")
-    outcomes = np.array([one.outcome for one in trials])
-    for name, verdicts in (("Forecast", [one.forecast.verdict for one in trials]), ("pass@k", baselines)):
+    for (name, *_), result, baseline in zip(cases, trials, baselines, strict=True):
+        cells = [
+            name,
+            result.forecast.verdict,
+            baseline,
+            result.outcome,
+            f"{result.greedy[0]:.2f} to {result.greedy[-1]:.2f}",
+        ]
+        print("|", " | ".join(map(str, [*cells, result.forecast.switch_round, result.switch_round])), "|")
+    outcomes = np.array([result.outcome for result in trials])
+    for name, verdicts in (("Forecast", [result.forecast.verdict for result in trials]), ("pass@k", baselines)):
         whether = np.sum((np.array(verdicts) == READY) == (outcomes == READY))
         print(f"{name}: {np.sum(outcomes == verdicts)} of {len(trials)} verdicts; {whether} as to ready or not.")
-    switching = [one for one in trials if one.switch_round]
-    near = sum(abs((one.forecast.switch_round or 99) - one.switch_round) <= 1 for one in switching)
+    switching = [result for result in trials if result.switch_round]
+    near = sum(abs((result.forecast.switch_round or 99) - result.switch_round) <= 1 for result in switching)
     print(f"The round is within one in {near} of the {len(switching)} that switch.")
 
 

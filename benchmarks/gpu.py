@@ -33,11 +33,11 @@ def seconds(work):
 
 def texts_of(count, length):
     ids = np.random.default_rng(length).integers(VOCABULARY, size=(count, length))
-    return [" ".join(f"w{one}" for one in row) for row in ids]
+    return [" ".join(f"w{token}" for token in row) for row in ids]
 
 
 def built(width, blocks, heads, inner):
-    backend = Tokenizer(models.WordLevel({f"w{at}": at for at in range(VOCABULARY)}, unk_token="w0"))
+    backend = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     shape = {
         "hidden_size": width,
@@ -79,7 +79,7 @@ def generated(model, tokenizer, prompts):
 def report(name, model, tokenizer, dtype):
     lm, texts, prompts = LM(model, tokenizer), texts_of(TEXTS, LENGTH), texts_of(PROMPTS, LENGTH // 4)
     config, few = model.config, texts[: TEXTS // 8]
-    weights = sum(one.numel() for one in model.gpt_neox.layers.parameters())
+    weights = sum(parameter.numel() for parameter in model.gpt_neox.layers.parameters())
     # A plain pass through all blocks, with the causal half of attention.
     operations = (2 * weights + 2 * config.num_hidden_layers * config.hidden_size * LENGTH) * LENGTH
     recipe(model, tokenizer, few[:1])
@@ -100,7 +100,7 @@ def report(name, model, tokenizer, dtype):
         f"with {statistics:.1f} s of statistics ({statistics / checkpoint:.1%}). "
         f"Sampling {PROMPTS * SAMPLES * NEW_TOKENS / sampling:,.0f} tokens/s, "
         f"{generating / sampling:.1f} times generate. "
-        f"Dropped: {[one for one, outcome in lm.self_checks.outcomes.items() if outcome != 'used'] or 'nothing'}.",
+        f"Dropped: {[key for key, outcome in lm.self_checks.outcomes.items() if outcome != 'used'] or 'nothing'}.",
         flush=True,
     )
 

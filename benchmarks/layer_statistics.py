@@ -39,7 +39,7 @@ if __name__ == "__main__":
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         for alpha in (1.5, 1.0, 0.6, 0.0):
             rounds = [[run(Path(source) / "src", alpha) for source in (old, ROOT)] for _ in range(ROUNDS)]
-            before, now = (min(one["seconds"] for one in side) for side in zip(*rounds, strict=True))
+            before, now = (min(result["seconds"] for result in side) for side in zip(*rounds, strict=True))
             pairs = list(zip(*(side["rows"] for side in rounds[0]), strict=True))
             values = max(abs(ours["value"] / theirs["value"] - 1) for theirs, ours in pairs)
             widths = [(b["high"] - b["low"]) / (a["high"] - a["low"]) for a, b in pairs if a["low"] is not None]

@@ -19,5 +19,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as folder:
             done, seconds = refusal(name, Path(folder))
-            said = done.stderr.strip().splitlines()[-1].replace(f"{folder}/", "")
-        print(f"{name}: {seconds:.1f} s, {seconds / gigabyte:.1f} times that. {said[:110]}", flush=True)
+            message = done.stderr.strip().splitlines()[-1].replace(f"{folder}/", "")
+        print(f"{name}: {seconds:.1f} s, {seconds / gigabyte:.1f} times that. {message[:110]}", flush=True)

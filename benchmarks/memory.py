@@ -36,16 +36,18 @@ def write_wide_model(folder, layers):
         shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     noise = (0.01 * torch.randn(2**22 + 1)).bfloat16()
     weights = {
-        name: noise.repeat(one.numel() // len(noise) + 1)[: one.numel()].view(one.shape) + ("norm.weight" in name)
-        for name, one in shapes.items()
+        name: noise.repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape.shape) + ("norm.weight" in name)
+        for name, shape in shapes.items()
     }
     block = {name: weights.pop(name) for name in list(weights) if ".layers.0." in name}
     config.num_hidden_layers = layers
     config.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(PYTHIA).save_pretrained(folder)
-    for at in range(layers + 1):
-        own = {name.replace(".0.", f".{at}."): one for name, one in block.items()} if at < layers else weights
-        save_file(own, folder / f"model-{at + 1:05}-of-{layers + 1:05}.safetensors", {"format": "pt"})
+    for layer in range(layers + 1):
+        shard = (
+            {name.replace(".0.", f".{layer}."): tensor for name, tensor in block.items()} if layer < layers else weights
+        )
+        save_file(shard, folder / f"model-{layer + 1:05}-of-{layers + 1:05}.safetensors", {"format": "pt"})
 
 
 def write_probe(path, count, words):
@@ -59,14 +61,14 @@ def write_probe(path, count, words):
 
 def on_disk(process, home):
     """Downloads, and the nameless files that features wait in."""
-    named = [one for one in home.glob("phasetrace/phasetrace-download-*/**/*") if not one.is_symlink()]
+    named = [path for path in home.glob("phasetrace/phasetrace-download-*/**/*") if not path.is_symlink()]
     held = [
-        one
-        for one in Path(f"/proc/{process.pid}/fd").iterdir()
-        if str(one.readlink()).startswith(f"{home}/phasetrace/#")
+        descriptor
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir()
+        if str(descriptor.readlink()).startswith(f"{home}/phasetrace/#")
     ]
     # By inode, since NumPy reads a file through a second descriptor.
-    return sum({(found := one.stat()).st_ino: found.st_size for one in [*named, *held] if one.is_file()}.values())
+    return sum({(found := path.stat()).st_ino: found.st_size for path in [*named, *held] if path.is_file()}.values())
 
 
 def compare(name, scratch, *arguments):

@@ -47,7 +47,7 @@ def building(folder):
         tokens = NgramIndex.open(folder / "theirs").tokens
         size = int(1.02 * tokens / SHARDS)
         times["ours"].append(timed(our_command(folder / "corpus", folder / "ours", "--shard-tokens", size))[0])
-    theirs, ours = (" and ".join(f"{one:.1f}" for one in times[name]) for name in times)
+    theirs, ours = (" and ".join(f"{duration:.1f}" for duration in times[name]) for name in times)
     ratio = min(times["theirs"]) / min(times["ours"])
     print(f"Building {tokens:,} tokens: infini-gram {theirs} s; phasetrace {ours} s; ratio {ratio:.2f}", flush=True)
 
@@ -62,9 +62,9 @@ def agreement(folder, inside, outside):
 
 def querying(folder, documents, label, length):
     """Continuations of `length` tokens after contexts of 64. Their engine answers only the first 2,000 tokens."""
-    pairs = [ids[at : at + 64 + length] for ids in documents for at in range(0, len(ids) - 64 - length, 997)]
+    pairs = [ids[start : start + 64 + length] for ids in documents for start in range(0, len(ids) - 64 - length, 997)]
     pairs = pairs[: 100_000 // length]
-    contexts, continuations, ours = [one[:64] for one in pairs], [one[64:] for one in pairs], {}
+    contexts, continuations, ours = [pair[:64] for pair in pairs], [pair[64:] for pair in pairs], {}
     for threads in (1, CORES):
         index = NgramIndex.open(folder / "ours", threads=threads)
         index.probabilities(contexts[-9:], continuations[-9:])
@@ -72,7 +72,7 @@ def querying(folder, documents, label, length):
         index.probabilities(contexts, continuations)
         ours[threads] = (time.perf_counter() - start) / (len(pairs) * length) * 1e6
     line = f"{label}, {length} a query: phasetrace {ours[CORES]:.2f} µs a token ({ours[1]:.2f} on one thread)"
-    asked = [(one[:at], one[at]) for one in pairs[: 2000 // length] for at in range(64, len(one))]
+    asked = [(pair[:end], pair[end]) for pair in pairs[: 2000 // length] for end in range(64, len(pair))]
     for prefetch in (True, False):
         engine, start = their_engine(folder / "ours", prefetch=prefetch), time.perf_counter()
         for query in asked:

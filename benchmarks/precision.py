@@ -33,7 +33,7 @@ if __name__ == "__main__":
             try:
                 rows = spectrum_rows(LM.load(model, dtype=dtype, **where).features(texts, arguments.max_tokens))
                 found = [
-                    f"{one['metric']} {one['value']:.5g} ({one['low']:.4g} to {one['high']:.4g})" for one in rows[:2]
+                    f"{row['metric']} {row['value']:.5g} ({row['low']:.4g} to {row['high']:.4g})" for row in rows[:2]
                 ]
                 print(f"{model} {dtype}: {', '.join(found)}", flush=True)
             except PhasetraceError as error:

@@ -31,8 +31,12 @@ if __name__ == "__main__":
         folder, found = Path(scratch), {}
         # In a process of its own, since a child's size starts from its parent's.
         subprocess.run([sys.executable, "-c", _WRITING, folder / "model"], cwd=TESTS, check=True, capture_output=True)
-        questions = (" ".join(f"w{(at * place + at // 90) % 90}" for place in range(40)) for at in range(PROBLEMS))
-        (folder / "q.jsonl").write_text("\n".join(json.dumps({"question": one, "answer": "w1"}) for one in questions))
+        questions = (
+            " ".join(f"w{(number * place + number // 90) % 90}" for place in range(40)) for number in range(PROBLEMS)
+        )
+        (folder / "q.jsonl").write_text(
+            "\n".join(json.dumps({"question": question, "answer": "w1"}) for question in questions)
+        )
         for count in (50_000, 500_000):
             run, task = f"run-{count}", ["--task", "short-answer"]
             sampling = ["--data", "q.jsonl", "--samples", count // PROBLEMS, "--max-new-tokens", 8]

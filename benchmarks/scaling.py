@@ -24,9 +24,9 @@ def time_by_texts(lm, texts):
         return time.perf_counter() - start
 
     tenth = len(texts) // 10
-    tenths = [seconds(texts[at * tenth : (at + 1) * tenth]) for at in range(5)]
+    tenths = [seconds(texts[part * tenth : (part + 1) * tenth]) for part in range(5)]
     whole = seconds(texts)
-    tenths += [seconds(texts[at * tenth : (at + 1) * tenth]) for at in range(5, 10)]
+    tenths += [seconds(texts[part * tenth : (part + 1) * tenth]) for part in range(5, 10)]
     mean = sum(tenths) / 10
     print(f"{tenth} texts: {mean:.1f} s; {len(texts):,} texts: {whole:.1f} s; ratio {whole / mean:.2f}", flush=True)
 

@@ -27,9 +27,9 @@ def write_corpus(path, characters):
     path.parent.mkdir(parents=True, exist_ok=True)
     every, size = sorted(documents(), key=lambda text: zlib.crc32(text.encode())), 0
     with path.open("w") as stream:
-        for at, text in enumerate(every):
+        for number, text in enumerate(every):
             if size >= characters:
-                return every[at:]
+                return every[number:]
             stream.write(json.dumps({"text": text}) + "\n")
             size += len(text)
     raise SystemExit(f"The installed packages have only {size:,} characters of source. Install the dev extra.")

@@ -42,7 +42,7 @@ def right_parity(completions, answer, **_):
 def always_varying(completions, **_):
     """Differs within every group, so that no row can be skipped."""
     SAMPLED.extend(completions)
-    return [at + zlib.crc32(text.encode()) / 2**32 for at, text in enumerate(completions)]
+    return [index + zlib.crc32(text.encode()) / 2**32 for index, text in enumerate(completions)]
 
 
 def rows_of(case, arguments):
@@ -155,7 +155,7 @@ def compare(case):
         times = " and ".join(f"{run['seconds']:.3f}" for run in runs)
         print(f"  {side}: {times} s a step, peak {max(run['peak'] for run in runs):,.0f} MiB{length}")
     if texts := found["ours"][0]["texts"]:
-        same = fmean(one == other for one, other in zip(texts, found["TRL"][0]["texts"], strict=True))
+        same = fmean(text == other for text, other in zip(texts, found["TRL"][0]["texts"], strict=True))
         print(f"  {same:.1%} of the {len(texts):,} samples are the same on both sides")
     speed = fmean(run["seconds"] for run in found["TRL"]) / fmean(run["seconds"] for run in found["ours"])
     memory = max(run["peak"] for run in found["ours"]) / max(run["peak"] for run in found["TRL"])

@@ -56,13 +56,13 @@ def test_kills_lose_nothing_double_nothing_and_leave_nothing(tmp_path, command):
     tiny.write_texts(tmp_path / "probe.jsonl", 200)
     tiny.write_texts(tmp_path / "corpus.jsonl", 20_000)
     (tmp_path / "questions.jsonl").write_text(
-        "\n".join(json.dumps({"question": one, "answer": "w1"}) for one in tiny.texts(12))
+        "\n".join(json.dumps({"question": text, "answer": "w1"}) for text in tiny.texts(12))
     )
     (tmp_path / "train.toml").write_text(TRAINING)
     (scratch := tmp_path / "scratch").mkdir()
-    own = {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     call = [sys.executable, "-m", "support.killing", "25", *COMMANDS[command].split()]
-    done = subprocess.run(call, cwd=tmp_path, env=os.environ | own, capture_output=True, text=True)
+    done = subprocess.run(call, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     whole, killed = tmp_path / "whole", list(tmp_path.glob("killed-*"))
     assert len(killed) >= 7

@@ -53,7 +53,9 @@ def test_every_link_and_flag_exists(page):
         assert linked.exists() and (not anchor or anchor in anchors(linked)), f"{target}#{anchor}"
     for name, *words in map(arguments, commands(page)):
         flags = {
-            flag for one in typer.main.get_command(app).commands[name].params for flag in one.opts + one.secondary_opts
+            flag
+            for option in typer.main.get_command(app).commands[name].params
+            for flag in option.opts + option.secondary_opts
         }
         assert {word for word in words if word.startswith("--")} <= flags, words
 
@@ -68,7 +70,7 @@ def users_files(tmp_path_factory):
     for name in ("held-out.jsonl", "corpus/texts.jsonl"):
         tiny.write_texts(folder / name)
     pairs = [
-        {"question": one, "answer": other[:7]} for one, other in zip(tiny.texts(), tiny.texts(seed=1), strict=True)
+        {"question": text, "answer": other[:7]} for text, other in zip(tiny.texts(), tiny.texts(seed=1), strict=True)
     ]
     (folder / "qa.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs))
     (folder / "completions.jsonl").write_text(json.dumps({"completion": "So 4.", "answer": "4"}))
@@ -106,7 +108,7 @@ def as_a_reader(users_files, tmp_path, monkeypatch):
 
 
 def runnable(examples):
-    return [one for one in examples if not ELSEWHERE.search(one)]
+    return [example for example in examples if not ELSEWHERE.search(example)]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(commands(page))], ids=lambda page: page.name)
@@ -120,7 +122,9 @@ def test_the_commands_run(page, cli, as_a_reader):
         Path("more.jsonl.zst").write_bytes(pytest.importorskip("backports.zstd").compress(b'{"text": "More."}\n'))
     for line in runnable(commands(page)):
         words = arguments(line.replace("step-100", "step-2"))
-        ended = cli(*words, *["--set", "steps=2", "--set", "save_at=[]"] * (words[0] == "train"))
+        if words[0] == "train":
+            words += ["--set", "steps=2", "--set", "save_at=[]"]
+        ended = cli(*words)
         assert ended.status == 0, (line, ended.err)
 
 

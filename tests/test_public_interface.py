@@ -13,29 +13,32 @@ PINNED = Path(__file__).with_name("public_interface.txt")
 
 
 def arguments(name, function):
-    """One that may be given by position has its place; one that must be given, a `!`."""
+    """Yield a line for the function and each argument: its position, if it has one, and `!` if it is required."""
     yield name
     try:
-        parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+        parameters = [
+            parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"
+        ]
     except (TypeError, ValueError):
         return
-    for at, one in enumerate(parameters):
-        if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL):
-            place, needed = f"{at}: " * (one.kind is not one.KEYWORD_ONLY), "!" * (one.default is one.empty)
-            yield f"{name}({place}{one.name}{needed})"
+    for position, parameter in enumerate(parameters):
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{position}: "
+            needed = "!" if parameter.default is parameter.empty else ""
+            yield f"{name}({place}{parameter.name}{needed})"
 
 
 def interface():
     for name in phasetrace.__all__:
         yield from arguments(name, public := getattr(phasetrace, name))
-        ours = [one for one in getattr(public, "__mro__", ()) if one.__module__.startswith("phasetrace.")]
-        for member in {member for one in ours for member in vars(one) if member[0] != "_"}:
+        ours = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("phasetrace.")]
+        for member in {member for base in ours for member in vars(base) if member[0] != "_"}:
             if inspect.isroutine(value := getattr(public, member)) or isinstance(value, property):
                 yield from arguments(f"{name}.{member}", value) if not member.startswith("on_") else ()
     yield from (f"train({name})" for name in SETTINGS)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"phasetrace {name}"
-        yield from (f"phasetrace {name} {flag}" for one in command.params for flag in one.opts if flag[0] == "-")
+        yield from (f"phasetrace {name} {flag}" for option in command.params for flag in option.opts if flag[0] == "-")
 
 
 def test_nothing_that_was_released_is_gone():

@@ -56,6 +56,6 @@ def counting_waits(device):
                 yield seen
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        seen.count = sum("called a synchronizing" in str(one.message) for one in caught)
+        seen.count = sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     return counting

@@ -28,7 +28,7 @@ def folder(tmp_path):
 
 
 def dtypes(run):
-    return [one.settings["dtype"] for one in every_series(run) if "dtype" in one.settings]
+    return [series.settings["dtype"] for series in every_series(run) if "dtype" in series.settings]
 
 
 def used(lm):
@@ -43,7 +43,9 @@ def test_no_kernel_comes_from_the_hub(tmp_path, folder, device, hub):
     config.num_labels, config.pad_token_id = 1, 2
     reward = tiny.save(tmp_path / "reward", built=transformers.AutoModelForSequenceClassification.from_config(config))
     models = LM.load(folder).model, Judge(reward)._reward_model[0]
-    assert [(one.device.type, bool(getattr(one, "use_kernels", False))) for one in models] == [(device, False)] * 2
+    assert [(model.device.type, bool(getattr(model, "use_kernels", False))) for model in models] == [
+        (device, False)
+    ] * 2
 
 
 def test_the_default_is_tf32_and_a_run_keeps_the_precision_that_it_began_in(tmp_path, folder, device):
@@ -114,10 +116,10 @@ def test_the_host_waits_once_a_batch(folder, counting_waits, pooling):
     def waits(batches):
         lm, texts = (
             LM.load(folder, batch_tokens=40),
-            [" ".join(one.split()[:10]) for one in tiny.texts(900, longest=60)],
+            [" ".join(text.split()[:10]) for text in tiny.texts(900, longest=60)],
         )
         with counting_waits() as seen:
-            Geometry([one for one in texts if one.count(" ") == 9][: 4 * batches], layers="all", pooling=pooling)(lm)
+            Geometry([text for text in texts if text.count(" ") == 9][: 4 * batches], layers="all", pooling=pooling)(lm)
         return seen.count
 
     assert waits(100) - waits(70) <= 30

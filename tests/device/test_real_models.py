@@ -22,6 +22,6 @@ def test_pythia_with_no_options(tmp_path, device, public_data):
 @pytest.mark.parametrize("dtype", ["float32", "tf32", "bfloat16"])
 def test_no_shortcut_is_dropped(device, public_data, name, dtype):
     lm, texts = LM.load(name, dtype=dtype), read_probe(str(public_data / "c4/c4_sample.jsonl"), limit=6).texts
-    prompts = [text[: 60 * at] for at, text in enumerate(texts, 1)]
+    prompts = [text[: 60 * number] for number, text in enumerate(texts, 1)]
     lm.features(texts), lm.logprobs(prompts, prompts), lm.sample(prompts, 2, max_new_tokens=3)
     assert len(lm.self_checks.outcomes) == 6 and set(lm.self_checks.outcomes.values()) == {"used"}

@@ -22,10 +22,10 @@ def assert_same(ours, theirs, tolerance=2e-4):
         assert rows and not run.failures()
         parts = ("value", "low", "high")
         return {
-            (one["step"], one["measure"], one["variant"], one["metric"], part): one[part]
-            for one in rows
+            (row["step"], row["measure"], row["variant"], row["metric"], part): row[part]
+            for row in rows
             for part in parts
-            if one[part] is not None
+            if row[part] is not None
         }
 
     assert numbers(ours) == pytest.approx(numbers(theirs), rel=tolerance, abs=tolerance)
@@ -34,7 +34,8 @@ def assert_same(ours, theirs, tolerance=2e-4):
 def traced_on_both(tmp_path, device, measures):
     tiny.save_series(tmp_path / "series", [0, 10])
     return [
-        trace(tmp_path / "series", measures(), tmp_path / one, device=one, dtype="float32") for one in (device, "cpu")
+        trace(tmp_path / "series", measures(), tmp_path / place, device=place, dtype="float32")
+        for place in (device, "cpu")
     ]
 
 
@@ -72,7 +73,7 @@ def test_ablate(tmp_path, device, layer):
     def measures():
         tasks = load_task("multiple-choice", CHOICES), load_task("short-answer", QUESTIONS)
         how = {"top": [3], "layer": layer, "max_new_tokens": 4}
-        return [Ablation(task, tiny.texts(), name=f"ablation-{at}", **how) for at, task in enumerate(tasks)]
+        return [Ablation(task, tiny.texts(), name=f"ablation-{index}", **how) for index, task in enumerate(tasks)]
 
     assert_same(*traced_on_both(tmp_path, device, measures))
 
@@ -81,15 +82,17 @@ def test_ablate(tmp_path, device, layer):
     ("name", "steps"),
     [
         ("grpo", 1),
-        *(pytest.param(one, 3, marks=pytest.mark.slow) for one in ("ntp", "sft", "dpo", "star", "reinforce", "grpo")),
+        *(pytest.param(name, 3, marks=pytest.mark.slow) for name in ("ntp", "sft", "dpo", "star", "reinforce", "grpo")),
     ],
 )
 def test_an_objective(tmp_path, device, name, steps):
     start = tiny.save(tmp_path / "start", built=small.lm("llama").model)
     settings = {"steps": steps, "learning_rate": 1e-4, "precision": "float32", "dtype": "float32"}
     ours, theirs = (
-        train(start, small.objective(name), measures=Loss(small.answers()), out=tmp_path / one, device=one, **settings)
-        for one in (device, "cpu")
+        train(
+            start, small.objective(name), measures=Loss(small.answers()), out=tmp_path / place, device=place, **settings
+        )
+        for place in (device, "cpu")
     )
     assert_same(ours, theirs)
     assert theirs.steps()[0]["grad_norm"] > 0
@@ -132,11 +135,11 @@ def test_the_callback(tmp_path, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [one for one in tiny.ARCHITECTURES if one not in ("mamba", "qwen2")])
+@pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if name not in ("mamba", "qwen2")])
 def test_every_architecture(tmp_path, device, architecture):
     folder, texts = tiny.save(tmp_path, built=tiny.model(architecture)), tiny.texts(10)
-    ours, theirs = (LM.load(folder, device=one, dtype="float32") for one in (device, "cpu"))
+    ours, theirs = (LM.load(folder, device=place, dtype="float32") for place in (device, "cpu"))
     np.testing.assert_allclose(ours.features(texts), theirs.features(texts), atol=1e-3)
     assert ours.sample(texts, 2, max_new_tokens=5) == theirs.sample(texts, 2, max_new_tokens=5)
-    np.testing.assert_allclose(*(np.concatenate(one.logprobs(texts, texts)) for one in (ours, theirs)), atol=1e-3)
+    np.testing.assert_allclose(*(np.concatenate(lm.logprobs(texts, texts)) for lm in (ours, theirs)), atol=1e-3)
     assert ours.self_checks.outcomes.keys() == theirs.self_checks.outcomes.keys()

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     started = time.monotonic()
     attempt(arguments, "whole")
     seconds = time.monotonic() - started
-    names = (f"killed-{at}" for at in itertools.count())
+    names = (f"killed-{number}" for number in itertools.count())
     while left:
         out = next(names)
         for _ in range(min(left, 4)):

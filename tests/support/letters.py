@@ -21,7 +21,7 @@ MARKS = ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"]
 def tokenizer(template=None, special=MARKS, words=(), eos=EOS, **names):
     """One token a byte, and one for each of `special` and `words`."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({sign: at for at, sign in enumerate(alphabet)}, []))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({sign: index for index, sign in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens([EOS, *special])
     backend.add_tokens(list(words))
@@ -34,7 +34,7 @@ def sentencepiece(legacy, template=None):
     """As Llama 2's: it puts a space before a text, and drops the first one that it decodes."""
     signs = [*"abcdefghijklmnopqrstuvwxyz0[]/\n▁"]
     merges = [("▁", sign) for sign in signs[:26]]
-    vocabulary = {piece: at for at, piece in enumerate([*signs, *map("".join, merges)])}
+    vocabulary = {piece: index for index, piece in enumerate([*signs, *map("".join, merges)])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     if legacy:
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

@@ -23,11 +23,14 @@ def features(alpha, noise=NOISE):
 
 def simulated_run(path, measured, texts=None, digests=None, **options):
     """`measured` pairs each checkpoint with its features."""
-    run, geometry = open_or_create(path), Geometry(texts or [f"text {at}" for at in range(len(NOISE))], **options)
+    run, geometry = (
+        open_or_create(path),
+        Geometry(texts or [f"text {number}" for number in range(len(NOISE))], **options),
+    )
     series = Series("geometry", {**geometry.prepare(Inputs(None)), "dtype": "float32"})
     manifest_updates.begin(run, [checkpoint for checkpoint, _ in measured], [series], {})
-    for at, (checkpoint, matrix) in enumerate(measured):
-        digest = digests[at] if digests else checkpoint.address
+    for index, (checkpoint, matrix) in enumerate(measured):
+        digest = digests[index] if digests else checkpoint.address
         weights = Weights(digest, {"model.safetensors": digest})
         details = {"headline": "last", "probe": "a simulation", "vocabulary": 50_000, "device": "cpu", "variants": {}}
         result = Measurement(details={**details, "token_ids": "the same"})

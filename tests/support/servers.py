@@ -29,9 +29,9 @@ def transformers_serve(folder, log):
         )
 
     def kill():
-        for one in [process, *process.children(recursive=True)] if process.poll() is None else []:
+        for member in [process, *process.children(recursive=True)] if process.poll() is None else []:
             with suppress(psutil.Error):
-                one.kill()
+                member.kill()
         process.wait()
 
     try:

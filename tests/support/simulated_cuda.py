@@ -78,7 +78,7 @@ def _compiled():
 
 def _mapped(function, value):
     if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, one) for one in value])
+        return type(value)([_mapped(function, item) for item in value])
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
@@ -107,24 +107,28 @@ def _run(name, operator, *args, **options):
 
     if state.fails and state.fails(name, args):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate more than the simulated device has.")
-    own, target = list(_mapped(to_host, args)), options.get("device")
-    options = {key: _mapped(to_host, one) for key, one in options.items() if key not in ("device", "non_blocking")}
-    indices = [one for one in args[1] if one is not None] if name in _INDEXING else []
-    strays = [one for one in on_host if one.ndim and not any(one is index for index in indices)]
+    host_args, target = list(_mapped(to_host, args)), options.get("device")
+    options = {key: _mapped(to_host, value) for key, value in options.items() if key not in ("device", "non_blocking")}
+    indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
+    strays = [tensor for tensor in on_host if tensor.ndim and not any(tensor is index for index in indices)]
     if strays and name not in _COPYING:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda:0 and cpu.")
     leaves = (name == "copy_" and not args[0].is_cuda) or (name == "_to_copy" and target and target.type != "cuda")
-    masks = any(one.dtype == torch.bool and one.is_cuda for one in indices)
+    masks = any(index.dtype == torch.bool and index.is_cuda for index in indices)
     state.waits += bool(name in _WAITING or leaves or masks)
     state.calls[name] += 1
     if name in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        for at in _PRODUCTS[name]:
-            own[at] = rounded_to_tf32(own[at]) if own[at].dtype == torch.float32 else own[at]
+        for position in _PRODUCTS[name]:
+            host_args[position] = (
+                rounded_to_tf32(host_args[position])
+                if host_args[position].dtype == torch.float32
+                else host_args[position]
+            )
     if name == "histc":
         # Only CUDA's kernel takes integers, and mixtures of experts give it those.
-        return relabel(operator(own[0].float(), *own[1:], **options).to(own[0].dtype))
+        return relabel(operator(host_args[0].float(), *host_args[1:], **options).to(host_args[0].dtype))
     with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        result = operator(*own, **options, **({"device": target} if leaves and target else {}))
+        result = operator(*host_args, **options, **({"device": target} if leaves and target else {}))
         return result if leaves else _mapped(to_device, result)
 
 

@@ -25,9 +25,9 @@ def token_sample(rng, count=None, width=None, texts=None):
         power_law_features(rng, 1, width, 1) + 0.5 * power_law_features(rng, rng.integers(4, 12), width, 1)
         for _ in range(count)
     ]
-    sample = TokenSample(len(texts), texts[0].shape[1], lambda chosen: [texts[at] for at in chosen])
-    for at, vectors in enumerate(texts):
-        sample.add(at, vectors)
+    sample = TokenSample(len(texts), texts[0].shape[1], lambda chosen: [texts[index] for index in chosen])
+    for index, vectors in enumerate(texts):
+        sample.add(index, vectors)
     return sample
 
 
@@ -63,8 +63,12 @@ def paper_curve(rng, smooth, noise=0.03):
     knots = np.log([TOKENS[0], rng.uniform(1e8, 5e8), rng.uniform(2e10, 3e10), TOKENS[-1]])
 
     def curve(levels):
-        at = np.log(TOKENS)
-        return np.exp(PchipInterpolator(knots, np.log(levels))(at) if smooth else np.interp(at, knots, np.log(levels)))
+        log_tokens = np.log(TOKENS)
+        return np.exp(
+            PchipInterpolator(knots, np.log(levels))(log_tokens)
+            if smooth
+            else np.interp(log_tokens, knots, np.log(levels))
+        )
 
     rankme, alpha = curve([400, 20, 800, rng.uniform(280, 400)]), curve([0.7, 1.8, 0.55, 0.8])
     trough = int(rankme.argmin())
@@ -100,8 +104,10 @@ def _through(levels, places=None, smooth=False):
     """A shape that passes through `levels`, at the given shares of the checkpoints."""
 
     def shape(rng, x):
-        at, knots = np.linspace(0, 1, len(x)), np.linspace(0, 1, len(levels)) if places is None else places
-        return np.exp(PchipInterpolator(knots, np.log(levels))(at) if smooth else np.interp(at, knots, np.log(levels)))
+        progress, knots = np.linspace(0, 1, len(x)), np.linspace(0, 1, len(levels)) if places is None else places
+        return np.exp(
+            PchipInterpolator(knots, np.log(levels))(progress) if smooth else np.interp(progress, knots, np.log(levels))
+        )
 
     return shape
 
@@ -148,17 +154,17 @@ def noisy_curve(rng, shape, size, rho, outlier, log_spaced, with_alpha, deviatio
     x = np.geomspace(2e6, 3e11, size) if log_spaced else 1000.0 * np.arange(1, size + 1)
     level = np.log(SHAPES[shape][0](rng, x))
     if outlier != "none":
-        at = {"first": 0, "last": -1, "anywhere": rng.integers(size)}[outlier]
-        level[at] += rng.choice([-1, 1]) * np.exp(rng.uniform(*np.log(np.log([1.1, 4]))))
-    rankme, alpha = (np.exp(one + correlated_noise(rng, size, rho, deviation)) for one in (level, 1.5 - level / 3))
+        position = {"first": 0, "last": -1, "anywhere": rng.integers(size)}[outlier]
+        level[position] += rng.choice([-1, 1]) * np.exp(rng.uniform(*np.log(np.log([1.1, 4]))))
+    rankme, alpha = (np.exp(curve + correlated_noise(rng, size, rho, deviation)) for curve in (level, 1.5 - level / 3))
     return x, rankme, alpha if with_alpha else None
 
 
 def slight_compression_rate(rng, simulations, fall, noise):
     """How often a fall by this share over the last 7 of 25 checkpoints is found, after a collapse and an expansion."""
-    at = np.linspace(0, 1, 25)
-    level = PchipInterpolator([0, 0.45, 0.75, 1], np.log([20, 2.2, 8, 8]))(at)
-    level += np.interp(at, [0.75, 1], [0, np.log1p(-fall)])
+    progress = np.linspace(0, 1, 25)
+    level = PchipInterpolator([0, 0.45, 0.75, 1], np.log([20, 2.2, 8, 8]))(progress)
+    level += np.interp(progress, [0.75, 1], [0, np.log1p(-fall)])
     curves = np.exp(level + noise * rng.standard_normal((simulations, 25)))
     found = [[phase.name for phase in detect_phases(TOKENS, curve, None, from_init=True)[0]] for curve in curves]
     return found.count(THREE) / simulations
@@ -170,10 +176,10 @@ def phase_rates(rng, simulations, shape, size, rho, outlier, deviation=0.03):
     The curves take turns in being spaced evenly or on a log axis, and in having alpha.
     """
     false = exact = 0
-    own = SHAPES[shape][1]
-    for at in range(simulations):
-        curve = noisy_curve(rng, shape, size, rho, outlier, at % 2, at // 2 % 2, deviation)
+    true_phases = SHAPES[shape][1]
+    for trial in range(simulations):
+        curve = noisy_curve(rng, shape, size, rho, outlier, trial % 2, trial // 2 % 2, deviation)
         names = [phase.name for phase in detect_phases(*curve, from_init=True)[0]]
-        false += bool(Counter(names) - Counter(own))
-        exact += names == own
+        false += bool(Counter(names) - Counter(true_phases))
+        exact += names == true_phases
     return false / simulations, exact / simulations

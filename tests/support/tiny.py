@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-WORDS = [f"w{at}" for at in range(93)]
+WORDS = [f"w{number}" for number in range(93)]
 SPECIAL = ["<eos>", "<bos>", "<unk>"]
 
 _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -33,7 +33,9 @@ ARCHITECTURES = {
 
 
 def tokenizer(template=None, **special):
-    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(SPECIAL + WORDS)}, unk_token="<unk>"))
+    backend = Tokenizer(
+        models.WordLevel({word: index for index, word in enumerate(SPECIAL + WORDS)}, unk_token="<unk>")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     if template:
         backend.post_processor = processors.TemplateProcessing(template, special_tokens=[("<eos>", 0), ("<bos>", 1)])
