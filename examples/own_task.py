@@ -28,9 +28,9 @@ def one_marker(completions, **columns):
 
 if __name__ == "__main__":
     out, task = sys.argv[1], SumOfDigits()
-    watch = [Geometry(task.probe()), Accuracy(task, temperatures=[0, 1])]
+    measures = [Geometry(task.probe()), Accuracy(task, temperatures=[0, 1])]
     pretraining = NTP(task.demonstrations(p_long=0.25))
-    pre = train(Scratch("mistral"), pretraining, measures=watch, steps=1500, learning_rate=2e-3, out=f"{out}/ntp")
+    base = train(Scratch("mistral"), pretraining, measures=measures, steps=1500, learning_rate=2e-3, out=f"{out}/ntp")
     grpo = GRPO(task, reward=["answer", one_marker], reward_weights=[1, 0.1])
-    run = train(pre.checkpoints()[-1], grpo, measures=watch, steps=100, out=f"{out}/grpo")
+    run = train(base.checkpoints()[-1], grpo, measures=measures, steps=100, out=f"{out}/grpo")
     print(f"Open {run.path / 'report.html'}")

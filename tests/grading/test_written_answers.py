@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import answers_match, grade
-from phasetrace.grading.choices import judge_choice
-from phasetrace.grading.equivalence import judge
-from phasetrace.grading.reasoning import TAGS
-from phasetrace.grading.short_answers import judge_short
+from phasetrace.grading.equivalence import judge_math
+from phasetrace.grading.multiple_choice import judge_choice
+from phasetrace.grading.reasoning import REASONING_TAGS
+from phasetrace.grading.short_answers import judge_short_answer
 
 TWAIN = ["Mark Twain", "Samuel Clemens"]
 CITIES = ["Lyon", "Paris", "Nice", "Lille"]
 # Each grader, with a right and a wrong answer as it would be written.
 GRADERS = {
-    "mathematics": (lambda text, **how: judge(text, "18", **how), r"\boxed{18}", r"\boxed{3}"),
-    "short": (lambda text, **how: judge_short(text, TWAIN, **how), "Mark Twain", "Jane Austen"),
+    "mathematics": (lambda text, **how: judge_math(text, "18", **how), r"\boxed{18}", r"\boxed{3}"),
+    "short": (lambda text, **how: judge_short_answer(text, TWAIN, **how), "Mark Twain", "Jane Austen"),
     "choice": (lambda text, **how: judge_choice(text, "B", CITIES, **how), "The answer is B.", "The answer is C."),
 }
 
@@ -28,7 +28,7 @@ def values(rows):
 
 
 @pytest.mark.parametrize("kind", GRADERS)
-@pytest.mark.parametrize(("opening", "closing"), TAGS)
+@pytest.mark.parametrize(("opening", "closing"), REASONING_TAGS)
 def test_only_what_follows_the_reasoning_counts(kind, opening, closing):
     verdict, right, wrong = GRADERS[kind]
     for start in (opening, ""):
@@ -71,11 +71,11 @@ def test_several_guesses_at_a_number_earn_nothing(completion, is_right):
 
 
 def test_a_question_that_is_only_copied_is_not_answered():
-    assert judge(r"\boxed{12 \cdot 7}", "84").correct
-    assert not judge(r"\boxed{12 \cdot 7}", "84", question=r"What is $12 \cdot 7$?").correct
+    assert judge_math(r"\boxed{12 \cdot 7}", "84").correct
+    assert not judge_math(r"\boxed{12 \cdot 7}", "84", question=r"What is $12 \cdot 7$?").correct
     asked = "Multiply out (x + 1)(x + 2)."
-    assert not judge(r"\boxed{(x+1)(x+2)}", "x^2+3x+2", question=asked).correct
-    assert judge(r"\boxed{2+3x+x^2}", "x^2+3x+2", question=asked).correct
+    assert not judge_math(r"\boxed{(x+1)(x+2)}", "x^2+3x+2", question=asked).correct
+    assert judge_math(r"\boxed{2+3x+x^2}", "x^2+3x+2", question=asked).correct
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_question_that_is_only_copied_is_not_answered():
     ],
 )
 def test_an_alias_counts_where_a_sentence_asserts_it(completion, is_right, is_exact):
-    verdict = judge_short(completion, TWAIN)
+    verdict = judge_short_answer(completion, TWAIN)
     assert (verdict.correct, verdict.exact) == (is_right, is_exact)
 
 
@@ -132,7 +132,7 @@ def test_an_alias_counts_where_a_sentence_asserts_it(completion, is_right, is_ex
     ],
 )
 def test_a_short_alias_is_not_found_inside_something_else(completion, alias):
-    assert not judge_short(completion, [alias]).correct
+    assert not judge_short_answer(completion, [alias]).correct
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_short_alias_is_not_found_inside_something_else(completion, alias):
     [("No, it is not.", "no"), ("Yes, it is.", "yes"), ("The symbol for gold is Au.", "Au"), ("The UK has it.", "UK")],
 )
 def test_a_short_alias_is_found_where_it_is_the_answer(completion, alias):
-    assert judge_short(completion, [alias]).correct
+    assert judge_short_answer(completion, [alias]).correct
 
 
 @pytest.mark.parametrize(
@@ -188,15 +188,15 @@ def test_a_written_answer_names_one_choice_or_none(completion, named):
 
 def test_a_file_gets_exact_match_and_the_two_lengths():
     completions = ["<think>abc</think>It was Mark Twain", "Mark Twain", "<think>Mark Twain", "Poe"]
-    rows = [{"question": f"Q{at}", "answer": TWAIN, "completion": one} for at, one in enumerate(completions)]
-    found = values(grade(rows, "short-answer"))
-    assert (found["accuracy"], found["exact_match"]) == (0.5, 0.25)
-    assert (found["characters_reasoning"], found["characters_answer"]) == ((18 + 17) / 4, (17 + 10 + 3) / 4)
+    rows = [{"question": f"Q{index}", "answer": TWAIN, "completion": text} for index, text in enumerate(completions)]
+    scores = values(grade(rows, "short-answer"))
+    assert (scores["accuracy"], scores["exact_match"]) == (0.5, 0.25)
+    assert (scores["characters_reasoning"], scores["characters_answer"]) == ((18 + 17) / 4, (17 + 10 + 3) / 4)
 
 
 def test_a_file_whose_prompts_opened_the_reasoning_has_no_answer_where_it_never_closed():
     completions = [r"Hm.</think>\boxed{18}", r"Hm.</think>\boxed{3}", r"It may be \boxed{18}, but"]
-    rows = [{"id": at, "answer": "18", "completion": one} for at, one in enumerate(completions)]
+    rows = [{"id": index, "answer": "18", "completion": text} for index, text in enumerate(completions)]
     assert values(grade([row | {"prompt": f"{row['id']}<think>\n"} for row in rows]))["accuracy"] == 1 / 3
     with pytest.warns(UserWarning, match="seem to open the reasoning"):
         assert values(grade(rows))["accuracy"] == 1 / 3
@@ -205,13 +205,19 @@ def test_a_file_whose_prompts_opened_the_reasoning_has_no_answer_where_it_never_
 def test_reasoning_in_a_field_of_its_own_is_no_answer():
     replies = [{"reasoning_content": "18", "content": "3"}, {"reasoning_content": "18", "content": None}]
     replies.append({"reasoning_content": "3", "content": "18"})
-    rows = [{"id": at, "answer": "18", "completion": [{"role": "assistant", **one}]} for at, one in enumerate(replies)]
+    rows = [
+        {"id": index, "answer": "18", "completion": [{"role": "assistant", **reply}]}
+        for index, reply in enumerate(replies)
+    ]
     assert values(grade(rows))["accuracy"] == 1 / 3
 
 
 def test_short_answers_agree_with_evounas_annotators(public_data):
     pairs = [
-        (judge_short(str(row[f"answer_{system}"]), row["golden_answer"].split("/"), question=row["question"]), said)
+        (
+            judge_short_answer(str(row[f"answer_{system}"]), row["golden_answer"].split("/"), question=row["question"]),
+            said,
+        )
         for row in json.loads((public_data / "runs/evouna/TQ_first400.json").read_text())
         for system in ("fid", "gpt35", "chatgpt", "gpt4", "newbing")
         if isinstance(said := row[f"judge_{system}"], bool)

@@ -41,13 +41,13 @@ def test_each_side_reads_the_others_index_and_all_agree(folder):
     engine = their_engine(folder / "ours")
     assert disagreements(ours, engine, queries) == 0
 
-    for context, found in zip(queries[:40], ours.next_tokens(queries[:40]), strict=False):
+    for context, result in zip(queries[:40], ours.next_tokens(queries[:40]), strict=False):
         reference = engine.infgram_ntd(context, max_support=10**7)
         # Their engine gives a document's end as the EOS id.
         expected = {
-            token: one["cont_cnt"] for token, one in reference["result_by_token_id"].items() if token != GPT2_EOS
+            token: tally["cont_cnt"] for token, tally in reference["result_by_token_id"].items() if token != GPT2_EOS
         }
-        assert dict(zip(found.ids.tolist(), found.counts.tolist(), strict=True)) == expected
+        assert dict(zip(result.ids.tolist(), result.counts.tolist(), strict=True)) == expected
 
     build_index(folder / "corpus", "gpt2", folder / "whole")
     for name in ("tokenized.0", "table.0", "offset.0"):

@@ -12,7 +12,7 @@ import transformers
 from filelock import FileLock
 
 from phasetrace import NgramIndex, PhasetraceError, build_index
-from phasetrace.ngram import budget
+from phasetrace.ngram import memory_budget
 
 from support import tiny
 from support.ngrams import as_texts, count, number_tokenizer, write_by_hand
@@ -43,9 +43,11 @@ def test_the_files_are_those_of_the_formats_description(tmp_path, documents, siz
 
 @pytest.mark.parametrize("tokens", [1, 127, 128, 32_767, 32_768])
 def test_pointers_grow_at_the_right_size(tmp_path, numbers, tokens):
-    index = build_index(as_texts([[at * at % 599 for at in range(tokens)]]), numbers, tmp_path / "index")
-    each = 1 if tokens <= 127 else 2 if tokens <= 32_767 else 3
-    assert ((tmp_path / "index" / "table.0").stat().st_size, index.tokens) == ((tokens + 1) * each, tokens)
+    index = build_index(
+        as_texts([[position * position % 599 for position in range(tokens)]]), numbers, tmp_path / "index"
+    )
+    pointer_bytes = 1 if tokens <= 127 else 2 if tokens <= 32_767 else 3
+    assert ((tmp_path / "index" / "table.0").stat().st_size, index.tokens) == ((tokens + 1) * pointer_bytes, tokens)
 
 
 def test_shards_keep_to_their_size_and_documents_stay_whole(tmp_path, numbers, documents):
@@ -118,7 +120,7 @@ main(sys.argv[1:])
 
 
 def test_a_bad_row_is_named_and_the_shards_before_it_are_kept(tmp_path, numbers, documents, built, cli, monkeypatch):
-    monkeypatch.setattr("phasetrace.ngram.tokenizing.BATCH_BYTES", 200)
+    monkeypatch.setattr("phasetrace.ngram.batch_tokenization.BATCH_BYTES", 200)
     texts = as_texts(documents)
     arguments = [
         "index",
@@ -261,8 +263,8 @@ def test_a_text_too_long_for_the_budget_is_named(tmp_path, numbers):
 @pytest.mark.parametrize("width", [2, 4])
 @pytest.mark.parametrize("total", [2 * 10**9, 12 * 10**9, 15 * 10**9, 500 * 10**9])
 def test_a_shard_and_its_sorting_fit_the_budget(monkeypatch, width, total):
-    monkeypatch.setattr(budget, "machine_memory", lambda: total)
-    size = budget.budget_of(total, width, None).shard_tokens * width
+    monkeypatch.setattr(memory_budget, "machine_memory", lambda: total)
+    size = memory_budget.plan_memory(total, width, None).shard_tokens * width
     assert 0.3 * total < size * (5 if size < 2**31 else 9) < total
 
 
@@ -283,7 +285,7 @@ def test_a_misspelt_name_in_a_list_is_not_indexed_as_a_text(tmp_path, numbers):
 def test_a_bad_row_costs_neither_a_large_part_of_a_shard_nor_a_finished_index(
     tmp_path, numbers, documents, built, monkeypatch
 ):
-    monkeypatch.setattr("phasetrace.ngram.tokenizing.BATCH_BYTES", 200)
+    monkeypatch.setattr("phasetrace.ngram.batch_tokenization.BATCH_BYTES", 200)
     texts = as_texts(documents)
     with pytest.raises(PhasetraceError, match="row 90"):
         build_index([*texts, *texts[:9], None], numbers, built)

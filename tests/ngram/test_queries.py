@@ -25,9 +25,9 @@ def abc(tmp_path, numbers):
 
 
 def test_the_worked_example(abc):
-    found = abc.matches([[Z, A, B], [Z, A, B], [Z, B], [Z]], [[C], [E], [E], [B]])
-    assert [one.probabilities.tolist() for one in found] == [[1 / 2], [0], [1 / 3], [3 / 12]]
-    assert [one.suffix_lengths[0] for one in found] == [2, 2, 1, 0]
+    result = abc.matches([[Z, A, B], [Z, A, B], [Z, B], [Z]], [[C], [E], [E], [B]])
+    assert [match.probabilities.tolist() for match in result] == [[1 / 2], [0], [1 / 3], [3 / 12]]
+    assert [match.suffix_lengths[0] for match in result] == [2, 2, 1, 0]
     assert (abc.tokens, abc.documents) == (9, 3)
 
 
@@ -38,8 +38,8 @@ def test_no_match_crosses_documents(abc):
 
 
 def test_a_fixed_n_does_not_back_off(abc):
-    found = abc.probabilities([[A, B], [Z, B], [B]], [[E], [E], [E]], n=3)
-    np.testing.assert_array_equal(np.concatenate(found), [0, np.nan, 1 / 3])
+    result = abc.probabilities([[A, B], [Z, B], [B]], [[E], [E], [E]], n=3)
+    np.testing.assert_array_equal(np.concatenate(result), [0, np.nan, 1 / 3])
     assert abc.probabilities([[A, B]], [[E]], n=2)[0] == 1 / 3
 
 
@@ -48,60 +48,64 @@ def cases(draw):
     width = draw(st.sampled_from([1, 2, 4]))
     ids = st.sampled_from(AWKWARD[width][: draw(st.integers(2, 6))] if draw(st.booleans()) else AWKWARD[width][-2:])
     shards = draw(st.lists(st.lists(st.lists(ids, max_size=40), min_size=1, max_size=5), min_size=1, max_size=4))
-    known = st.sampled_from([one for shard in shards for one in shard])
+    known = st.sampled_from([document for shard in shards for document in shard])
     stretch = st.builds(
         lambda before, whole, after: before + whole + after, st.lists(ids, max_size=6), known, st.lists(ids, max_size=6)
     )
     queries = draw(st.lists(st.tuples(stretch, st.integers(0, 30)), min_size=1, max_size=4))
-    return width, shards, [(one[:cut], one[cut:]) for one, cut in queries], draw(st.none() | st.integers(1, 6))
+    return width, shards, [(ids[:cut], ids[cut:]) for ids, cut in queries], draw(st.none() | st.integers(1, 6))
 
 
 @settings(max_examples=150)
 @given(cases())
 def test_every_query_agrees_with_brute_force(case):
     width, shards, pairs, n = case
-    documents, (contexts, continuations) = [one for shard in shards for one in shard], zip(*pairs, strict=True)
+    documents, (contexts, continuations) = [ids for shard in shards for ids in shard], zip(*pairs, strict=True)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [write_by_hand(Path(scratch) / "a", shards[:2], width)]
         folders += [write_by_hand(Path(scratch) / "b", shards[2:], width)] if shards[2:] else []
         index = NgramIndex.open(folders)
-        assert index.counts(contexts).tolist() == [count(documents, one) for one in contexts]
-        for (context, continuation), found in zip(pairs, index.matches(contexts, continuations, n=n), strict=True):
-            used = [suffix_used(documents, context + continuation[:at], n) for at in range(len(continuation))]
-            assert found.suffix_lengths.tolist() == list(map(len, used))
-            assert found.suffix_counts.tolist() == [count(documents, one) for one in used]
-            assert found.counts.tolist() == [count(documents, [*s, w]) for s, w in zip(used, continuation, strict=True)]
-        for context, found in zip(contexts, index.next_tokens(contexts, n=n), strict=True):
+        assert index.counts(contexts).tolist() == [count(documents, ids) for ids in contexts]
+        for (context, continuation), result in zip(pairs, index.matches(contexts, continuations, n=n), strict=True):
+            used = [
+                suffix_used(documents, context + continuation[:position], n) for position in range(len(continuation))
+            ]
+            assert result.suffix_lengths.tolist() == list(map(len, used))
+            assert result.suffix_counts.tolist() == [count(documents, ids) for ids in used]
+            assert result.counts.tolist() == [
+                count(documents, [*suffix, w]) for suffix, w in zip(used, continuation, strict=True)
+            ]
+        for context, result in zip(contexts, index.next_tokens(contexts, n=n), strict=True):
             used = suffix_used(documents, context, n)
             expected = {token: total for token in AWKWARD[width] if (total := count(documents, [*used, token]))}
-            assert dict(zip(found.ids.tolist(), found.counts.tolist(), strict=True)) == expected
-            assert (found.suffix_length, found.suffix_count) == (len(used), count(documents, used))
-            assert found.probabilities.tolist() == sorted(
-                (one / found.suffix_count for one in expected.values()), reverse=True
+            assert dict(zip(result.ids.tolist(), result.counts.tolist(), strict=True)) == expected
+            assert (result.suffix_length, result.suffix_count) == (len(used), count(documents, used))
+            assert result.probabilities.tolist() == sorted(
+                (total / result.suffix_count for total in expected.values()), reverse=True
             )
 
 
 def test_threads_and_batching_change_nothing(tmp_path, numbers, documents):
     build_index(as_texts(documents[:40]), numbers, tmp_path / "index", shard_tokens=300)
-    one, several = (NgramIndex.open(tmp_path / "index", threads=threads) for threads in (1, 4))
+    single, several = (NgramIndex.open(tmp_path / "index", threads=threads) for threads in (1, 4))
     texts = documents * 5
     together = several.probabilities([ids[:3] for ids in texts], [ids[3:] for ids in texts])
-    alone = one.probabilities(
-        [ids[:at] for ids in texts for at in range(3, len(ids))], [[w] for ids in texts for w in ids[3:]]
+    alone = single.probabilities(
+        [ids[:position] for ids in texts for position in range(3, len(ids))], [[w] for ids in texts for w in ids[3:]]
     )
     assert len(alone) > 8000
     np.testing.assert_array_equal(np.concatenate(together), np.concatenate(alone))
 
 
 def test_a_distribution_wider_than_the_room_for_it(tmp_path):
-    index = NgramIndex.open(write_by_hand(tmp_path / "index", [[[at] for at in range(17_000)]]))
-    (found,) = index.next_tokens([[]])
-    assert found.ids.tolist() == list(range(17_000)) and found.probabilities.sum() == pytest.approx(0.5)
+    index = NgramIndex.open(write_by_hand(tmp_path / "index", [[[token] for token in range(17_000)]]))
+    (result,) = index.next_tokens([[]])
+    assert result.ids.tolist() == list(range(17_000)) and result.probabilities.sum() == pytest.approx(0.5)
 
 
 def test_arrays_tensors_and_nothing_are_queries_too(abc):
     assert abc.probabilities(np.array([[A, B]], np.uint16), torch.tensor([[C]]))[0].tolist() == [0.5]
-    assert [one.size for one in abc.probabilities([[], [A]], [[A], []])] == [1, 0]
+    assert [chances.size for chances in abc.probabilities([[], [A]], [[A], []])] == [1, 0]
     assert abc.probabilities([], []) == abc.next_tokens([]) == abc.counts([]).tolist() == []
 
 
@@ -126,7 +130,7 @@ def test_a_copy_maps_the_files_itself(tmp_path, numbers):
     index = build_index(["1 2 3"], numbers, tmp_path / "index")
     copies = [pickle.loads(pickle.dumps(index)), copy.deepcopy(index)]
     del index
-    assert [one.counts(one.encode(["2 3"]))[0] for one in copies] == [1, 1]
+    assert [clone.counts(clone.encode(["2 3"]))[0] for clone in copies] == [1, 1]
 
 
 @pytest.mark.parametrize("legacy", [False, True])

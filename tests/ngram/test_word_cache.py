@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from phasetrace.ngram import word_cache
-from phasetrace.ngram.encoder import Encoder
+from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.word_cache import SPLIT_PATTERNS, WordCache
 
 PIECES = [
@@ -33,20 +33,20 @@ def few_cores(monkeypatch):
 
 
 def ids_by(words, texts):
-    return [np.frombuffer(one, f"<u{words.width}").tolist() for one in words(texts)]
+    return [np.frombuffer(ids, f"<u{words.width}").tolist() for ids in words(texts)]
 
 
 def changed(pre_tokenizer=None, normalizer=None):
     backend = Tokenizer.from_str(encoder_named("EleutherAI/pythia-70m").pipeline())
     backend.pre_tokenizer, backend.normalizer = pre_tokenizer or backend.pre_tokenizer, normalizer
     backend.add_tokens([AddedToken("x.y"), AddedToken("@@", lstrip=True, single_word=True)])
-    return Encoder("changed", backend)
+    return IndexTokenizer("changed", backend)
 
 
 @cache
 def encoder_named(name):
     if name not in SPLIT_PATTERNS:
-        return Encoder.load(name)
+        return IndexTokenizer.load(name)
     steps = [pre_tokenizers.Split(Regex(name), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     return changed(pre_tokenizers.Sequence(steps), normalizers.NFC())
 
@@ -69,8 +69,8 @@ def test_web_text_gets_them_too_as_the_cache_fills_and_empties(public_data, monk
     monkeypatch.setattr(word_cache, "_MOST_KEPT", 5000)
     texts = [json.loads(line)["text"] for line in (public_data / "c4" / "c4_sample.jsonl").read_bytes().splitlines()]
     words = WordCache(encoder := encoder_named("gpt2"), 4)
-    found = [one for start in range(0, 1000, 50) for one in ids_by(words, texts[start : start + 50])]
-    assert words.active and found == encoder(texts)
+    encoded = [ids for start in range(0, 1000, 50) for ids in ids_by(words, texts[start : start + 50])]
+    assert words.active and encoded == encoder(texts)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from phasetrace import GRPO, Accuracy, Geometry, PhasetraceError, Problems, trac
 from phasetrace.measures.behaviour import accuracy
 from phasetrace.report import page
 from phasetrace.tasks.code_fingerprint import code_fingerprint
-from phasetrace.tasks.user_imports import named_object
+from phasetrace.tasks.user_imports import import_object
 
 from support import tiny
 from support import training as small
@@ -80,7 +80,7 @@ def test_stored_samples_are_graded_again_and_not_drawn_again(code, cli, tmp_path
     def accuracies():
         return {row["value"] for row in cli(*call, "--json").json() if row["metric"] == "accuracy"}
 
-    monkeypatch.setattr("phasetrace.tasks.task.Task._grade_cut", lambda self, *sample: self.grade(*sample))
+    monkeypatch.setattr("phasetrace.tasks.task.Task.grade_truncated", lambda self, *sample: self.grade(*sample))
     assert accuracies() == {0}
     code(name, old)
     monkeypatch.setattr(accuracy, "written_answers", None)
@@ -89,7 +89,7 @@ def test_stored_samples_are_graded_again_and_not_drawn_again(code, cli, tmp_path
 
 def test_a_longer_limit_in_the_code_draws_again(code, tmp_path):
     def longest():
-        task = named_object("t.py:T", tmp_path)()
+        task = import_object("t.py:T", tmp_path)()
         run = trace(tiny.save(tmp_path / "model"), Accuracy(task), tmp_path / "run")
         return max(sample["length"] for sample in run.samples(run.checkpoints()[0]))
 
@@ -99,16 +99,16 @@ def test_a_longer_limit_in_the_code_draws_again(code, tmp_path):
 
 
 def test_comments_change_nothing(code, tmp_path):
-    before = code_fingerprint(named_object("t.py:T", tmp_path))
+    before = code_fingerprint(import_object("t.py:T", tmp_path))
     code("helpers.py", "import deeper", "# A note.\n\nimport  deeper")
     code("t.py", "CONSTANT = 0", "CONSTANT = 0  # A note.")
-    assert code_fingerprint(named_object("t.py:T", tmp_path)) == before
+    assert code_fingerprint(import_object("t.py:T", tmp_path)) == before
 
 
 def test_a_rewards_helper_is_noticed_and_the_whole_curve_is_graded_again(code, tmp_path):
     def trained(steps):
-        task, reward = (named_object(f"t.py:{name}", tmp_path) for name in ("T", "reward"))
-        type.__setattr__(task, "_grade_cut", task.grade)
+        task, reward = (import_object(f"t.py:{name}", tmp_path) for name in ("T", "reward"))
+        type.__setattr__(task, "grade_truncated", task.grade)
         objective, measure = GRPO(task(), reward=reward, prompts=2), Accuracy(task(), temperatures=[0])
         run = train(small.lm(), objective, steps=steps, measure_at=1, measures=measure, out=tmp_path / "run")
         return [row["value"] for row in run.rows() if (row["variant"], row["metric"]) == ("greedy", "accuracy")]
@@ -130,7 +130,7 @@ def test_a_training_with_a_digest_of_the_last_release_goes_on_in_silence(tmp_pat
         manifest["training"]["objective"]["code"] = "0123456789abcdef"
         (tmp_path / "run.json").write_text(json.dumps(manifest))
         assert len(trained(steps).steps()) == steps
-    assert not [one for one in recwarn if "code" in str(one.message)]
+    assert not [warning for warning in recwarn if "code" in str(warning.message)]
 
 
 def test_a_measure_of_ones_own_is_measured_again(code, tmp_path):
@@ -140,14 +140,14 @@ def test_a_measure_of_ones_own_is_measured_again(code, tmp_path):
         "    def __call__(self, lm): return Measurement([{'variant': 'v', 'metric': 'm', 'value': beside()}])\n"
     )
     for expected in (0, 1):
-        run = trace(tiny.save(tmp_path / "model"), named_object("m.py:M", tmp_path)(), tmp_path / "run")
+        run = trace(tiny.save(tmp_path / "model"), import_object("m.py:M", tmp_path)(), tmp_path / "run")
         assert [row["value"] for row in run.rows()] == [expected]
         code("deeper.py", "DEEP = 0")
     assert code_fingerprint(Geometry, Problems) is None
 
 
 SCRIPT = """import re
-from phasetrace.tasks.code_fingerprint import own_code
+from phasetrace.tasks.code_fingerprint import code_fingerprint
 import helpers
 WORDS, PATTERN, calls, seen = {"a", "b"}, re.compile("a+"), 0, []
 def inner(text): return len(text) > 5
@@ -160,9 +160,9 @@ def reward(completions):
     calls += 1
     seen.append(calls)
     return [Scorer.score(text) + helpers.beside() + (text in WORDS) + bool(PATTERN.match(text)) for text in completions]
-first = own_code(reward)
+first = code_fingerprint(reward)
 reward(["a"])
-assert own_code(reward) == first
+assert code_fingerprint(reward) == first
 print(first, end="")  # steps = 100
 """
 
@@ -189,7 +189,7 @@ def test_tables_read_from_files_count_wherever_the_project_lies(tmp_path, use):
     (folder / "t.py").write_text(
         f"import json, pathlib, settings\nown = {reading}\ndef reward(**_):\n    return {use}\n"
     )
-    script = "from phasetrace.tasks.code_fingerprint import own_code; import t; print(own_code(t.reward))"
+    script = "from phasetrace.tasks.code_fingerprint import code_fingerprint as of; import t; print(of(t.reward))"
     digests = []
     for value in (0, 1):
         edited = value if "helper" in use else 0

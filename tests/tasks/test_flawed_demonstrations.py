@@ -9,8 +9,8 @@ from phasetrace import NTP, Multiplication, Parity, PhasetraceError, Problems, S
 from phasetrace.recipes.rl.noisy_traces import Changes
 
 
-def differences(one, other):
-    return [at for at, (a, b) in enumerate(zip(one.split(), other.split(), strict=True)) if a != b]
+def differences(first, other):
+    return [index for index, (a, b) in enumerate(zip(first.split(), other.split(), strict=True)) if a != b]
 
 
 def number(text):
@@ -60,7 +60,7 @@ def test_each_flaw_comes_at_its_rate_and_leaves_the_rest_as_it_was():
 def test_another_task_never_shows_a_test_prompt():
     task = Parity(5)
     shown = task.demonstrations(mismatched=1, other_task=Changes(5, test_size=0)).examples(0, 300, 0)
-    assert {one.prompt for one in shown}.isdisjoint(one.prompt for one in task.test_problems) and task.test_problems
+    assert {row.prompt for row in shown}.isdisjoint(row.prompt for row in task.test_problems) and task.test_problems
 
 
 def test_a_file_of_worked_answers_gets_slips_in_its_working_alone():

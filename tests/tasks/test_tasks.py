@@ -19,9 +19,9 @@ def number(spelled):
 
 
 def completion(text, finished=True):
-    found = Completion(text)
-    found.ids, found.finished = [1, 2], finished
-    return found
+    sampled = Completion(text)
+    sampled.ids, sampled.finished = [1, 2], finished
+    return sampled
 
 
 @pytest.mark.parametrize("digits", [4, 5, 7])
@@ -54,37 +54,40 @@ def test_every_demonstration_is_right_and_of_its_own_format(size, seed):
 def test_the_trace_reward_takes_a_short_answer_and_no_lucky_long_one():
     problem = Problem("1 0 1 1 =", "1", long="1 1 0 1", partial="1 1")
     texts = [*map(completion, ["1", "1 1 0 1", "0 0 0 1", "0", ""]), completion("1 1 0 1", finished=False)]
-    found = {
+    rewards = {
         name: Rewards(Parity(4), name, None)([problem] * 6, texts, 0, 1).rewards.tolist()
         for name in ("answer", "trace")
     }
-    assert found == {"answer": [1, 1, 1, 0, 0, 0], "trace": [1, 1, 0, 0, 0, 0]}
+    assert rewards == {"answer": [1, 1, 1, 0, 0, 0], "trace": [1, 1, 0, 0, 0, 0]}
 
 
 @pytest.mark.parametrize("train_size", [None, 150])
 def test_no_test_problem_is_ever_trained_on(train_size):
     task = Parity(8, train_size=train_size)
     tested, trained = (
-        {one.prompt for one in some} for some in (task.test_problems, task.training_problems(0, 4000, 3))
+        {problem.prompt for problem in some} for some in (task.test_problems, task.training_problems(0, 4000, 3))
     )
     assert (len(tested), len(trained)) == (64, train_size or 192) and not tested & trained
 
 
 def test_a_fixed_set_keeps_its_demonstrations_and_is_shuffled_anew_each_epoch():
     shown = Parity(20, train_size=50).demonstrations(p_long=0.5)
-    first, second = ([one.text() for one in shown.examples(start, 50, seed=1)] for start in (0, 50))
+    first, second = ([example.text() for example in shown.examples(start, 50, seed=1)] for start in (0, 50))
     assert first != second and sorted(first) == sorted(second) and len(set(first)) == 50
 
 
 def test_formats_come_at_their_rates():
-    lengths = Counter(len(one.completion.split()) for one in Parity(10).demonstrations(0.25, 0.1).examples(0, 8000, 0))
+    lengths = Counter(
+        len(example.completion.split()) for example in Parity(10).demonstrations(0.25, 0.1).examples(0, 8000, 0)
+    )
     assert [lengths[size] / 8000 for size in (10, 5, 1)] == pytest.approx([0.25, 0.1, 0.65], abs=0.015)
 
 
 def test_the_probe_is_of_fixed_prefixes_of_test_demonstrations():
     task = Parity(20, test_size=200)
     assert all(
-        f"{one.prompt} {one.long}".startswith(text) for one, text in zip(task.test_problems, task.probe(), strict=True)
+        f"{problem.prompt} {problem.long}".startswith(text)
+        for problem, text in zip(task.test_problems, task.probe(), strict=True)
     )
     assert {len(text.split()) - 21 for text in task.probe()} == set(range(21))
     assert task.probe() == Parity(20, test_size=200).probe() != Parity(20, test_size=200, seed=1).probe()
@@ -131,11 +134,14 @@ def test_the_default_grading(text, right):
 
 
 def test_a_file_of_problems(tmp_path):
-    rows = [{"Question": f"Q{at}", "answer": answer} for at, answer in enumerate([0, "007", "Work.\n#### 72"])]
+    rows = [{"Question": f"Q{index}", "answer": answer} for index, answer in enumerate([0, "007", "Work.\n#### 72"])]
     (path := tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with pytest.warns(PhasetraceWarning, match="1 problem .* left out of training"):
         task = Problems(path, test=rows[:1])
-    zero, (spy, worked) = task.test_problems[0], sorted(task.training_problems(0, 2), key=lambda one: one.prompt)
+    zero, (spy, worked) = (
+        task.test_problems[0],
+        sorted(task.training_problems(0, 2), key=lambda problem: problem.prompt),
+    )
     assert [task.grade(*pair).correct for pair in ((zero, " 0"), (spy, "007"), (spy, "7"))] == [True, True, False]
     assert (worked.answer, worked.long, worked.short) == ("72", "Work.\n#### 72", "#### 72")
 

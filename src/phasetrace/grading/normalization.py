@@ -1,4 +1,4 @@
-"""One spelling for the many ways of writing an answer, and exact values for those that are plain numbers."""
+"""Rewriting a mathematical answer in one standard spelling, and reading plain numbers exactly."""
 
 import re
 import unicodedata
@@ -33,12 +33,11 @@ _NO_UNIT = re.compile(
     r"\b(?:or|and|not|to|plus|minus|over|squared|cubed|root|factorial|pi|(?![mgslh]\b)[a-z]|[ap]\.?m|"
     r"hal(?:f|ves)|thirds?|quarters?|\w+ths?(?<!month)(?<!months)|[a-z]*illions?|hundreds?|thousands?|dozens?)\b"
 )
+# Words that go with a unit, but do not say which it is.
 _VAGUE = ("square", "sq", "cubic", "unit", "units", "more", "fewer", "less")
+# Patterns and their replacements, applied in this order.
 _REWRITES = [
-    (
-        r"^\*\*(.+)\*\*$|^__(.+)__$|^`(.+)`$|^\\\((.+)\\\)$|^\\\[(.+)\\\]$",
-        lambda found: next(filter(None, found.groups())),
-    ),
+    (r"^\*\*(.+)\*\*$|^__(.+)__$|^`(.+)`$|^\\\((.+)\\\)$|^\\\[(.+)\\\]$", r"\1\2\3\4\5"),
     (r"(?<=\d)(?:\{,\}|,\\!|\\,)\s*(?=\d{3}(?!\d))", ""),
     (r"\\\\(?:\[\w+\])?", " ¶ "),
     (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])|\\!|\\?\$|[€£]", ""),
@@ -70,41 +69,45 @@ _FRACTION = re.compile(
 )
 
 
-def respelled(answer: str) -> tuple[str, str]:
-    """The answer without decoration or spaces that mean nothing, and its unit."""
+def normalize_math(answer: str) -> tuple[str, str]:
+    """Return an answer in standard LaTeX, without decoration or needless spaces; and apart from it its unit, or ""."""
     text = unicodedata.normalize("NFKC", answer.translate(_SYMBOLS)).strip().rstrip(".").strip()
     for pattern, replacement in _REWRITES:
-        text = re.sub(pattern, replacement, text, flags=re.DOTALL).strip()  # type: ignore[call-overload]
-    text, unit = _without_unit(text.rstrip(". "))
+        text = re.sub(pattern, replacement, text, flags=re.DOTALL).strip()
+    text, unit = _split_unit(text.rstrip(". "))
     text = re.sub(r"\\text\{(?:degree|percent)\}", "", text)
     text = re.sub(r"\s*,?\s+and\s+", ", ", re.sub(_TEXT, r"\1", text)).strip()
     if _GROUPED.fullmatch(text.rpartition("=")[2].strip().partition(" ")[0]) and text.count("=") < 2:
         text = text.replace(",", "")
     # A space still matters between two digits, and after the name of a command.
-    kept = re.sub(r"(?<=\d)\s+(?=\d)|(\\[a-zA-Z]+)\s+(?=[a-zA-Z])", lambda found: (found[1] or "") + "\0", text)
-    return re.sub(r"\s", "", kept).replace("\0", " "), unit
+    marked = re.sub(r"(?<=\d)\s+(?=\d)|(\\[a-zA-Z]+)\s+(?=[a-zA-Z])", lambda match: (match[1] or "") + "\0", text)
+    return re.sub(r"\s", "", marked).replace("\0", " "), unit
 
 
-def number_of(text: str) -> Fraction | None:
-    """Of a respelled decimal, fraction or mixed number, perhaps with a word such as `million`."""
+def exact_value(text: str) -> Fraction | None:
+    """Return the exact value of a normalized decimal, fraction or mixed number; or None if it is none of those.
+
+    A word such as `million` may follow the number.
+    """
     sign, digits = (-1 if text.startswith("-") else 1), re.sub(r"^[-+]", "", text)
     digits = re.sub(r"(?<=[a-z]{5})s$", "", digits.lower())
     scale = next((word for word in _SCALES if digits.endswith(word)), "")
     digits, factor = digits[: len(digits) - len(scale)], sign * _SCALES.get(scale, 1)
     if re.fullmatch(rf"{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?", digits):
         return factor * Fraction(digits)
-    if found := _FRACTION.fullmatch(digits):
-        above, below = (Fraction(part) for part in found.groups()[1:] if part)
-        return factor * (int(found[1] or 0) + above / below) if below else None
+    if match := _FRACTION.fullmatch(digits):
+        numerator, denominator = (Fraction(part) for part in match.groups()[1:] if part)
+        return factor * (int(match[1] or 0) + numerator / denominator) if denominator else None
     return None
 
 
-def _without_unit(text: str) -> tuple[str, str]:
-    found = re.fullmatch(rf"(.*?[\w}})])\s*((?:{_TEXT}\s*)+)(\^\{{[23]\}})?", text, re.DOTALL)
-    words = re.sub(_TEXT, r" \1", found[2]) if found else ""
-    if not found and (found := re.fullmatch(r"([^a-zA-Z]*\d) ((?:[a-zA-Z]{2,}[ ./]{0,2}){1,4})()(\^\{[23]\})?", text)):
-        words = found[2]
-    if not found or not re.fullmatch(r"[a-zA-Z ./]+", words) or _NO_UNIT.search(words.lower()):
+def _split_unit(text: str) -> tuple[str, str]:
+    """Split an answer into its value and its unit, which is "" if it has none."""
+    match = re.fullmatch(rf"(.*?[\w}})])\s*((?:{_TEXT}\s*)+)(\^\{{[23]\}})?", text, re.DOTALL)
+    words = re.sub(_TEXT, r" \1", match[2]) if match else ""
+    if not match and (match := re.fullmatch(r"([^a-zA-Z]*\d) ((?:[a-zA-Z]{2,}[ ./]{0,2}){1,4})()(\^\{[23]\})?", text)):
+        words = match[2]
+    if not match or not re.fullmatch(r"[a-zA-Z ./]+", words) or _NO_UNIT.search(words.lower()):
         return text, ""
-    named = [word for word in words.lower().replace(".", " ").split() if word not in _VAGUE]
-    return found[1], named[0].rstrip("s") if named else ""
+    unit_words = [word for word in words.lower().replace(".", " ").split() if word not in _VAGUE]
+    return match[1], unit_words[0].rstrip("s") if unit_words else ""

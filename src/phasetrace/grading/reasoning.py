@@ -1,9 +1,9 @@
-"""Telling a model's reasoning from the answer that follows it."""
+"""Separating a model's reasoning, in tags such as `<think>`, from the answer that follows it."""
 
 import re
 
 # How families of models open and close their reasoning.
-TAGS = (
+REASONING_TAGS = (
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
     ("<reasoning>", "</reasoning>"),
@@ -18,35 +18,41 @@ TAGS = (
     ("<|content_thinking|>", "<|content_text|>"),
     ("to=self<|message|>", "to=user<|message|>"),
 )
-OPENING = re.compile("|".join(re.escape(opening) for opening, _ in TAGS))
+OPENING_TAG = re.compile("|".join(re.escape(opening) for opening, _ in REASONING_TAGS))
 # A sampler that drops special tokens leaves this word of gpt-oss's closing tag.
-CLOSING = re.compile("|".join([*(re.escape(closing) for _, closing in TAGS), "assistantfinal"]))
+CLOSING_TAG = re.compile("|".join([*(re.escape(closing) for _, closing in REASONING_TAGS), "assistantfinal"]))
 END_OF_TEXT = re.compile(r"</s>|<end_of_turn>|<turn\|>|<\|(?:endoftext|im_end|eot_id|end_of_text|end|return)\|>")
 _SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>")
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 
 
 def reasoning_end(text: str) -> int | None:
-    """Where the answer begins: 0 if there is no reasoning, and None if the text ends inside it.
+    """Return the index at which the answer begins: 0 if there is no reasoning, and None if the text ends inside it.
 
     A closing tag counts by itself, since a chat template may have written the opening one.
     """
-    end = max((found.end() for found in CLOSING.finditer(text)), default=0)
-    return None if OPENING.search(text, end) else end
+    end = max((match.end() for match in CLOSING_TAG.finditer(text)), default=0)
+    return None if OPENING_TAG.search(text, end) else end
 
 
 def after_reasoning(text: str) -> str | None:
-    """What a reader is meant to see, without special tokens. None if the text ends inside its reasoning."""
+    """Return the text that follows the reasoning, without special tokens; or None if the reasoning never ends."""
     if (end := reasoning_end(text)) is None:
         return None
     return _SPECIAL_TOKEN.sub("", END_OF_TEXT.split(text[end:], maxsplit=1)[0])
 
 
-def opening_at_end(prompt: str) -> str:
-    """The tag with which a prompt ends, if the completion begins inside the reasoning. Otherwise nothing."""
-    return next((opening for opening, _ in TAGS if prompt.rstrip().endswith(opening)), "")
+def opening_tag_at_end(prompt: str) -> str:
+    """Return the opening tag that a prompt ends with, or "". After such a tag the completion begins as reasoning."""
+    return next((opening for opening, _ in REASONING_TAGS if prompt.rstrip().endswith(opening)), "")
 
 
 def tagged_answers(text: str) -> list[str]:
-    """What stands between each `<answer>` and its `</answer>`, without repeats."""
-    return list(dict.fromkeys(found.strip() for found in _TAGGED.findall(text) if found.strip()))
+    """Return the distinct texts that stand between `<answer>` and `</answer>`."""
+    return list(dict.fromkeys(answer.strip() for answer in _TAGGED.findall(text) if answer.strip()))
+
+
+TAGS = REASONING_TAGS  # TEMP
+OPENING = OPENING_TAG  # TEMP
+CLOSING = CLOSING_TAG  # TEMP
+opening_at_end = opening_tag_at_end  # TEMP

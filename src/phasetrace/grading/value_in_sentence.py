@@ -1,8 +1,8 @@
-"""Finding the value that a sentence gives."""
+"""Finding the number or formula that a sentence gives as its answer."""
 
 import re
 
-from phasetrace.grading.normalization import FUNCTIONS, number_of, respelled
+from phasetrace.grading.normalization import FUNCTIONS, exact_value, normalize_math
 
 SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?:\s|$)|\n", re.IGNORECASE)
 # Words after a number that change its value.
@@ -39,36 +39,42 @@ _QUALIFIED_AFTER = re.compile(r"(?: \w+)?,? or (?:more|less|fewer|so)\b| (?:\\[a
 
 
 def is_prose(text: str) -> bool:
+    """Whether a text has words in it, other than LaTeX's commands and the names of functions."""
     words = [word for word in _WORD.findall(_LATEX_TEXT.sub("", text[:2000])) if word not in _FUNCTIONS]
     return any(len(word) > 2 or word.lower() in ("is", "or", "it", "so") for word in words)
 
 
 def has_value(text: str) -> bool:
+    """Whether a text has a digit or a formula in it."""
     return bool(re.search(r"\d", text) or _FORMULA.search(text))
 
 
 def same_number(first: str, second: str) -> bool:
-    values = [number_of(respelled(text)[0]) if len(text) < 100 else None for text in (first, second)]
+    """Whether two texts are spelled alike, or are plain numbers of the same value."""
+    values = [exact_value(normalize_math(text)[0]) if len(text) < 100 else None for text in (first, second)]
     return first == second or (values[0] is not None and values[0] == values[1])
 
 
 def value_in(text: str, *, stated: bool = False) -> str | None:
-    """The text itself if it is one expression or a few words; otherwise its last amount or formula.
+    """Return the value that a text gives, or None if it has none or hedges it.
 
-    Where it follows `the answer is` and opens the text, it is the first, unless working goes on from there.
+    That is the text itself if it is one expression or a few words, and otherwise its last amount or formula. `stated`
+    says that the text follows `the answer is` or the like. A value that opens it then counts, unless working goes on
+    from there.
     """
     text = text.strip()
     if not is_prose(text) and ("\n" not in text or "\\begin" in text):
         return None if re.match(r"[<>!]=", text) else without_working(text) or None
-    found = _values(text)
-    if not found:
+    values = _find_values(text)
+    if not values:
         return text if len(text.split()) <= 3 else None
-    opens = stated and _BEFORE_A_VALUE.fullmatch(text, 0, found[0][0].start())
-    goes_on = _WORKING.search(_FORMULA.sub("", text), found[0][0].start()) or _OPERATION.match(text, found[0][0].end())
-    match, value = found[0] if opens and not goes_on else found[-1]
+    first = values[0][0]
+    opens = stated and _BEFORE_A_VALUE.fullmatch(text, 0, first.start())
+    goes_on = _WORKING.search(_FORMULA.sub("", text), first.start()) or _OPERATION.match(text, first.end())
+    match, value = values[0] if opens and not goes_on else values[-1]
     start = max((end.end() for end in SENTENCE_END.finditer(text, 0, match.start())), default=0)
     end = following.start() if (following := SENTENCE_END.search(text, match.end() - 1)) else len(text)
-    others = [other for one, other in found if start <= one.start() < end and not same_number(other, value)]
+    others = [other for mention, other in values if start <= mention.start() < end and not same_number(other, value)]
     lines = [line for line in text.split("\n") if line.strip()][-2:]
     if others and _HEDGE.search(text[start:end]):
         return None
@@ -82,22 +88,21 @@ def value_in(text: str, *, stated: bool = False) -> str | None:
 
 
 def without_working(text: str) -> str:
-    """`9 * 2 = 18` is working, and `y = 2x + 3` an answer."""
+    """Return the result of a calculation such as `9 * 2 = 18`. An equation such as `y = 2x + 3` is left whole."""
     has_letters = re.search(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", _LATEX_TEXT.sub("", text)))
     return text if has_letters or re.search(r"[<>!]=|, ", text) else text.rpartition("=")[2].strip()
 
 
-def _values(text: str) -> list[tuple[re.Match[str], str]]:
-    """Each formula, and each amount outside one, in order."""
+def _find_values(text: str) -> list[tuple[re.Match[str], str]]:
+    """Return each formula, and each amount outside a formula, in order: its match and its text."""
     formulas = list(_FORMULA.finditer(text))
     outside = _FORMULA.sub(lambda formula: "x" * len(formula[0]), text)
-    found = []
+    values = []
     for match in formulas:
         formula = next(filter(None, match.groups())).strip()
-        found.append((match, formula.rpartition("=")[2] if formula.count("=") > 1 else without_working(formula)))
+        values.append((match, formula.rpartition("=")[2] if formula.count("=") > 1 else without_working(formula)))
     for match in _AMOUNT.finditer(outside):
         amount = match[0].rstrip(".,;:!?")
-        found.append(
-            (match, _ATTACHED_UNIT.sub("", amount.strip("()") if amount.count("(") != amount.count(")") else amount))
-        )
-    return sorted(found, key=lambda pair: pair[0].start())
+        amount = amount.strip("()") if amount.count("(") != amount.count(")") else amount
+        values.append((match, _ATTACHED_UNIT.sub("", amount)))
+    return sorted(values, key=lambda pair: pair[0].start())

@@ -1,4 +1,4 @@
-"""From a corpus to an index, one shard at a time."""
+"""Building an index of a corpus, one shard at a time, in a way that can be resumed."""
 
 import os
 import time
@@ -19,17 +19,18 @@ from phasetrace.data.records import Record
 from phasetrace.errors import InputError, warn
 from phasetrace.folder_kinds import check_folder
 from phasetrace.machine import return_freed_pages
-from phasetrace.ngram import layout
-from phasetrace.ngram.budget import Budget, budget_of
+from phasetrace.ngram import file_format
+from phasetrace.ngram.batch_tokenization import TokenizedDocument, tokenize_documents
 from phasetrace.ngram.corpus import Corpus
-from phasetrace.ngram.encoder import Encoder
 from phasetrace.ngram.index import NgramIndex
-from phasetrace.ngram.manifest import TOKENIZER_FOLDER, Manifest, ShardRecord
-from phasetrace.ngram.tokenizing import Document, tokenized
+from phasetrace.ngram.index_tokenizer import IndexTokenizer
+from phasetrace.ngram.manifest import TOKENIZER_FOLDER, IndexManifest, ShardRecord
+from phasetrace.ngram.memory_budget import MemoryBudget, plan_memory
 from phasetrace.ngram.word_cache import WordCache
 from phasetrace.runs.storage.atomic_files import clear_leftovers, replacing, writing
 from phasetrace.settings import parse_size
 
+# At a bad row, the shard in progress is saved if it has this many tokens.
 # Fewer are quickly tokenized again, and would slow every query as a shard of their own.
 TOKENS_WORTH_KEEPING = 10**7
 
@@ -43,38 +44,49 @@ def build_index(
     shard_tokens: int | None = None,
     column: str | None = None,
 ) -> NgramIndex:
-    """Index a file, a folder, a hub data set, a list of those, or the texts themselves. Called again, it resumes.
+    """Build an n-gram index of a corpus. Called again with the same arguments, it resumes.
 
-    Shards are as large as `memory` allows, or as `shard_tokens` if that is less. docs/indexes.md has the rest.
+    Args:
+        corpus: A file, a folder, a hub data set, a list of those, or the texts themselves. Each row is a document.
+        tokenizer: A hub name with an optional `@revision`, a model's folder, a training's run, or a tokenizer.json.
+        out: The folder to build the index in.
+        memory: The most memory that the process may use, in bytes or as in "16GB". Shards are as large as it allows.
+        shard_tokens: The most tokens in a shard, if shards should be smaller than that.
+        column: The column that holds the text, if it has none of the usual names.
+
+    Returns:
+        The finished index, open for queries.
     """
     if shard_tokens is not None and shard_tokens < 1:
         raise InputError(f"A shard holds at least 1 token, not {shard_tokens}.")
     folder, total, documents = Path(out).expanduser(), parse_size(memory), Corpus(corpus, column)
-    _check_place(folder, documents)
-    encoder = Encoder.load(tokenizer)
+    _check_output_folder(folder, documents)
+    encoder = IndexTokenizer.load(tokenizer)
     with documents.meter.running():
         if documents.peek() is None:
             raise InputError(f"{listed(documents.names)} has no text to index.")
-        budget = budget_of(total, layout.width_for(encoder.vocabulary), shard_tokens)
-        with _alone(folder):
-            _Builder(folder, documents, encoder, budget).run()
+        budget = plan_memory(total, file_format.width_for(encoder.vocab_size), shard_tokens)
+        with _lock_folder(folder):
+            _IndexBuilder(folder, documents, encoder, budget).run()
     if documents.empty:
         warn(f"{counted(documents.empty, 'empty text')} left out of the index.")
     return NgramIndex.open(folder, verify=False)
 
 
-def _check_place(folder: Path, corpus: Corpus) -> None:
+def _check_output_folder(folder: Path, corpus: Corpus) -> None:
+    """Refuse a folder that holds something else, or that lies inside the corpus."""
     check_folder(folder, "index")
     # Before anything is written, since the file may be someone else's.
-    Manifest.read(folder)
+    IndexManifest.read(folder)
     if inside := [path for path in corpus.paths if folder.resolve().is_relative_to(path.resolve())]:
         raise InputError(f"{folder} is inside the corpus {inside[0]}, and would be read as a part of it. Name another.")
-    if words := [word for word in layout.RESERVED_WORDS if word in str(folder.resolve())]:
+    if words := [word for word in file_format.RESERVED_WORDS if word in str(folder.resolve())]:
         warn(f"infini-gram's own engine cannot open an index with {words[0]!r} in its path. phasetrace can.")
 
 
 @contextmanager
-def _alone(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Create the folder, and hold its lock so that no other process builds in it."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock")
@@ -89,15 +101,18 @@ def _alone(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-class _Builder:
-    def __init__(self, folder: Path, corpus: Corpus, encoder: Encoder, budget: Budget) -> None:
+class _IndexBuilder:
+    """Writes the shards and the manifest of one index."""
+
+    def __init__(self, folder: Path, corpus: Corpus, encoder: IndexTokenizer, budget: MemoryBudget) -> None:
         self._folder, self._corpus, self._encoder, self._budget = folder, corpus, encoder, budget
-        self._manifest = Manifest.read(folder) or Manifest(encoder.name, encoder.digest, corpus.names)
-        self._type = layout.token_type(layout.width_for(encoder.vocabulary))
-        self._words = WordCache(encoder, self._type.itemsize)
+        self._manifest = IndexManifest.read(folder) or IndexManifest(encoder.name, encoder.digest, corpus.names)
+        self._dtype = file_format.token_type(file_format.width_for(encoder.vocab_size))
+        self._word_cache = WordCache(encoder, self._dtype.itemsize)
         self._status = StatusLine()
 
     def run(self) -> None:
+        """Check the shards that are already there against the corpus, and add shards for the rest of it."""
         manifest = self._manifest
         if not manifest.shards:
             manifest.tokenizer, manifest.tokenizer_digest = self._encoder.name, self._encoder.digest
@@ -107,7 +122,7 @@ class _Builder:
                 "differently. Name a new folder."
             )
         for number, shard in enumerate(manifest.shards):
-            self._pass_over(number, shard)
+            self._check_shard(number, shard)
         if not manifest.shards:
             manifest.write(self._folder)
         self._encoder.save(self._folder / TOKENIZER_FOLDER)
@@ -116,18 +131,18 @@ class _Builder:
         manifest.finished = True
         manifest.write(self._folder)
 
-    def _pass_over(self, number: int, shard: ShardRecord) -> None:
-        """Take a finished shard's documents from the corpus, and mend its files from them if need be."""
-        fault, documents = shard.fault(self._folder, checksums=True), islice(self._corpus, shard.documents)
-        if fault and shard.documents > 1 and shard.tokens > 1.1 * self._budget.most_tokens:
+    def _check_shard(self, number: int, shard: ShardRecord) -> None:
+        """Read past a finished shard's documents in the corpus, and build its files again if they are damaged."""
+        fault, documents = shard.find_damage(self._folder, checksums=True), islice(self._corpus, shard.documents)
+        if fault and shard.documents > 1 and shard.tokens > 1.1 * self._budget.max_shard_tokens:
             raise InputError(f"Shard {number} is damaged ({fault}), and was built with more memory. Raise --memory.")
-        tokens = np.empty(shard.tokens + shard.documents if fault else 0, self._type)
+        tokens = np.empty(shard.tokens + shard.documents if fault else 0, self._dtype)
         self._status.keep(f"Shard {number}: {fault}, so it is built again." if fault else f"Shard {number} is done.")
         filled = 0
-        for document in self._tokenized(documents) if fault else documents:
-            if isinstance(document, Document):
-                room = tokens[filled : filled + len(document.tokens)]
-                room[:] = document.tokens[: len(room)]
+        for document in self._tokenize(documents) if fault else documents:
+            if isinstance(document, TokenizedDocument):
+                target = tokens[filled : filled + len(document.tokens)]
+                target[:] = document.tokens[: len(target)]
                 filled += len(document.tokens)
         if self._corpus.digest() != shard.corpus or filled != len(tokens):
             raise InputError(
@@ -135,61 +150,61 @@ class _Builder:
                 f"shard {number} differs. Name a new folder."
             )
         if fault:
-            self._write(number, tokens)
+            self._write_files(number, tokens)
 
     def _add_shards(self) -> None:
-        most = self._budget.shard_tokens
-        log.info(
-            "Indexing within %s of memory, in shards of up to %s tokens.", byte_size(self._budget.total), amount(most)
-        )
-        tokens, filled, documents, digest = np.empty(most, self._type), 0, 0, ""
-        for document in self._until_a_bad_row():
+        max_tokens = self._budget.shard_tokens
+        memory = byte_size(self._budget.total)
+        log.info("Indexing within %s of memory, in shards of up to %s tokens.", memory, amount(max_tokens))
+        tokens, filled, documents, digest = np.empty(max_tokens, self._dtype), 0, 0, ""
+        for document in self._remaining_documents():
             if isinstance(document, InputError):
                 if filled >= TOKENS_WORTH_KEEPING:
-                    self._finish(tokens[:filled], documents, digest)
+                    self._save_shard(tokens[:filled], documents, digest)
                 raise document
-            if filled and filled + len(document.tokens) > most:
-                self._finish(tokens[:filled], documents, digest)
+            if filled and filled + len(document.tokens) > max_tokens:
+                self._save_shard(tokens[:filled], documents, digest)
                 filled = documents = 0
             if len(document.tokens) > len(tokens):
-                tokens = np.empty(len(document.tokens), self._type)
+                tokens = np.empty(len(document.tokens), self._dtype)
             tokens[filled : filled + len(document.tokens)] = document.tokens
             filled, documents, digest = filled + len(document.tokens), documents + 1, document.corpus_digest
-        self._finish(tokens[:filled], documents, digest)
+        self._save_shard(tokens[:filled], documents, digest)
 
-    def _until_a_bad_row(self) -> Iterator[Document | InputError]:
-        """The rest of the corpus, with progress shown."""
+    def _remaining_documents(self) -> Iterator[TokenizedDocument | InputError]:
+        """Yield the rest of the corpus as tokens, and show progress. A bad row's error is yielded as the last item."""
         meter, started, count = self._corpus.meter, time.monotonic(), 0
-        done_before = (meter.share() or 0) * bool(self._manifest.shards)
+        done_before = (meter.share() or 0) if self._manifest.shards else 0
         try:
-            for document in self._tokenized(self._corpus):
+            for document in self._tokenize(self._corpus):
                 yield document
                 count += len(document.tokens) - 1
                 if document.ends_batch:
                     line = f"  {amount(count)} tokens read"
                     if (share := meter.share()) is not None and done_before < 1:
-                        line += f", {share:.0%} of the corpus" + time_left(
-                            started, (share - done_before) / (1 - done_before)
-                        )
+                        progress = (share - done_before) / (1 - done_before)
+                        line += f", {share:.0%} of the corpus{time_left(started, progress)}"
                     self._status.show(line)
         except InputError as error:
             yield error
 
-    def _tokenized(self, records: Iterable[Record]) -> Iterator[Document]:
-        return tokenized(records, self._corpus, self._words, self._budget)
+    def _tokenize(self, records: Iterable[Record]) -> Iterator[TokenizedDocument]:
+        return tokenize_documents(records, self._corpus, self._word_cache, self._budget)
 
-    def _finish(self, tokens: NDArray[Any], documents: int, digest: str) -> None:
+    def _save_shard(self, tokens: NDArray[Any], documents: int, digest: str) -> None:
+        """Write a new shard, and record it in the manifest."""
         number, count = len(self._manifest.shards), len(tokens) - documents
         self._status.show(f"  Shard {number}: sorting {amount(count)} tokens")
-        self._manifest.shards.append(ShardRecord(documents, count, digest, self._write(number, tokens)))
+        self._manifest.shards.append(ShardRecord(documents, count, digest, self._write_files(number, tokens)))
         self._manifest.finished, self._manifest.corpus = False, self._corpus.names
         self._manifest.write(self._folder)
         self._status.keep(f"Shard {number}: {amount(count)} tokens in {counted(documents, 'document')}.")
 
-    def _write(self, number: int, tokens: NDArray[Any]) -> dict[str, list[int]]:
+    def _write_files(self, number: int, tokens: NDArray[Any]) -> dict[str, list[int]]:
+        """Write a shard's three files, and return each one's size and CRC-32 by its name."""
         files = {}
         return_freed_pages()
-        for name, chunks in zip(layout.part_names(number), layout.contents(tokens), strict=True):
+        for name, chunks in zip(file_format.file_names(number), file_format.file_contents(tokens), strict=True):
             size = checksum = 0
             with replacing(self._folder / name) as stream:
                 for chunk in chunks:

@@ -1,4 +1,4 @@
-"""The documents to index: streamed, counted, and digested as they pass."""
+"""Streaming the documents of a corpus, while keeping a digest of those that have been read."""
 
 import hashlib
 import os
@@ -16,18 +16,25 @@ _FILE_NAME = re.compile(r"\S+\.(txt|jsonl?|[ct]sv|parquet|arrow|gz|bz2|xz|zst)")
 
 
 class Corpus:
-    """An iterator of records whose values are texts. Blank ones are passed over and counted in `empty`."""
+    """An iterator over a corpus's documents, as records whose values are texts. Blank ones are skipped.
+
+    Attributes:
+        names: What to call each of its sources in messages.
+        paths: Those of its sources that are local files or folders.
+        meter: Tells what share of the files has been read.
+        empty: The number of blank documents so far.
+    """
 
     def __init__(self, source: Source, column: str | None) -> None:
         self._sources = _sources(source)
-        self.names = [name_of(one) for one in self._sources]
-        named = [os.fspath(one) for one in self._sources if isinstance(one, str | os.PathLike)]
-        self.paths = [Path(one).expanduser() for one in named if _exists(one)]
+        self.names = [name_of(part) for part in self._sources]
+        named = [os.fspath(part) for part in self._sources if isinstance(part, str | os.PathLike)]
+        self.paths = [Path(name).expanduser() for name in named if _exists(name)]
         for name in named:
             if not _is_source(name):
                 raise InputError(f"There is no file or folder {name}.")
-        self._files = [source_files(one, wanted_columns(column), "corpus") for one in self._sources]
-        files = [file.path for own in self._files for file in own]
+        self._files = [source_files(part, wanted_columns(column), "corpus") for part in self._sources]
+        files = [file.path for part_files in self._files for file in part_files]
         seen: set[Path] = set()
         for file in files:
             if file.resolve() in seen:
@@ -40,6 +47,7 @@ class Corpus:
         self._next: Record | None = None
 
     def peek(self) -> Record | None:
+        """Return the next document without taking it, or None at the end."""
         if self._next is None:
             self._next = next(self._documents, None)
         return self._next
@@ -55,7 +63,7 @@ class Corpus:
         return document
 
     def digest(self) -> str:
-        """Of the documents that have been taken."""
+        """Return a digest of all the documents that have been taken so far."""
         return self._digest.hexdigest()[:16]
 
     def _read(self, column: str | None) -> Iterator[Record]:
@@ -68,14 +76,16 @@ class Corpus:
 
 
 def _sources(source: Source) -> list[Source]:
-    """A list names sources if any of it clearly does, so that a misspelt one is missed and not indexed as a text."""
+    """Tell a list of files or data sets from a list of texts, and return the sources either way.
+
+    A list names sources if any item clearly does, so that a misspelt name is an error and is not indexed as a text.
+    """
     items = source if isinstance(source, list | tuple) else []
-    if not items or not all(isinstance(one, os.PathLike) or _is_short_line(one) for one in items):
+    if not items or not all(isinstance(item, os.PathLike) or _is_short_line(item) for item in items):
         return [source]
-    names = [one for one in items if isinstance(one, str)]
-    is_clear = len(names) < len(items) or any(
-        _FILE_NAME.fullmatch(one) or (os.sep in one and _exists(one)) for one in names
-    )
+    names = [item for item in items if isinstance(item, str)]
+    names_a_file = any(_FILE_NAME.fullmatch(name) or (os.sep in name and _exists(name)) for name in names)
+    is_clear = len(names) < len(items) or names_a_file
     return list(items) if is_clear or all(map(_is_source, names)) else [source]
 
 
@@ -88,4 +98,5 @@ def _exists(name: str) -> bool:
 
 
 def _is_source(name: str) -> bool:
+    """Whether a text names something to read: a path that exists, `builtin`, or a hub data set."""
     return _exists(name) or name == BUILTIN or is_hub_dataset(name)

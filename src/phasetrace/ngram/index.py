@@ -1,9 +1,10 @@
-"""Counts, probabilities and next tokens from an index on disk."""
+"""`NgramIndex`, which answers queries for counts, probabilities and next tokens from an index on disk."""
 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +15,9 @@ from numpy.typing import NDArray
 from phasetrace.console import listed
 from phasetrace.errors import InputError
 from phasetrace.machine import cores, machine_memory
-from phasetrace.ngram import layout
-from phasetrace.ngram.encoder import Encoder
-from phasetrace.ngram.opening import open_folders
+from phasetrace.ngram import file_format
+from phasetrace.ngram.index_tokenizer import IndexTokenizer
+from phasetrace.ngram.loading import open_folders
 from phasetrace.ngram.queries import Matches, NextTokens, Sequences, id_arrays, id_pairs, split_matches
 from phasetrace.ngram.shards import Shard
 
@@ -25,19 +26,29 @@ Ints = NDArray[np.int64]
 PathLike = str | os.PathLike[str]
 
 _UNBOUNDED = 2**62
-_WORK_A_JOB = 2048
+_TOKENS_PER_JOB = 2048
+# An index that does not fit in memory waits for the disk, so more threads than cores help.
 _THREADS_FOR_A_DISK = 32
 _TALLIED_AT_ONCE = 2**14
 
 
 class NgramIndex:
-    """Open one with `NgramIndex.open`. Every query takes a batch of token ids, and counts over all shards together.
+    """A suffix-array index that counts any n-gram of a corpus exactly. Get one from `open` or `build_index`.
 
-    With `n`, a query uses exactly the last n - 1 tokens of a context, or all of a shorter one. Without, it uses the
-    longest suffix that occurs in the corpus: the ∞-gram.
+    Every query takes a batch of sequences of token ids, and counts over all shards together. With `n`, it uses exactly
+    the last n - 1 tokens of a context, or all of a shorter one. Without, it uses the longest suffix of the context that
+    occurs in the corpus: the ∞-gram of Liu et al. (arXiv:2401.17377).
+
+    Args:
+        folders: The folders that it was opened from.
+        shards: Their shards, mapped into memory.
+        encoder: Its tokenizer, or None if that is not known.
+        threads: How many threads share a batch of queries. None chooses as `open` does.
     """
 
-    def __init__(self, folders: list[Path], shards: list[Shard], encoder: Encoder | None, threads: int | None) -> None:
+    def __init__(
+        self, folders: list[Path], shards: list[Shard], encoder: IndexTokenizer | None, threads: int | None
+    ) -> None:
         self._folders, self._shards, self._encoder = folders, shards, encoder
         self._width = shards[0].width
         self._addresses = np.array([shard.addresses() for shard in shards], np.int64)
@@ -45,7 +56,7 @@ class NgramIndex:
         on_disk = size > machine_memory() / 2
         for shard in shards if on_disk else []:
             shard.expect_random_reads()
-        self._threads = threads or max(cores(), _THREADS_FOR_A_DISK * on_disk)
+        self._threads = threads or max(cores(), _THREADS_FOR_A_DISK if on_disk else 1)
 
     @classmethod
     def open(
@@ -56,13 +67,21 @@ class NgramIndex:
         threads: int | None = None,
         verify: bool | None = None,
     ) -> "NgramIndex":
-        """One folder, or several as one corpus. `tokenizer` names that of an index which infini-gram built.
+        """Open an index that phasetrace or infini-gram built.
 
-        `verify` reads every file against its checksum, which by default is done for an index of up to 2 GB.
+        Args:
+            folders: Its folder, or several to be searched as one corpus.
+            tokenizer: The name or path of its tokenizer. Only infini-gram's indexes need it, as they record none.
+            threads: How many threads share a batch: by default one a core, or 32 for an index too large for memory.
+            verify: Whether to read every file against its checksum. By default an index of up to 2 GB is.
+
+        Returns:
+            The index, with its files mapped into memory.
         """
         if threads is not None and threads < 1:
             raise InputError(f"A search needs at least 1 thread, not {threads}.")
-        paths = [Path(one).expanduser() for one in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
+        folders = [folders] if isinstance(folders, str | os.PathLike) else folders
+        paths = [Path(folder).expanduser() for folder in folders]
         return cls(paths, *open_folders(paths, tokenizer, verify), threads)
 
     def __repr__(self) -> str:
@@ -70,104 +89,157 @@ class NgramIndex:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The addresses mean nothing in another process, so a copy maps the files anew.
-        return _reopened, ([folder.resolve() for folder in self._folders], self._encoder, self._threads)
+        return _reopen, ([folder.resolve() for folder in self._folders], self._encoder, self._threads)
 
     @property
     def documents(self) -> int:
+        """The number of documents in the corpus."""
         return sum(shard.documents for shard in self._shards)
 
     @property
     def tokens(self) -> int:
-        """Without the separators, of which there is one a document."""
+        """The number of tokens in the corpus, without the separator that stands before each document."""
         return sum(len(shard.tokens) for shard in self._shards) - self.documents
 
     @property
     def tokenizer(self) -> str | None:
+        """The name of the index's tokenizer, or None if it is not known."""
         return self._encoder.name if self._encoder else None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """As the corpus was encoded: with no BOS or EOS."""
-        return encoder_of(self).checked(texts)
+        """Tokenize texts as the corpus was tokenized, with no BOS or EOS.
+
+        Args:
+            texts: A list of strings.
+
+        Returns:
+            The token ids of each text.
+        """
+        return _require_tokenizer(self).encode_queries(texts)
 
     def counts(self, ngrams: Sequences) -> Ints:
+        """Count how often n-grams occur in the corpus.
+
+        Args:
+            ngrams: Sequences of token ids, of any lengths.
+
+        Returns:
+            An array with the count of each.
+        """
         from phasetrace.ngram import search
 
-        keys, edges = self._keys(id_arrays(ngrams, "n-grams"))
+        keys, edges = self._search_keys(id_arrays(ngrams, "n-grams"))
         bounds, counts = np.column_stack([edges[:-1], edges[1:]]), np.empty(len(edges) - 1, np.int64)
         run = partial(search.count_each, self._addresses, self._width, keys)
-        self._in_threads(lambda own: run(bounds[own], self._spans(), counts[own]), np.ones(len(counts), int))
+        self._run_in_threads(lambda batch: run(bounds[batch], self._new_spans(), counts[batch]), np.ones_like(counts))
         return counts
 
     def probabilities(
         self, contexts: Sequences, continuations: Sequences, *, n: int | None = None
     ) -> list[NDArray[np.float64]]:
-        """For each pair, that of each token of the continuation. With `n`, NaN after a context that never occurs."""
-        return [one.probabilities for one in self.matches(contexts, continuations, n=n)]
+        """Compute how likely the corpus makes each token of a continuation, after all the tokens before it.
+
+        Args:
+            contexts: Sequences of token ids.
+            continuations: For each context, the token ids that follow it.
+            n: The order of the n-gram model, or None for the ∞-gram.
+
+        Returns:
+            For each continuation, an array with each token's probability. With `n`, that is NaN after a context that
+                never occurs.
+        """
+        return [match.probabilities for match in self.matches(contexts, continuations, n=n)]
 
     def matches(self, contexts: Sequences, continuations: Sequences, *, n: int | None = None) -> list[Matches]:
-        """The probabilities, with the suffix lengths and counts behind them."""
+        """Compute what `probabilities` does, together with the suffix lengths and counts behind it.
+
+        Args:
+            contexts: Sequences of token ids.
+            continuations: For each context, the token ids that follow it.
+            n: The order of the n-gram model, or None for the ∞-gram.
+
+        Returns:
+            For each continuation, its `probabilities`, `suffix_lengths`, `suffix_counts` and `counts`: arrays with a
+                value for each token.
+        """
         from phasetrace.ngram import search
 
-        most, pairs = _longest_context(n), id_pairs(contexts, continuations)
-        keys, edges = self._keys([part for pair in pairs for part in pair])
+        max_suffix, pairs = _longest_context(n), id_pairs(contexts, continuations)
+        keys, edges = self._search_keys([part for pair in pairs for part in pair])
         starts, firsts, ends = edges[:-1:2], edges[1::2], edges[2::2]
         sizes = ends - firsts
-        places = np.cumsum(sizes) - sizes
-        bounds, found = np.column_stack([starts, firsts, ends, places]), np.empty((sizes.sum(), 3), np.int64)
+        first_rows = np.cumsum(sizes) - sizes
+        bounds, rows = np.column_stack([starts, firsts, ends, first_rows]), np.empty((sizes.sum(), 3), np.int64)
         run = partial(search.match_each, self._addresses, self._width, keys)
-        self._in_threads(lambda own: run(bounds[own], most, self._spans(), found), sizes)
+        self._run_in_threads(lambda batch: run(bounds[batch], max_suffix, self._new_spans(), rows), sizes)
         if n is not None:
-            wanted = np.minimum(most, np.arange(len(found)) + np.repeat(firsts - starts - places, sizes))
-            found[found[:, 0] < wanted] = 0
-            found[:, 0] = wanted
-        return split_matches(found, sizes.tolist())
+            wanted = np.minimum(max_suffix, np.arange(len(rows)) + np.repeat(firsts - starts - first_rows, sizes))
+            rows[rows[:, 0] < wanted] = 0
+            rows[:, 0] = wanted
+        return split_matches(rows, sizes.tolist())
 
     def next_tokens(self, contexts: Sequences, *, n: int | None = None) -> list[NextTokens]:
-        """The exact distribution after each context. With `n`, it is empty after one that never occurs."""
-        most, (keys, edges) = _longest_context(n), self._keys(id_arrays(contexts, "contexts"))
-        starts, ends = np.maximum(edges[:-1], edges[1:] - most), edges[1:]
+        """Compute the exact distribution of the token that follows a context in the corpus.
 
-        def job(own: slice) -> list[NextTokens]:
-            return [self._next(keys[start:end], n is None) for start, end in zip(starts[own], ends[own], strict=True)]
+        Args:
+            contexts: Sequences of token ids.
+            n: The order of the n-gram model, or None for the ∞-gram.
 
-        return [one for found in self._in_threads(job, np.full(len(ends), 16)) for one in found]
+        Returns:
+            For each context, the next tokens' `ids`, `probabilities` and `counts`, likeliest first, with the
+                `suffix_length` and `suffix_count` that they rest on. With `n`, there are none after a context that
+                never occurs.
+        """
+        max_suffix, (keys, edges) = _longest_context(n), self._search_keys(id_arrays(contexts, "contexts"))
+        starts, ends = np.maximum(edges[:-1], edges[1:] - max_suffix), edges[1:]
 
-    def _next(self, keys: Ints, backs_off: bool) -> NextTokens:
+        def job(batch: slice) -> list[NextTokens]:
+            spans = zip(starts[batch], ends[batch], strict=True)
+            return [self._next_tokens_after(keys[start:end], n is None) for start, end in spans]
+
+        return list(chain.from_iterable(self._run_in_threads(job, np.full(len(ends), 16))))
+
+    def _next_tokens_after(self, keys: Ints, backs_off: bool) -> NextTokens:
+        """Return the tokens that follow a context, or with `backs_off` its longest suffix that occurs."""
         from phasetrace.ngram import search
 
-        spans = self._spans()
+        spans = self._new_spans()
         length, total = search.match_context(self._addresses, self._width, keys, spans)
         if length < len(keys) and not backs_off:
             length, total, spans[:] = len(keys), 0, 0
         parts = [np.empty((0, 2), np.int64)]
         while (spans[:, 0] < spans[:, 1]).any():
-            room = np.empty((min(total, _TALLIED_AT_ONCE), 2), np.int64)
-            parts.append(room[: search.tally_next(self._addresses, self._width, length, spans, room)])
+            buffer = np.empty((min(total, _TALLIED_AT_ONCE), 2), np.int64)
+            parts.append(buffer[: search.tally_next(self._addresses, self._width, length, spans, buffer)])
         following, tallies = np.concatenate(parts).T
-        inside = (following != search.END) & (following != layout.separator(self._width))
-        ids, which = np.unique(self._swapped(following[inside]), return_inverse=True)
-        counts = np.bincount(which, tallies[inside]).astype(np.int64)
+        is_token = (following != search.END) & (following != file_format.separator(self._width))
+        ids, which = np.unique(self._swap_bytes(following[is_token]), return_inverse=True)
+        counts = np.bincount(which, tallies[is_token]).astype(np.int64)
         order = np.argsort(-counts, kind="stable")
         return NextTokens(ids[order], counts[order] / max(1, total), counts[order], length, total)
 
-    def _keys(self, sequences: list[NDArray[Any]]) -> tuple[Ints, Ints]:
-        """All of them in a row, and where each starts."""
+    def _search_keys(self, sequences: list[NDArray[Any]]) -> tuple[Ints, Ints]:
+        """Return the sequences joined into one array of search keys, and the offsets at which they start and end."""
         ids = np.concatenate([np.empty(0, np.int64), *sequences], dtype=np.int64, casting="unsafe")
-        if len(wrong := ids[(ids < 0) | (ids >= (limit := layout.separator(self._width)))]):
+        if len(wrong := ids[(ids < 0) | (ids >= (limit := file_format.separator(self._width)))]):
             raise InputError(f"{wrong[0]} is no token of {self!r}, whose ids run from 0 to {limit - 1:,} at most.")
-        return self._swapped(ids), np.cumsum([0, *map(len, sequences)], dtype=np.int64)
+        return self._swap_bytes(ids), np.cumsum([0, *map(len, sequences)], dtype=np.int64)
 
-    def _swapped(self, values: Ints) -> Ints:
-        """Ids to the search's keys, and back."""
-        return values.astype(layout.token_type(self._width)).byteswap().astype(np.int64)
+    def _swap_bytes(self, values: Ints) -> Ints:
+        """Swap each token's bytes, which turns ids into the search's keys and keys back into ids."""
+        return values.astype(file_format.token_type(self._width)).byteswap().astype(np.int64)
 
-    def _spans(self) -> Ints:
+    def _new_spans(self) -> Ints:
+        """Allocate the search's scratch space: a start and an end in each shard's suffix array."""
         return np.empty((len(self._shards), 2), np.int64)
 
-    def _in_threads(self, job: Callable[[slice], T], costs: NDArray[Any]) -> list[T]:
-        """Short jobs, so that threads end together and Ctrl-C is heard."""
-        each = _WORK_A_JOB if self._threads < _THREADS_FOR_A_DISK else _WORK_A_JOB // 16
-        cuts = np.flatnonzero(np.diff((np.cumsum(costs) - costs) // each, prepend=-1)).tolist()
+    def _run_in_threads(self, job: Callable[[slice], T], costs: NDArray[Any]) -> list[T]:
+        """Call `job` on consecutive slices of a batch whose queries have these costs, and return the results in order.
+
+        Jobs are short, so that the threads end together and Ctrl-C is heard.
+        """
+        job_cost = _TOKENS_PER_JOB if self._threads < _THREADS_FOR_A_DISK else _TOKENS_PER_JOB // 16
+        cuts = np.flatnonzero(np.diff((np.cumsum(costs) - costs) // job_cost, prepend=-1)).tolist()
         parts = list(map(slice, cuts, [*cuts[1:], len(costs)]))
         if len(parts) < 2 or self._threads == 1:
             return list(map(job, parts))
@@ -175,7 +247,7 @@ class NgramIndex:
             return list(pool.map(job, parts))
 
 
-def encoder_of(index: NgramIndex) -> Encoder:
+def _require_tokenizer(index: NgramIndex) -> IndexTokenizer:
     if index._encoder is None:
         raise InputError(
             f"{index._folders[0]} does not record its tokenizer, as infini-gram's own indexes do not. Name it: with "
@@ -184,8 +256,11 @@ def encoder_of(index: NgramIndex) -> Encoder:
     return index._encoder
 
 
-def description_of(index: NgramIndex) -> dict[str, Any]:
-    """`opening` shows at a glance whether the tokenizer is the right one."""
+def describe_index(index: NgramIndex) -> dict[str, Any]:
+    """Return an index's name, size and tokenizer, and as `opening` its first words.
+
+    Those show at a glance whether the tokenizer is the right one.
+    """
     start = index._shards[0].tokens[1:25]
     return {
         "index": listed([folder.resolve().name for folder in index._folders]),
@@ -193,15 +268,19 @@ def description_of(index: NgramIndex) -> dict[str, Any]:
         "documents": index.documents,
         "shards": len(index._shards),
         "tokenizer": index.tokenizer,
-        "opening": encoder_of(index).decode(start[start != layout.separator(index._width)].tolist()),
+        "opening": _require_tokenizer(index).decode(start[start != file_format.separator(index._width)].tolist()),
     }
 
 
-def _reopened(folders: list[Path], encoder: Encoder | None, threads: int) -> NgramIndex:
+def _reopen(folders: list[Path], encoder: IndexTokenizer | None, threads: int) -> NgramIndex:
     return NgramIndex(folders, open_folders(folders, None, False)[0], encoder, threads)
 
 
 def _longest_context(n: int | None) -> int:
+    """Return how many tokens of a context an n-gram of this order may use."""
     if n is not None and not (isinstance(n, Integral) and n >= 1):
         raise InputError(f"n is a whole number of at least 1, or None for the ∞-gram; not {n!r:.40}.")
     return _UNBOUNDED if n is None else min(int(n) - 1, _UNBOUNDED)
+
+
+description_of = describe_index  # TEMP

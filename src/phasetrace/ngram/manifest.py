@@ -1,4 +1,4 @@
-"""What phasetrace records beside the shards that it builds: the tokenizer, the corpus, and each file's checksum."""
+"""The manifest of an index that phasetrace built: its tokenizer, its corpus, and each file's checksum."""
 
 import json
 import zlib
@@ -10,32 +10,49 @@ from phasetrace.folder_kinds import INDEX_MANIFEST
 from phasetrace.runs.storage.atomic_files import write_json
 
 FORMAT = 1
-MANIFEST = INDEX_MANIFEST
 TOKENIZER_FOLDER = "tokenizer"
 
 
 @dataclass(frozen=True)
 class ShardRecord:
-    """`corpus` digests all texts up to this shard's last. `files` has each part's size and CRC-32."""
+    """What the manifest says of one shard.
+
+    Attributes:
+        documents: The number of documents in it.
+        tokens: The number of tokens in it, without separators.
+        corpus: A digest of all texts of the corpus up to this shard's last.
+        files: The size and the CRC-32 of each of its files, by name.
+    """
 
     documents: int
     tokens: int
     corpus: str
     files: dict[str, list[int]]
 
-    def fault(self, folder: Path, *, checksums: bool) -> str | None:
+    def find_damage(self, folder: Path, *, checksums: bool) -> str | None:
+        """Say what is wrong with the shard's files, or return None. Their content is read only with `checksums`."""
         for name, (size, checksum) in self.files.items():
             if not (path := folder / name).is_file():
                 return f"{name} is missing"
-            if (found := path.stat().st_size) != size:
-                return f"{name} has {found:,} bytes, not {size:,}"
+            if (actual_size := path.stat().st_size) != size:
+                return f"{name} has {actual_size:,} bytes, not {size:,}"
             if checksums and _checksum(path) != checksum:
                 return f"{name} has changed since it was written"
         return None
 
 
 @dataclass
-class Manifest:
+class IndexManifest:
+    """The content of an index's phasetrace.json.
+
+    Attributes:
+        tokenizer: The name that the tokenizer was given by.
+        tokenizer_digest: A digest of how that tokenizer encodes.
+        corpus: The names of the corpus's sources.
+        finished: Whether the building reached the end of the corpus.
+        shards: The shards that have been written.
+    """
+
     tokenizer: str
     tokenizer_digest: str
     corpus: list[str]
@@ -43,26 +60,28 @@ class Manifest:
     shards: list[ShardRecord] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest | None":
-        """None where the folder has none, as in an index that infini-gram built."""
-        if not (folder / MANIFEST).exists():
+    def read(cls, folder: Path) -> "IndexManifest | None":
+        """Read a folder's manifest. Returns None if it has none, like an index that infini-gram built."""
+        if not (folder / INDEX_MANIFEST).exists():
             return None
         try:
-            content = json.loads((folder / MANIFEST).read_bytes())
+            content = json.loads((folder / INDEX_MANIFEST).read_bytes())
             if (version := content.pop("format")) > FORMAT:
                 raise InputError(
                     f"The index {folder} has format {version}, from a later phasetrace. Upgrade to open it."
                 )
-            return cls(**content | {"shards": [ShardRecord(**one) for one in content["shards"]]})
+            return cls(**content | {"shards": [ShardRecord(**shard) for shard in content["shards"]]})
         except (AttributeError, KeyError, TypeError, json.JSONDecodeError, UnicodeError, RecursionError):
-            raise without_record(folder, "is not as phasetrace wrote it") from None
+            raise bad_manifest_error(folder, "is not as phasetrace wrote it") from None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
+        """Write the manifest into the index's folder, atomically."""
+        write_json(folder / INDEX_MANIFEST, {"format": FORMAT, **asdict(self)})
 
 
-def without_record(folder: Path, fault: str) -> InputError:
-    return InputError(f"The index {folder} is damaged: its {MANIFEST} {fault}. Build it again in a new folder.")
+def bad_manifest_error(folder: Path, fault: str) -> InputError:
+    """Return the error for an index whose manifest is missing or cannot be read."""
+    return InputError(f"The index {folder} is damaged: its {INDEX_MANIFEST} {fault}. Build it again in a new folder.")
 
 
 def _checksum(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Token ids as a user gives them, and the answers about them, from an index or from the web."""
+"""The inputs and results of n-gram queries, shared by a local index and the web API."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,14 @@ Sequences = Iterable[Iterable[int]]
 
 @dataclass(frozen=True)
 class Matches:
-    """For each token of a continuation: the length and count of the suffix used, and its count with the token."""
+    """How the corpus continues one context. Each array has a value for each token of the continuation.
+
+    Attributes:
+        probabilities: `counts / suffix_counts`.
+        suffix_lengths: How many of the tokens before this one were matched in the corpus.
+        suffix_counts: How often that suffix occurs.
+        counts: How often that suffix occurs with this token after it.
+    """
 
     probabilities: NDArray[np.float64]
     suffix_lengths: NDArray[np.int64]
@@ -24,7 +31,15 @@ class Matches:
 
 @dataclass(frozen=True)
 class NextTokens:
-    """The likeliest first. The probabilities fall short of 1 by the share of occurrences that end a document."""
+    """The tokens that follow one context in the corpus, likeliest first.
+
+    Attributes:
+        ids: The tokens.
+        probabilities: Each one's share of `suffix_count`. They fall short of 1 by the share that ends a document.
+        counts: How often each follows the suffix.
+        suffix_length: How many of the context's last tokens were matched in the corpus.
+        suffix_count: How often that suffix occurs.
+    """
 
     ids: NDArray[np.int64]
     probabilities: NDArray[np.float64]
@@ -34,30 +49,35 @@ class NextTokens:
 
 
 def id_arrays(sequences: Sequences, name: str) -> list[NDArray[Any]]:
-    wrong = f"The {name} must be a list with a list of token ids for each. To get ids from texts, use `encode`."
+    """Return each sequence of token ids as an array, and refuse anything else. `name` is for the message."""
+    message = f"The {name} must be a list with a list of token ids for each. To get ids from texts, use `encode`."
     try:
-        arrays = [np.asarray(one if hasattr(one, "__len__") else list(one)) for one in sequences]
+        arrays = [np.asarray(ids if hasattr(ids, "__len__") else list(ids)) for ids in sequences]
     except (TypeError, ValueError):
-        raise InputError(wrong) from None
-    if any(one.ndim != 1 or (one.dtype.kind not in "iu" and one.size) for one in arrays):
-        raise InputError(wrong)
+        raise InputError(message) from None
+    if any(ids.ndim != 1 or (ids.dtype.kind not in "iu" and ids.size) for ids in arrays):
+        raise InputError(message)
     return arrays
 
 
 def id_pairs(contexts: Sequences, continuations: Sequences) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """Return each context with its continuation, as arrays of token ids."""
     before, after = id_arrays(contexts, "contexts"), id_arrays(continuations, "continuations")
     if len(before) != len(after):
         raise InputError(f"Give one continuation for each context; not {len(after):,} for {len(before):,}.")
     return list(zip(before, after, strict=True))
 
 
-def split_matches(found: NDArray[np.int64], sizes: Iterable[int]) -> list[Matches]:
-    """`found` has a row for each token: a suffix's length, its count, and its count with the token."""
-    lengths, totals, counts = np.ascontiguousarray(found.T)
+def split_matches(rows: NDArray[np.int64], sizes: Iterable[int]) -> list[Matches]:
+    """Split the results for a batch into one `Matches` for each continuation, whose lengths are `sizes`.
+
+    `rows` has the shape (tokens, 3): the length of a token's suffix, its count, and its count with the token.
+    """
+    lengths, totals, counts = np.ascontiguousarray(rows.T)
     with np.errstate(invalid="ignore"):
         shares = counts / totals
-    split, start = [], 0
+    matches, start = [], 0
     for size in sizes:
-        own = slice(start, start := start + size)
-        split.append(Matches(shares[own], lengths[own], totals[own], counts[own]))
-    return split
+        span = slice(start, start := start + size)
+        matches.append(Matches(shares[span], lengths[span], totals[span], counts[span]))
+    return matches

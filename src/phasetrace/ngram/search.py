@@ -1,8 +1,9 @@
-"""Binary search over the shards' suffix arrays, compiled, and free of Python's lock.
+"""Binary search in the shards' suffix arrays, compiled by numba and run without the GIL.
 
-`shards` has a row for each shard: the addresses of its text and its table, the text's size in bytes, and the size of a
-pointer. A key is a token's bytes read from first to last, so that keys are ordered as the table is. A shard's span is
-the stretch of its table whose suffixes begin with some n-gram.
+`shards` has a row for each shard: the addresses of its tokens and of its suffix array, the size of its tokens in bytes,
+and the size of a pointer. `width` is the size of a token. A key is a token's bytes read from first to last, so that
+keys are ordered as the suffix array is. A rank is a position in a suffix array, and a span is the range of ranks whose
+suffixes begin with some n-gram.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,12 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
+# The key beyond the end of a shard's tokens.
 END = -1
 _TEXT, _TABLE, _SIZE, _POINTER = range(4)
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
+def _compile(function: Callable[..., Any]) -> Any:
     # Without reference counts, which threads would fight over. So these functions allocate nothing.
     options = {"nogil": True, "_nrt": False, "error_model": "numpy"}
     try:
@@ -30,6 +32,8 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 def _load_byte(_: Any, address: Any) -> Any:
+    """Generate the machine code that reads the byte at an address."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         pointer = builder.inttoptr(arguments[0], context.get_value_type(numba.uint8).as_pointer())
         return builder.zext(builder.load(pointer), context.get_value_type(numba.int64))
@@ -40,28 +44,32 @@ def _load_byte(_: Any, address: Any) -> Any:
 _byte_at = intrinsic(_load_byte)
 
 
-@_compiled
+@_compile
 def _suffix_at(shard: Ints, rank: int) -> int:
+    """Return the byte offset at which the suffix of this rank starts."""
     entry, offset = shard[_TABLE] + rank * shard[_POINTER], 0
-    for at in range(shard[_POINTER]):
-        offset |= _byte_at(entry + at) << (8 * at)
+    for index in range(shard[_POINTER]):
+        offset |= _byte_at(entry + index) << (8 * index)
     return offset
 
 
-@_compiled
+@_compile
 def _key_at(shard: Ints, width: int, offset: int) -> int:
-    """Whatever a damaged table holds, nothing outside the text is read."""
+    """Return the key at a byte offset, or `END`. Whatever a damaged table holds, nothing outside the text is read."""
     if offset < 0 or offset + width > shard[_SIZE]:
         return END
     key = 0
-    for at in range(width):
-        key = key << 8 | _byte_at(shard[_TEXT] + offset + at)
+    for index in range(width):
+        key = key << 8 | _byte_at(shard[_TEXT] + offset + index)
     return key
 
 
-@_compiled
+@_compile
 def _compare(shard: Ints, width: int, rank: int, keys: Ints, known: int) -> tuple[int, int]:
-    """The sign of a suffix against `keys`, 0 if it begins with them, and how many of them it has in common."""
+    """Compare the suffix of this rank with `keys`, of which the first `known` are known to match.
+
+    Returns -1 or 1 for its order, or 0 if it begins with them; and how many of them it has in common.
+    """
     offset = _suffix_at(shard, rank)
     for depth in range(known, len(keys)):
         key = _key_at(shard, width, offset + depth * width)
@@ -70,9 +78,12 @@ def _compare(shard: Ints, width: int, rank: int, keys: Ints, known: int) -> tupl
     return 0, len(keys)
 
 
-@_compiled
+@_compile
 def _any_match(shard: Ints, width: int, keys: Ints, known: int, low: int, high: int) -> tuple[int, int, int]:
-    """A rank that matches, or -1, between narrower bounds. All in the span are `known` to share that many keys."""
+    """Search the ranks from `low` to `high` for any suffix that begins with `keys`. All share the first `known`.
+
+    Returns the narrowed lower bound, the rank or -1, and the narrowed upper bound.
+    """
     below = above = known
     while low < high:
         middle = (low + high) >> 1
@@ -86,12 +97,13 @@ def _any_match(shard: Ints, width: int, keys: Ints, known: int, low: int, high: 
     return low, -1, high
 
 
-@_compiled
-def _span(shard: Ints, width: int, keys: Ints, known: int, low: int, high: int) -> tuple[int, int]:
-    low, found, high = _any_match(shard, width, keys, known, low, high)
-    if found < 0:
+@_compile
+def _find_span(shard: Ints, width: int, keys: Ints, known: int, low: int, high: int) -> tuple[int, int]:
+    """Return the span of the suffixes that begin with `keys`, among the ranks from `low` to `high`."""
+    low, rank, high = _any_match(shard, width, keys, known, low, high)
+    if rank < 0:
         return 0, 0
-    first, last = found, found + 1
+    first, last = rank, rank + 1
     while low < first:
         middle = (low + first) >> 1
         if _compare(shard, width, middle, keys, known)[0] == 0:
@@ -107,18 +119,22 @@ def _span(shard: Ints, width: int, keys: Ints, known: int, low: int, high: int) 
     return first, last
 
 
-@_compiled
-def _find(shards: Ints, width: int, keys: Ints, spans: Ints) -> int:
+@_compile
+def _count_in_shards(shards: Ints, width: int, keys: Ints, spans: Ints) -> int:
+    """Return the count of an n-gram over all shards, and leave its span in each shard in `spans`."""
     count = 0
-    for at in range(len(shards)):
-        spans[at, 0], spans[at, 1] = _span(shards[at], width, keys, 0, 0, shards[at, _SIZE] // width)
-        count += spans[at, 1] - spans[at, 0]
+    for index in range(len(shards)):
+        spans[index, 0], spans[index, 1] = _find_span(shards[index], width, keys, 0, 0, shards[index, _SIZE] // width)
+        count += spans[index, 1] - spans[index, 0]
     return count
 
 
-@_compiled
+@_compile
 def _longest_suffix(shards: Ints, width: int, keys: Ints) -> int:
-    """Each shard is only asked whether it can do better than those before it."""
+    """Return the length of the longest suffix of `keys` that occurs in any shard.
+
+    Each shard is only asked whether it can do better than those before it.
+    """
     best = 0
     for shard in shards:
         limit, step = len(keys), 1
@@ -132,51 +148,58 @@ def _longest_suffix(shards: Ints, width: int, keys: Ints) -> int:
     return best
 
 
-@_compiled
+@_compile
 def count_each(shards: Ints, width: int, keys: Ints, bounds: Ints, spans: Ints, counts: Ints) -> None:
-    """Each row of `bounds` has an n-gram's start and end in `keys`. `spans` is room to work in."""
-    for at in range(len(bounds)):
-        counts[at] = _find(shards, width, keys[bounds[at, 0] : bounds[at, 1]], spans)
+    """Fill `counts` with the count of each n-gram.
 
-
-@_compiled
-def match_each(shards: Ints, width: int, keys: Ints, bounds: Ints, most: int, spans: Ints, found: Ints) -> None:
-    """For each token, its context's longest suffix of up to `most`: the length, the count, and the count with it.
-
-    Each row of `bounds` has where, in `keys`, a context starts, its continuation starts, and that ends; and where its
-    rows of `found` start.
+    Each row of `bounds` has an n-gram's start and end in `keys`. `spans` is scratch space.
     """
-    for start, first, end, place in bounds:
-        length, count, is_matched = min(first - start, most), 0, False
-        for at in range(first, end):
+    for index in range(len(bounds)):
+        counts[index] = _count_in_shards(shards, width, keys[bounds[index, 0] : bounds[index, 1]], spans)
+
+
+@_compile
+def match_each(shards: Ints, width: int, keys: Ints, bounds: Ints, max_suffix: int, spans: Ints, rows: Ints) -> None:
+    """Fill `rows` with the longest known suffix before each token: its length, its count, and its count with the token.
+
+    A suffix has at most `max_suffix` tokens. Each row of `bounds` has where, in `keys`, a context starts, its
+    continuation starts, and that ends; and then the first of its `rows`. `spans` is scratch space.
+    """
+    for start, first, end, first_row in bounds:
+        length, count, is_matched = min(first - start, max_suffix), 0, False
+        for position in range(first, end):
             if not is_matched:
-                length = _longest_suffix(shards, width, keys[at - length : at])
-                count = _find(shards, width, keys[at - length : at], spans)
-            longer, extended = keys[at - length : at + 1], 0
-            for one in range(len(shards)):
-                spans[one, 0], spans[one, 1] = _span(shards[one], width, longer, length, spans[one, 0], spans[one, 1])
-                extended += spans[one, 1] - spans[one, 0]
-            row = found[place + at - first]
+                length = _longest_suffix(shards, width, keys[position - length : position])
+                count = _count_in_shards(shards, width, keys[position - length : position], spans)
+            longer, extended = keys[position - length : position + 1], 0
+            for index in range(len(shards)):
+                span = spans[index]
+                span[0], span[1] = _find_span(shards[index], width, longer, length, span[0], span[1])
+                extended += span[1] - span[0]
+            row = rows[first_row + position - first]
             row[0], row[1], row[2] = length, count, extended
             # A suffix that goes on with this token is the next token's longest. Otherwise that one is no longer.
-            is_matched = extended > 0 and length < most
+            is_matched = extended > 0 and length < max_suffix
             length, count = length + is_matched, extended
 
 
-@_compiled
+@_compile
 def match_context(shards: Ints, width: int, keys: Ints, spans: Ints) -> tuple[int, int]:
-    """The length and the count of the longest suffix, whose spans are left in `spans`."""
+    """Return the length and the count of the longest suffix of `keys` that occurs, and leave its spans in `spans`."""
     length = _longest_suffix(shards, width, keys)
-    return length, _find(shards, width, keys[len(keys) - length :], spans)
+    return length, _count_in_shards(shards, width, keys[len(keys) - length :], spans)
 
 
-@_compiled
-def tally_next(shards: Ints, width: int, depth: int, spans: Ints, found: Ints) -> int:
-    """Fill `found` with the keys that follow, and their counts, using the spans up. Returns the rows filled."""
+@_compile
+def tally_next(shards: Ints, width: int, depth: int, spans: Ints, rows: Ints) -> int:
+    """Fill `rows` with each key that follows a suffix of `depth` tokens, and its count. Returns the rows filled.
+
+    The suffix's `spans` are used up as it goes, so another call goes on where this one ran out of rows.
+    """
     filled = 0
-    for one in range(len(shards)):
-        shard, low, end = shards[one], spans[one, 0], spans[one, 1]
-        while low < end and filled < len(found):
+    for index in range(len(shards)):
+        shard, low, end = shards[index], spans[index, 0], spans[index, 1]
+        while low < end and filled < len(rows):
             key = _key_at(shard, width, _suffix_at(shard, low) + depth * width)
             last, high, step = low + 1, end, 1
             while last < high:
@@ -185,7 +208,7 @@ def tally_next(shards: Ints, width: int, depth: int, spans: Ints, found: Ints) -
                     last, step = middle + 1, step * 2
                 else:
                     high, step = middle, 0
-            found[filled, 0], found[filled, 1] = key, last - low
+            rows[filled, 0], rows[filled, 1] = key, last - low
             low, filled = last, filled + 1
-        spans[one, 0] = low
+        spans[index, 0] = low
     return filled

@@ -1,4 +1,4 @@
-"""∞-gram probabilities from infini-gram's web API, for corpora too large to hold."""
+"""A client for infini-gram's web API, which gives ∞-gram probabilities in corpora too large to hold."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from phasetrace.console import StatusLine, counted, duration, log, time_left
 from phasetrace.credentials import public_address
 from phasetrace.data.http import Refused, as_they_arrive, error_in, post_json, split_url
 from phasetrace.errors import InputError, PhasetraceError
-from phasetrace.ngram.encoder import Encoder
+from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.queries import Matches, Sequences, id_pairs, split_matches
 from phasetrace.runs.records import digest
 from phasetrace.runs.storage.cache import Cache
@@ -22,7 +22,7 @@ from phasetrace.settings import Positive, ValidatedSettings
 
 PUBLIC_URL = "https://api.infini-gram.io/"
 # The server refuses longer queries.
-MOST_QUERY_TOKENS = 500
+MAX_QUERY_TOKENS = 500
 _TOKENIZERS = {"llama": "meta-llama/Llama-2-7b-hf", "olmo": "allenai/OLMo-7B-hf", "gpt2": "openai-community/gpt2"}
 _FIELDS = ("suffix_len", "prompt_cnt", "cont_cnt")
 _REQUESTS_AT_ONCE = 4
@@ -34,9 +34,15 @@ Query = tuple[int, ...]
 
 @dataclass(eq=False)
 class InfiniGramAPI(ValidatedSettings):
-    """One of the API's indexes, such as `v4_piletrain_llama`, whose name says its tokenizer unless one is given.
+    """An index on infini-gram's web API, which answers the same ∞-gram queries as an `NgramIndex`.
 
-    Each token is one request, which sends its context to `url`.
+    Each token of a continuation is one request, which sends its context to `url`.
+
+    Args:
+        index: The name of one of the API's indexes, such as `v4_piletrain_llama`.
+        tokenizer: The name or path of its tokenizer. By default it is the one that the index's name says.
+        url: The address of the API.
+        requests_per_second: The most requests to send in a second.
     """
 
     index: str
@@ -53,12 +59,12 @@ class InfiniGramAPI(ValidatedSettings):
             raise InputError(f"The name {self.index!r:.60} does not say its tokenizer. Name it with --index-tokenizer.")
         self.tokenizer = self.tokenizer or named[-1]
         self._cache = Cache()
-        self._turn, self._next_time = threading.Lock(), 0.0
+        self._rate_lock, self._next_time = threading.Lock(), 0.0
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def _encoder(self) -> IndexTokenizer:
         try:
-            return Encoder.load(self.tokenizer)
+            return IndexTokenizer.load(self.tokenizer)
         except InputError as error:
             if self.tokenizer != _TOKENIZERS["llama"]:
                 raise
@@ -67,16 +73,42 @@ class InfiniGramAPI(ValidatedSettings):
             ) from error
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._encoder.checked(texts)
+        """Tokenize texts as the corpus was tokenized, with no BOS or EOS.
+
+        Args:
+            texts: A list of strings.
+
+        Returns:
+            The token ids of each text.
+        """
+        return self._encoder.encode_queries(texts)
 
     def probabilities(self, contexts: Sequences, continuations: Sequences) -> list[NDArray[np.float64]]:
-        return [one.probabilities for one in self.matches(contexts, continuations)]
+        """Ask for the ∞-gram probability of each token of a continuation.
+
+        Args:
+            contexts: Sequences of token ids.
+            continuations: For each context, the token ids that follow it.
+
+        Returns:
+            For each continuation, an array with each token's probability.
+        """
+        return [match.probabilities for match in self.matches(contexts, continuations)]
 
     def matches(self, contexts: Sequences, continuations: Sequences) -> list[Matches]:
-        """As `NgramIndex.matches`, but that a suffix is at most 499 tokens long."""
-        return matches_through(self, contexts, continuations, self._cache)
+        """Ask for the probabilities together with the suffix lengths and counts behind them.
 
-    def _ask(self, query: Query) -> list[int]:
+        Args:
+            contexts: Sequences of token ids.
+            continuations: For each context, the token ids that follow it.
+
+        Returns:
+            What `NgramIndex.matches` does, except that a suffix is at most 499 tokens long.
+        """
+        return matches_with_cache(self, contexts, continuations, self._cache)
+
+    def _request(self, query: Query) -> list[int]:
+        """Ask about a query's last token. Returns its suffix's length, its count, and its count with the token."""
         body = {"index": self.index, "query_type": "infgram_prob", "query_ids": query}
         who = f"The API at {public_address(self.url)}"
         try:
@@ -88,56 +120,59 @@ class InfiniGramAPI(ValidatedSettings):
                 f"{who} refuses a query of {self.index} with status {refusal.status}: {refusal.reason}. "
                 "Check the name and tokenizer."
             ) from None
-        found: list[Any] = [reply.get(name) if isinstance(reply, dict) else None for name in _FIELDS]
-        if not (all(isinstance(one, int) and one >= 0 for one in found) and found[1] >= max(1, found[2])):
+        values: list[Any] = [reply.get(name) if isinstance(reply, dict) else None for name in _FIELDS]
+        if not (all(isinstance(value, int) and value >= 0 for value in values) and values[1] >= max(1, values[2])):
             raise InputError(f"{who} does not reply as infini-gram's does. Check its address.")
-        return found
+        return values
 
     def _wait_for_turn(self) -> None:
-        with self._turn:
+        """Sleep until the rate limit allows another request."""
+        with self._rate_lock:
             time.sleep(max(0.0, self._next_time - time.monotonic()))
             self._next_time = time.monotonic() + 1 / self.requests_per_second
 
 
 def _fault_in(reply: Any) -> str | None:
-    """This API reports a wrong query under status 200, so that is no passing fault."""
+    """Return the error in a reply that is worth a retry. A wrong query, which comes with status 200, is not."""
     if isinstance(reply, dict) and "error" in reply:
         raise Refused(200, str(reply["error"]))
     return error_in(reply)
 
 
-def settings_of(api: InfiniGramAPI) -> dict[str, str]:
-    """All that decides its answers to texts."""
+def describe_api(api: InfiniGramAPI) -> dict[str, str]:
+    """Return all that decides the API's answers, for a series' settings: its address, index and tokenizer."""
     return {"api": public_address(api.url).rstrip("/"), "index": api.index, "tokenizer": api._encoder.digest}
 
 
-def matches_through(api: InfiniGramAPI, contexts: Sequences, continuations: Sequences, cache: Cache) -> list[Matches]:
+def matches_with_cache(
+    api: InfiniGramAPI, contexts: Sequences, continuations: Sequences, cache: Cache
+) -> list[Matches]:
+    """Return `api.matches(contexts, continuations)`, asking only for the answers that `cache` does not hold yet."""
     pairs, keys, queries = id_pairs(contexts, continuations), [], {}
     address = public_address(api.url).rstrip("/")
     for context, continuation in pairs:
         ids = [*context.tolist(), *continuation.tolist()]
         for end in range(len(context) + 1, len(ids) + 1):
-            query = tuple(ids[max(0, end - MOST_QUERY_TOKENS) : end])
+            query = tuple(ids[max(0, end - MAX_QUERY_TOKENS) : end])
             keys.append(digest([address, api.index, query]))
             if cache.get(keys[-1]) is None:
                 queries[keys[-1]] = query
     if queries:
         _fetch(api, queries, cache)
-    found = np.array([cache.get(key) for key in keys], np.int64).reshape(-1, len(_FIELDS))
-    return split_matches(found, [len(continuation) for _, continuation in pairs])
+    rows = np.array([cache.get(key) for key in keys], np.int64).reshape(-1, len(_FIELDS))
+    return split_matches(rows, [len(continuation) for _, continuation in pairs])
 
 
 def _fetch(api: InfiniGramAPI, queries: dict[str, Query], cache: Cache) -> None:
-    least = duration(len(queries) / api.requests_per_second)
-    log.info(
-        "Sending %s to %s, which takes at least %s.", counted(len(queries), "request"), public_address(api.url), least
-    )
+    """Send the queries, and put each answer into the cache under its key as it arrives."""
+    address, least = public_address(api.url), duration(len(queries) / api.requests_per_second)
+    log.info("Sending %s to %s, which takes at least %s.", counted(len(queries), "request"), address, least)
     status, started, done = StatusLine(), time.monotonic(), 0
     try:
         # One alone first, so that a wrong name is sent once.
         for keys in (list(queries)[:1], list(queries)[1:]):
-            for replies in as_they_arrive(api._ask, [queries[key] for key in keys], _REQUESTS_AT_ONCE):
-                cache.put_all({keys[at]: reply for at, reply in replies.items()})
+            for replies in as_they_arrive(api._request, [queries[key] for key in keys], _REQUESTS_AT_ONCE):
+                cache.put_all({keys[index]: reply for index, reply in replies.items()})
                 done += len(replies)
                 status.show(f"  {done:,} of {len(queries):,} requests{time_left(started, done / len(queries))}")
     except PhasetraceError as error:
@@ -146,3 +181,8 @@ def _fetch(api: InfiniGramAPI, queries: dict[str, Query], cache: Cache) -> None:
         raise
     finally:
         status.show("")
+
+
+MOST_QUERY_TOKENS = MAX_QUERY_TOKENS  # TEMP
+settings_of = describe_api  # TEMP
+matches_through = matches_with_cache  # TEMP

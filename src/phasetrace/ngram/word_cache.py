@@ -16,8 +16,8 @@ import pyarrow
 from tokenizers import Tokenizer
 
 from phasetrace.machine import cores
-from phasetrace.ngram import layout
-from phasetrace.ngram.encoder import Encoder
+from phasetrace.ngram import file_format
+from phasetrace.ngram.index_tokenizer import IndexTokenizer
 
 _MAY_END_A_WORD = re.compile("[A-Za-z]|[!-~] ")
 # Not a character. As an added token it keeps new words apart, which is faster than encoding each as a text.
@@ -39,8 +39,8 @@ _CHECKED_CHARACTERS = 2000
 class WordCache:
     """Texts to their tokens' bytes. With a tokenizer that is not known to allow it, nothing is cached."""
 
-    def __init__(self, encoder: Encoder, width: int) -> None:
-        self._encoder, self.width, self._type = encoder, width, layout.token_type(width)
+    def __init__(self, encoder: IndexTokenizer, width: int) -> None:
+        self._encoder, self.width, self._type = encoder, width, file_format.token_type(width)
         self._known: dict[str, bytes] = {}
         pipeline = json.loads(encoder.pipeline()) if cores() <= _MOST_CORES else {}
         self.active = _splits_at_words(pipeline)
@@ -50,8 +50,8 @@ class WordCache:
             self._added = re.compile("|".join(map(re.escape, [_DIVIDER, *added])))
             backend = Tokenizer.from_str(encoder.pipeline())
             backend.add_special_tokens([_DIVIDER])
-            self._dividing, self._divider = Encoder(encoder.name, backend), backend.token_to_id(_DIVIDER) or 0
-            self.active = self._divider >= encoder.vocabulary
+            self._dividing, self._divider = IndexTokenizer(encoder.name, backend), backend.token_to_id(_DIVIDER) or 0
+            self.active = self._divider >= encoder.vocab_size
 
     def __call__(self, texts: Sequence[str]) -> list[bytes]:
         if not self.active:

@@ -1,1 +1,1 @@
-"""Problems with short and long demonstrations, their grading, and rewards."""
+"""Tasks, which supply problems with worked answers and grade completions; and the scores and rewards made from them."""

@@ -1,66 +1,55 @@
-"""Tasks by name."""
+"""Loading a built-in task, or its grader, by name. The table of names is in `builtin/registry.py`."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from phasetrace.data.examples import name_of
 from phasetrace.errors import InputError
 from phasetrace.settings import build
-from phasetrace.tasks.builtin.multiplication import Multiplication
-from phasetrace.tasks.builtin.parity import Parity
-from phasetrace.tasks.builtin.questions import Asking, Mathematics, MultipleChoice, Questions, ShortAnswer
+from phasetrace.tasks.builtin.questions import Questions, QuestionSettings
+from phasetrace.tasks.builtin.registry import BUILTIN_TASKS, GeneratedTask, QuestionTask, import_task_class
 from phasetrace.tasks.task import Task
 
 
-@dataclass(frozen=True)
-class _Named:
-    kind: type[Questions]
-    max_new_tokens: int
-    test: str | None = None
-    train: str | None = None
-
-
-TRIVIAQA = "mandarjoshi/trivia_qa:rc.nocontext:validation"
-_QUESTIONS = {
-    "sciq": _Named(MultipleChoice, 32, "allenai/sciq::test", "allenai/sciq::train"),
-    "triviaqa": _Named(ShortAnswer, 32, TRIVIAQA, TRIVIAQA.replace("validation", "train")),
-    "gsm8k": _Named(Mathematics, 512, "openai/gsm8k:main:test", "openai/gsm8k:main:train"),
-    "math": _Named(
-        Mathematics, 1024, *(f"DigitalLearningGmbH/MATH-lighteval:default:{one}" for one in ("test", "train"))
-    ),
-    "amc23": _Named(Mathematics, 1024, "math-ai/amc23::test"),
-    "multiple-choice": _Named(MultipleChoice, 32),
-    "short-answer": _Named(ShortAnswer, 32),
-    "math-answer": _Named(Mathematics, 512),
-}
-_GENERATED = {"parity": (Parity, "bits"), "multiplication": (Multiplication, "digits")}
-TASK_NAMES = (*_QUESTIONS, *_GENERATED)
-
-
 def load_task(name: str, data: Any = None, **settings: Any) -> Task:
-    """A task by name. `data` is a file, a folder, a hub data set or rows; left out, it is the task's own on the hub.
+    """Load a built-in task by its name. docs/evaluation.md lists the tasks.
 
-    `parity:25` and `multiplication:5` give their size. docs/evaluation.md lists the tasks and their settings.
+    Args:
+        name: A benchmark such as `gsm8k`; a generated task with an optional size, such as `parity:25`; or
+            `multiple-choice`, `short-answer` or `math-answer` for questions of your own.
+        data: The test questions: a file, a folder, a hub data set, or rows. By default a benchmark's own on the hub.
+        **settings: For questions: `train`, `limit`, `columns`, `shots`, `chat`, `prompt`, `stop` and `seed`. For a
+            generated task, the arguments of its class.
+
+    Returns:
+        The task, for measures such as `Accuracy` and for training.
     """
-    kind, _, size = name.lower().partition(":")
-    if kind in _GENERATED and (not size or size.isdecimal()):
-        make, size_name = _GENERATED[kind]
+    key, _, size = name.lower().partition(":")
+    entry = BUILTIN_TASKS.get(key)
+    if isinstance(entry, GeneratedTask) and (not size or (size.isdecimal() and entry.size_setting)):
         if data is not None:
-            raise InputError(f"{kind} makes its own problems, and takes no data.")
-        task: Task = build(make, settings | ({size_name: int(size)} if size else {}), kind)
-        return task
-    if (named := _QUESTIONS.get(name.lower())) is None:
-        raise InputError(f"There is no task {name!r:.60}. Choose one of: {', '.join(TASK_NAMES)}.")
-    if data is None and named.test is None:
-        raise InputError(f"{kind} is for questions of your own. Name their file with --data.")
+            raise InputError(f"{key} makes its own problems, and takes no data.")
+        settings |= {str(entry.size_setting): int(size)} if size else {}
+        return cast(Task, build(import_task_class(entry), settings, key))
+    if not isinstance(entry, QuestionTask) or ":" in name:
+        raise InputError(f"There is no task {name!r:.60}. Choose one of: {', '.join(BUILTIN_TASKS)}.")
+    if data is None and entry.test is None:
+        raise InputError(f"{key} is for questions of your own. Name their file with --data.")
     # The hub's training set goes with the hub's test set only: whoever names a file may have no network.
-    asking = build(Asking, {"train": named.train if data is None else None} | settings, kind)
-    label = kind if named.test or name_of(data) == name_of([]) else Path(name_of(data)).name.partition(".")[0] or kind
-    return named.kind(label, named.test if data is None else data, asking, named.max_new_tokens)
+    checked = build(QuestionSettings, {"train": entry.train if data is None else None} | settings, key)
+    # A user's own questions are named after their file.
+    label = key if entry.test or name_of(data) == name_of([]) else Path(name_of(data)).name.partition(".")[0] or key
+    return grader_class(key)(label, entry.test if data is None else data, checked, entry.max_new_tokens)
 
 
-def grader_of(name: str) -> type[Questions]:
-    if name.lower() not in _QUESTIONS:
-        raise InputError(f"There is no grader {name!r:.60}. Choose one of: {', '.join(_QUESTIONS)}.")
-    return _QUESTIONS[name.lower()].kind
+def grader_class(name: str) -> type[Questions]:
+    """Return the class that grades the task of this name, such as `Mathematics` for `gsm8k` or `math-answer`."""
+    graders = {key: entry for key, entry in BUILTIN_TASKS.items() if isinstance(entry, QuestionTask)}
+    if name.lower() not in graders:
+        raise InputError(f"There is no grader {name!r:.60}. Choose one of: {', '.join(graders)}.")
+    return cast(type[Questions], import_task_class(graders[name.lower()]))
+
+
+grader_of = grader_class  # TEMP
+from phasetrace.tasks.builtin.registry import BUILTIN_TASKS as TASK_NAMES  # noqa  # TEMP
+from phasetrace.tasks.builtin.registry import TRIVIAQA as TRIVIAQA  # noqa  # TEMP

@@ -1,4 +1,7 @@
-"""Contexts with what follows them: questions with their answers, prompts with completions, or texts cut in two."""
+"""Reading the pairs of a context and its continuation that `Alignment` scores.
+
+They are questions with their answers, prompts with their completions, or texts cut in two.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +15,8 @@ from phasetrace.data.records import Record
 from phasetrace.data.row_shapes import common_length
 from phasetrace.errors import InputError, warn
 from phasetrace.tasks.rows import cells, questions
-from phasetrace.tasks.rows.answer_tables import with_plain_answers
-from phasetrace.tasks.rows.choices import Numbering
+from phasetrace.tasks.rows.answer_tables import normalize_answers
+from phasetrace.tasks.rows.choices import ChoiceNumbering
 
 PAPER_PROMPT = "Question: {question} Answer:"
 # Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
@@ -24,9 +27,13 @@ _ENDS_A_SENTENCE = re.compile(r"""[?.!:？。]["'’”)]*$""")
 
 @dataclass(frozen=True)
 class Continuation:
-    """A space between the two belongs to `text`, as it does to the first token of a word.
+    """A context, and the text that follows it.
 
-    `question` is the row's own question or prompt within the context, and `place` its place in the data.
+    Attributes:
+        context: What the model and the n-gram index are given.
+        text: What follows. A space between the two belongs here, as it does to the first token of a word.
+        question: The row's own question or prompt within the context, if it has one.
+        place: Where the row stands in its data, such as `line 7`.
     """
 
     context: str
@@ -44,29 +51,33 @@ def read_continuations(
     context_words: int,
     continuation_words: int,
 ) -> tuple[list[Continuation], str]:
-    """Those of a sample of `limit` rows, each once, and what to call them: `answers` or `continuations`."""
+    """Read the distinct continuations in a sample of `limit` rows, and say if they are `answers` or `continuations`.
+
+    `prompt` is the text around a question. A plain text is cut after `context_words`, and the next `continuation_words`
+    follow.
+    """
     if prompt is not None and "{question}" not in prompt:
         raise InputError("A prompt needs {question} where the question goes.")
     wanted = [*questions.COLUMNS, "completion", *TEXT_COLUMNS]
     records, name = list(records_of(source, wanted, limit, columns, "testing", sample=True)), name_of(source)
-    # Of all rows, or a first one that lacks its question would turn the answers into texts.
+    # The columns of all rows count, or a first one that lacks its question would turn the answers into texts.
     keys = {key for record in records if isinstance(record.value, Mapping) for key in record.value}
-    asks = "text" not in (columns or {}) and bool(keys & set(cells.QUESTIONS))
-    found: list[Continuation | None]
-    if asks and "completion" in keys and not keys & set(cells.ANSWERS):
-        found, kind = list(map(_completed, records)), "continuations"
-    elif asks:
-        numbering = Numbering.of(records := list(with_plain_answers(records, wanted, columns)))
-        found, kind = [_answered(one, prompt, numbering) for one in records], "answers"
+    has_questions = "text" not in (columns or {}) and bool(keys & set(cells.QUESTION_COLUMNS))
+    pairs: list[Continuation | None]
+    if has_questions and "completion" in keys and not keys & set(cells.ANSWER_COLUMNS):
+        pairs, kind = list(map(_prompt_with_completion, records)), "continuations"
+    elif has_questions:
+        numbering = ChoiceNumbering.of(records := list(normalize_answers(records, wanted, columns)))
+        pairs, kind = [_question_with_answer(record, prompt, numbering) for record in records], "answers"
     else:
         _check_is_text(records)
         texts = (record for record, _ in texts_in(records, None))
-        found, kind = [_cut(text, context_words, continuation_words) for text in texts], "continuations"
+        pairs, kind = [_split_text(text, context_words, continuation_words) for text in texts], "continuations"
     if prompt is not None and kind != "answers":
         raise InputError(f"A prompt is for questions with answers, and {name} has none.")
-    usable = [one for one in found if one]
+    usable = [pair for pair in pairs if pair]
     distinct = list(dict.fromkeys(usable))
-    if short := len(found) - len(usable):
+    if short := len(pairs) - len(usable):
         warn(f"{counted(short, 'text')} of {name} left out, with no more than {counted(continuation_words, 'word')}.")
     if repeats := len(usable) - len(distinct):
         warn(f"{counted(repeats, 'repeated row')} of {name} left out, which would make the interval too narrow.")
@@ -76,8 +87,13 @@ def read_continuations(
 def encode_continuations(
     encode: Callable[[list[str]], list[list[int]]], pairs: Sequence[Continuation]
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """The whole text's tokens, as a corpus would have them, cut in two. A token that spans both sides is scored."""
-    texts = ([one.context + one.text for one in pairs], [one.context for one in pairs], [one.text for one in pairs])
+    """Return the token ids of the contexts, and those of the continuations.
+
+    Each pair is tokenized whole, as a corpus would have it, and then cut in two. A token that spans both sides goes to
+    the continuation.
+    """
+    wholes = [pair.context + pair.text for pair in pairs]
+    texts = (wholes, [pair.context for pair in pairs], [pair.text for pair in pairs])
     contexts, continuations = [], []
     for whole, before, after in zip(*map(encode, texts), strict=True):
         # Alone, a context may end in other tokens than it does here, as a blank line does in GPT-2.
@@ -89,6 +105,7 @@ def encode_continuations(
 
 
 def _check_is_text(records: list[Record]) -> None:
+    """Refuse rows that have no column of text, with a message that lists all the shapes that would do."""
     try:
         next(texts_in(records, None), None)
     except InputError as error:
@@ -101,27 +118,27 @@ def _check_is_text(records: list[Record]) -> None:
         ) from None
 
 
-def _answered(record: Record, prompt: str | None, numbering: Numbering) -> Continuation:
+def _question_with_answer(record: Record, prompt: str | None, numbering: ChoiceNumbering) -> Continuation:
     row = cells.row_of(record)
     has_choices = row.keys() & {"choices", "options"} or {"a", "b"} <= row.keys()
     question = (questions.choice_question if has_choices else questions.short_question)(record, numbering)
     answer = question.choices[question.answer] if question.choices else question.answer[0]
     asked = question.text.strip()
-    asked += "?" * (prompt is None and not _ENDS_A_SENTENCE.search(asked))
+    if prompt is None and not _ENDS_A_SENTENCE.search(asked):
+        asked += "?"
     context = (prompt or PAPER_PROMPT).replace("{question}", asked).rstrip(" ")
-    return Continuation(
-        context, " " * (not context[-1].isspace()) + answer.strip(), question.text.strip(), record.place
-    )
+    space = "" if context[-1].isspace() else " "
+    return Continuation(context, space + answer.strip(), question.text.strip(), record.place)
 
 
-def _completed(record: Record) -> Continuation:
-    names = (cells.QUESTIONS, ("completion",))
-    prompt, completion = (cells.scalar(record, *cells.cell_of(record, one)) for one in names)
+def _prompt_with_completion(record: Record) -> Continuation:
+    prompt, completion = cells.find_text(record, cells.QUESTION_COLUMNS), cells.find_text(record, ("completion",))
     context = prompt.rstrip(" ")
     return Continuation(context, prompt[len(context) :] + completion, prompt.strip(), record.place)
 
 
-def _cut(record: Record, context_words: int, continuation_words: int) -> Continuation | None:
+def _split_text(record: Record, context_words: int, continuation_words: int) -> Continuation | None:
+    """Cut a text into a context and the words that follow it, or return None if it is too short."""
     text = record.value
     words = list(islice(WORD.finditer(text), context_words + continuation_words))
     if len(words) <= continuation_words:

@@ -1,4 +1,4 @@
-"""Rewards for sampled completions: a task's grades, users' functions with TRL's signature, and a length penalty."""
+"""Rewards for RL rollouts: a task's own grades, and users' functions with TRL's signature."""
 
 import asyncio
 import inspect
@@ -6,7 +6,7 @@ import math
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from phasetrace.errors import InputError, PhasetraceError, first_line
 from phasetrace.tasks.code_fingerprint import code_fingerprint
-from phasetrace.tasks.problem import Grade, Problem, graded
+from phasetrace.tasks.problem import Grade, Problem, grade_completion
 from phasetrace.tasks.task import Task
 
 Reward = str | Callable[..., Any]
@@ -23,15 +23,23 @@ BUILT_IN = ("answer", "trace")
 
 
 @dataclass
-class Scored:
-    """`rewards` is NaN where no function gave one. `grades` is empty unless the task's own grading is a reward."""
+class BatchRewards:
+    """The rewards of a batch of completions.
+
+    Attributes:
+        rewards: Each completion's weighted sum of rewards, or NaN where no function gave one.
+        grades: Each completion's grade. It is empty unless the task's own grading is one of the rewards.
+        logged: Values for the training's log: the mean of each of several rewards, and what functions logged.
+    """
 
     rewards: NDArray[np.float64]
     grades: list[Grade]
-    logged: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, float]
 
 
 class Rewards:
+    """A weighted sum of rewards, each of which is `answer`, `trace` or a user's function. Call it on a batch."""
+
     def __init__(self, task: Task, rewards: Reward | Sequence[Reward], weights: Sequence[float] | None) -> None:
         self._task = task
         self._parts: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
@@ -40,49 +48,49 @@ class Rewards:
             raise InputError(f"A reward is answer, trace, a function, or a list of those; not {rewards!r:.80}.")
         if len(self._weights) != len(self._parts):
             raise InputError(f"There are {len(self._parts)} rewards but {len(self._weights)} reward_weights.")
-        self._graded = any(isinstance(part, str) for part in self._parts)
-        if self._graded:
-            graded(task, task.training_problems(0, 1)[0], "", finished=True)
+        self._uses_grades = any(isinstance(part, str) for part in self._parts)
+        if self._uses_grades:
+            grade_completion(task, task.training_problems(0, 1)[0], "", finished=True)
 
     def names(self) -> list[str]:
-        return [_name(part) for part in self._parts]
+        """Return each reward's name, for logs and for the record of the training."""
+        return [_reward_name(part) for part in self._parts]
 
     def code(self) -> str | None:
-        """Changes when the code of a reward function or of the user's task does."""
+        """Return a fingerprint that changes when the code of a reward function, or of the user's task, does."""
         return code_fingerprint(type(self._task), *filter(callable, self._parts))
 
-    def __call__(self, problems: Sequence[Problem], completions: Sequence[Any], step: int, steps: int) -> Scored:
-        """Each completion is a text with `ids` and `finished`, and belongs to the problem at the same place."""
+    def __call__(self, problems: Sequence[Problem], completions: Sequence[Any], step: int, steps: int) -> BatchRewards:
+        """Score each completion as an answer to the problem at the same index, at `step` of a training's `steps`.
+
+        A completion is a string that also has `ids` and `finished`.
+        """
         pairs = list(zip(problems, completions, strict=True))
-        grades = (
-            [graded(self._task, problem, text, text.finished)._strictly() for problem, text in pairs]
-            if self._graded
-            else []
-        )
-        scored = Scored(np.empty(0), grades)
-        columns = []
+        to_grade = pairs if self._uses_grades else []
+        grades = [grade_completion(self._task, problem, text, text.finished).for_reward() for problem, text in to_grade]
+        rows, logged = [], dict[str, float]()
         for part in self._parts:
             if isinstance(part, str):
-                columns.append([float(one.correct if part == "answer" else one.trace_correct) for one in grades])
+                rows.append([float(grade.correct if part == "answer" else grade.trace_correct) for grade in grades])
             else:
                 state = SimpleNamespace(global_step=step, max_steps=steps)
-                columns.append(_called(part, {**_keywords(pairs, scored.logged), "trainer_state": state}))
-        table = np.array(columns)
+                rows.append(_call_reward(part, {**_reward_keywords(pairs, logged), "trainer_state": state}))
+        table = np.array(rows)
         for name, values in zip(self.names(), table, strict=True):
             if len(table) > 1 and not np.isnan(values).all():
-                scored.logged[f"reward_{name}"] = float(np.nanmean(values))
+                logged[f"reward_{name}"] = float(np.nanmean(values))
         total = np.nansum(table * np.array(self._weights)[:, None], axis=0)
-        scored.rewards = np.where(np.isnan(table).all(axis=0), np.nan, total)
-        return scored
+        return BatchRewards(np.where(np.isnan(table).all(axis=0), np.nan, total), grades, logged)
 
 
-def _name(part: Any) -> str:
+def _reward_name(part: Any) -> str:
     part = getattr(part, "func", part)
     return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
 
 
-def _keywords(pairs: list[tuple[Problem, Any]], logged: dict[str, float]) -> dict[str, Any]:
-    rows = [({} if one.answer is None else {"answer": one.answer}) | dict(one.columns) for one, _ in pairs]
+def _reward_keywords(pairs: list[tuple[Problem, Any]], logged: dict[str, float]) -> dict[str, Any]:
+    """Return the keywords that TRL gives a reward function. What it passes to `log_metric` goes into `logged`."""
+    rows = [({} if asked.answer is None else {"answer": asked.answer}) | dict(asked.columns) for asked, _ in pairs]
     return {
         **{name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}},
         "prompts": [problem.prompt for problem, _ in pairs],
@@ -97,8 +105,9 @@ def _keywords(pairs: list[tuple[Problem, Any]], logged: dict[str, float]) -> dic
     }
 
 
-def _called(function: Callable[..., Any], keywords: dict[str, Any]) -> list[float]:
-    name, count = _name(function), len(keywords["prompts"])
+def _call_reward(function: Callable[..., Any], keywords: dict[str, Any]) -> list[float]:
+    """Call a reward function with those keywords that it takes, and return its rewards with NaN for None."""
+    name, count = _reward_name(function), len(keywords["prompts"])
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords = {key: value for key, value in keywords.items() if key in parameters}
@@ -109,8 +118,8 @@ def _called(function: Callable[..., Any], keywords: dict[str, Any]) -> list[floa
             with ThreadPoolExecutor(1) as pool:
                 returned = pool.submit(asyncio.run, returned).result()
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = "" if place.filename == __file__ else f" ({place.filename}, line {place.lineno})"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if frame.filename == __file__ else f" ({frame.filename}, line {frame.lineno})"
         raise PhasetraceError(
             f"The reward function {name} raised {type(error).__name__}: {first_line(error)}{where}. "
             "Mend it, or return None for what it cannot score."

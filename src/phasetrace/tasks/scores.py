@@ -1,4 +1,4 @@
-"""Every score of a task, from its graded samples alone."""
+"""Computing a task's scores, such as accuracy, pass@k and lengths, from its graded samples alone."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from phasetrace import keys
 from phasetrace.console import counted
 from phasetrace.grading.truncation import count_truncations
-from phasetrace.runs.records import Measurement, Row
-from phasetrace.runs.records import Sample as Sample
+from phasetrace.runs.records import Measurement, Row, Sample
 from phasetrace.stats.means import mean_estimate, share_estimate
 from phasetrace.stats.pass_at_k import pass_curves
-from phasetrace.tasks.problem import FORMATS, Problem, graded
+from phasetrace.tasks.problem import FORMATS, Problem, grade_completion
 
-CHOICES = "choices"
-# With their types as `array` spells them. Choices that tie share the credit, so being right is a fraction.
+# The numbers in a sample, with their `array` type codes. Choices that tie share the credit, so `correct` is a float.
 _COLUMNS = {"correct": "d", "correct_norm": "d", "trace_correct": "d", "passes": "d", "length": "i"}
 _COLUMNS |= {"finished": "b", "gave_up": "b", "exact": "b", "reasoning_length": "i"}
 _COLUMNS |= {"characters": "i", "reasoning_characters": "i"}
-_OF_LONG_PROMPTS = {
+# The marks of a sample whose prompt did not fit the model, and how each is reported.
+_LONG_PROMPT_NOTES = {
     "shortened": "longer than the model's context, and read without the beginning.",
     "too_long": "longer than the model's context, and so not answered.",
 }
@@ -29,24 +29,26 @@ _OF_LONG_PROMPTS = {
 _NO_ANSWER = -1
 
 
-def variant_at(temperature: float) -> str:
-    return "greedy" if temperature == 0 else "sampled" if temperature == 1 else f"sampled-{temperature:g}"
-
-
-def asked(problem: Problem) -> Sample:
-    """Without any few-shot examples, which every sample would repeat."""
+def prompt_and_answer(problem: Problem) -> Sample:
+    """Return a sample's `prompt` and `answer`. Few-shot examples are left out, since every sample would repeat them."""
     answer = problem.answer if isinstance(problem.answer, list) else str(problem.answer)
     return {"prompt": problem.question or problem.prompt, "answer": answer}
 
 
-def with_grade(task: Any, problem: Problem, sample: Sample) -> Sample:
-    grade = graded(task, problem, sample["completion"], sample["finished"])
-    found = {name: value for name, value in asdict(grade).items() if name != "exact" or value is not None}
-    return {name: value for name, value in sample.items() if name != "exact"} | found | {"passes": task._passes(grade)}
+def grade_sample(task: Any, problem: Problem, sample: Sample) -> Sample:
+    """Return a sample with the task's grade of its completion, in place of any earlier grade."""
+    grade = grade_completion(task, problem, sample["completion"], sample["finished"])
+    grade_fields = {name: value for name, value in asdict(grade).items() if name != "exact" or value is not None}
+    ungraded = {name: value for name, value in sample.items() if name != "exact"}
+    return ungraded | grade_fields | {"passes": task.counts_for_pass_at_k(grade)}
 
 
 def choice_sample(problem: Problem, logprobs: Sequence[float]) -> Sample:
-    """Choices that tie share the credit, so that the place of the right one earns nothing."""
+    """Return the graded sample for a multiple-choice problem, given the log-probability of each choice.
+
+    Choices that tie share the credit, so that the place of the right one earns nothing. `correct_norm` goes by the
+    log-probability per character.
+    """
     choices, scores = list(problem.choices or ()), np.array(logprobs)
     right = np.array([choice == problem.answer for choice in choices])
 
@@ -54,43 +56,45 @@ def choice_sample(problem: Problem, logprobs: Sequence[float]) -> Sample:
         return float(right[np.isclose(values, values.max(), rtol=1e-6, atol=0)].mean())
 
     by_character = credit(scores / [len(choice) for choice in choices])
-    found = {"completion": choices[int(scores.argmax())], "correct": credit(scores), "correct_norm": by_character}
-    return asked(problem) | found | {"choices": choices, "logprobs": list(logprobs)}
+    result = {"completion": choices[int(scores.argmax())], "correct": credit(scores), "correct_norm": by_character}
+    return prompt_and_answer(problem) | result | {"choices": choices, "logprobs": list(logprobs)}
 
 
-def measurement_of(
+def score_samples(
     samples: Sequence[Sample], max_new_tokens: int | None = None, context: int | None = None
 ) -> Measurement:
-    """Each sample has a `variant` and a `problem`. The arrays hold each problem's counts, for paired comparisons.
+    """Compute every score from graded samples, each of which names its `variant` and its `problem`.
 
-    `max_new_tokens` and the model's `context` are the limits that written answers were sampled under, where known.
+    `max_new_tokens` and the model's `context` are the limits that written answers were sampled under, where known. The
+    measurement's arrays hold each problem's counts, for paired comparisons.
     """
-    result, by_variant = Measurement(samples=samples), defaultdict[str, _Grades](_Grades)
-
+    result, by_variant = Measurement(samples=samples), defaultdict[str, _SampleColumns](_SampleColumns)
     marked = defaultdict[str, set[int]](set)
 
-    def noted() -> Iterator[Sample]:
+    def collect() -> Iterator[Sample]:
+        # The samples may be on disk, so everything is gathered in the one pass that counts the truncations.
         for sample in samples:
             by_variant[sample["variant"]].add(sample)
-            for mark in _OF_LONG_PROMPTS.keys() & sample.keys():
+            for mark in _LONG_PROMPT_NOTES.keys() & sample.keys():
                 marked[mark].add(sample["problem"])
             yield sample
 
-    truncations = {variant: asdict(found) for variant, found in count_truncations(noted(), max_new_tokens).items()}
-    for variant, grades in by_variant.items():
-        scores = _Scores(grades)
-        result.rows += [{**row, "variant": variant + row.get("variant", "")} for row in scores.rows()]
+    truncations = {variant: asdict(counts) for variant, counts in count_truncations(collect(), max_new_tokens).items()}
+    for variant, columns in by_variant.items():
+        scores = _VariantScores(variant, columns)
+        result.rows += scores.rows()
         result.arrays |= {f"{variant}/{name}": scores.totals(name) for name in ("correct", "passes")}
         result.arrays[f"{variant}/samples"] = scores.counts
         if gave_up := int(scores.totals("gave_up").sum()):
             result.notes.append(f"{counted(gave_up, 'answer')} too costly to compare with the reference, and so wrong.")
-    result.notes += [f"{counted(len(own), 'prompt')} {_OF_LONG_PROMPTS[mark]}" for mark, own in marked.items()]
+    for mark, prompts in marked.items():
+        result.notes.append(f"{counted(len(prompts), 'prompt')} {_LONG_PROMPT_NOTES[mark]}")
     result.details = {"max_new_tokens": max_new_tokens, "context": context, "truncations": truncations}
     return result
 
 
-class _Grades:
-    """What the scores need of one variant's samples, as columns of numbers. The first sample says which there are."""
+class _SampleColumns:
+    """The numbers in one variant's samples, in compact arrays. The first sample decides which columns there are."""
 
     def __init__(self) -> None:
         self.columns: dict[str, array[Any]] = {}
@@ -98,8 +102,9 @@ class _Grades:
         self.format_numbers: dict[str, int] = {}
 
     def add(self, sample: Sample) -> None:
+        """Append one sample's numbers. Its answer is kept only as a hash, which is enough to vote by."""
         self.columns = self.columns or {
-            name: array(kind) for name, kind in _COLUMNS.items() if name.removeprefix("reasoning_") in sample
+            name: array(code) for name, code in _COLUMNS.items() if name.removeprefix("reasoning_") in sample
         }
         for name, column in self.columns.items():
             value = sample.get(name, 0)
@@ -111,84 +116,95 @@ class _Grades:
         self.answers.append(_NO_ANSWER if given is None else hash(str(given)))
 
 
-class _Scores:
-    def __init__(self, grades: _Grades) -> None:
-        self._grades, self._answers = grades, np.asarray(grades.answers)
-        self._owners = np.unique(grades.problems, return_inverse=True)[1]
-        self.counts = np.bincount(self._owners)
+class _VariantScores:
+    """Computes one variant's rows, with intervals over the choice of problems. `counts` has each problem's samples."""
+
+    def __init__(self, variant: str, samples: _SampleColumns) -> None:
+        self._variant, self._samples, self._answers = variant, samples, np.asarray(samples.answers)
+        self._problems = np.unique(samples.problems, return_inverse=True)[1]
+        self.counts = np.bincount(self._problems)
 
     def totals(self, name: str) -> Any:
-        return np.bincount(self._owners, self._column("correct" if name == "passes" and not self._has(name) else name))
+        """Return the sum of a column over each problem's samples."""
+        name = "correct" if name == "passes" and not self._has(name) else name
+        return np.bincount(self._problems, self._column(name))
 
     def rows(self) -> list[Row]:
-        correct, every = self._column("correct"), np.ones(len(self._owners))
-        rows = [self._row("accuracy", correct, every)]
+        """Return a row for each metric that the samples' columns allow."""
+        correct = self._column("correct")
+        rows = [self._row("accuracy", correct)]
         if self._has("correct_norm"):
-            return [*rows, self._row("accuracy_norm", self._column("correct_norm"), every)]
+            return [*rows, self._row("accuracy_norm", self._column("correct_norm"))]
         if self._has("exact"):
-            rows.append(self._row("exact_match", self._column("exact"), every))
+            rows.append(self._row("exact_match", self._column("exact")))
         for unit, name in (("length", "reasoning_length"), ("characters", "reasoning_characters")):
             if (reasoning := self._column(name)).any():
                 parts = {"reasoning": reasoning, "answer": self._column(unit) - reasoning}
-                rows += [self._row(f"{unit}_{part}", values, every) for part, values in parts.items()]
+                rows += [self._row(f"{unit}_{part}", values) for part, values in parts.items()]
         if self._has("trace_correct"):
-            rows.append(self._row("trace_accuracy", self._column("trace_correct"), every))
+            rows.append(self._row("trace_accuracy", self._column("trace_correct")))
         if self._has("length"):
-            parts = {"length": every, "length_right": correct, "length_wrong": 1 - correct}
+            parts = {"length": np.ones(len(correct)), "length_right": correct, "length_wrong": 1 - correct}
             rows += [self._row(name, self._column("length"), among) for name, among in parts.items() if among.any()]
         if self._has("finished"):
             cut = 1 - self._column("finished")
-            rows += [self._row("truncated", cut, every), self._row("accuracy_at_most", np.maximum(correct, cut), every)]
+            rows += [self._row("truncated", cut), self._row("accuracy_at_most", np.maximum(correct, cut))]
         if not (unanswered := self._answers == _NO_ANSWER).all() or self._column("gave_up").any():
-            rows += [self._row("unanswered", unanswered, every), self._row("gave_up", self._column("gave_up"), every)]
+            rows += [self._row("unanswered", unanswered), self._row("gave_up", self._column("gave_up"))]
         return rows + self._format_rows(correct) + (self._many_sample_rows() if self.counts.min() > 1 else [])
 
     def _format_rows(self, correct: Any) -> list[Row]:
-        formats, numbers, rows = np.asarray(self._grades.formats), self._grades.format_numbers, []
+        """Return the share of the answers in each format, and the accuracy among those."""
+        formats, numbers, rows = np.asarray(self._samples.formats), self._samples.format_numbers, []
         for format in dict.fromkeys([*FORMATS, *sorted(numbers.keys() - {"truncated"})]) if numbers else ():
-            is_own = formats == numbers.get(format, -1)
-            own = [self._row("share", is_own, np.ones(len(formats)))]
-            own += [self._row("accuracy", correct, is_own)] if format in numbers else []
-            rows += [{**row, "variant": f":{format}"} for row in own]
+            has_format, variant = formats == numbers.get(format, -1), keys.format_variant(self._variant, format)
+            rows.append(self._row("share", has_format) | {"variant": variant})
+            if format in numbers:
+                rows.append(self._row("accuracy", correct, has_format) | {"variant": variant})
         return rows
 
     def _many_sample_rows(self) -> list[Row]:
-        most, problems = int(self.counts.min()), len(self.counts)
-        rows = [{"metric": f"majority@{most}", **share_estimate(self._majorities(most), np.ones(problems))}]
-        for k, chances in enumerate(pass_curves(self.counts, self.totals("passes"), most).T, 1):
+        """Return the rows of the majority vote and of pass@k, up to the fewest samples that any problem has."""
+        max_k, problems = int(self.counts.min()), len(self.counts)
+        estimates = {keys.majority_at(max_k): share_estimate(self._majorities(max_k), np.ones(problems))}
+        for k, chances in enumerate(pass_curves(self.counts, self.totals("passes"), max_k).T, 1):
             # A problem's n samples are worth n / k independent tries at most.
-            tries = self.counts / k
-            rows.append(
-                {
-                    "metric": f"pass@{k}",
-                    **share_estimate(chances * tries, tries),
-                    "value": float(chances.mean()),
-                    "n": problems,
-                }
-            )
-        return rows
+            tries, mean = self.counts / k, float(chances.mean())
+            estimates[keys.pass_at(k)] = {**share_estimate(chances * tries, tries), "value": mean, "n": problems}
+        return [{"metric": metric, **estimate, "variant": self._variant} for metric, estimate in estimates.items()]
 
-    def _majorities(self, most: int) -> list[float]:
-        """A sample with no answer does not vote, and answers that tie share the credit."""
-        order, is_right, credits = np.argsort(self._owners, kind="stable"), self._column("correct") != 0, []
+    def _majorities(self, k: int) -> list[float]:
+        """Return each problem's credit for a majority vote among its first k samples.
+
+        A sample with no answer does not vote, and answers that tie share the credit.
+        """
+        order, is_right, credits = np.argsort(self._problems, kind="stable"), self._column("correct") != 0, []
         for start in np.cumsum(self.counts) - self.counts:
-            own = order[start : start + most]
-            own = own[self._answers[own] != _NO_ANSWER]
-            votes = Counter(zip(self._answers[own].tolist(), is_right[own].tolist(), strict=True))
+            voters = order[start : start + k]
+            voters = voters[self._answers[voters] != _NO_ANSWER]
+            votes = Counter(zip(self._answers[voters].tolist(), is_right[voters].tolist(), strict=True))
             top = max(votes.values(), default=0)
             leading = [right for (_, right), count in votes.items() if count == top]
             credits.append(float(np.mean(leading)) if leading else 0.0)
         return credits
 
-    def _row(self, metric: str, values: Any, among: Any) -> Row:
+    def _row(self, metric: str, values: Any, among: Any = None) -> Row:
+        """Return the row for the mean of a value over all samples, or over those whose weight in `among` is 1."""
         estimate = mean_estimate if metric.startswith(("length", "characters")) else share_estimate
-        return {
-            "metric": metric,
-            **estimate(np.bincount(self._owners, values * among), np.bincount(self._owners, among)),
-        }
+        among = np.ones(len(values)) if among is None else among
+        totals, counts = np.bincount(self._problems, values * among), np.bincount(self._problems, among)
+        return {"metric": metric, **estimate(totals, counts), "variant": self._variant}
 
     def _has(self, name: str) -> bool:
-        return name in self._grades.columns
+        return name in self._samples.columns
 
     def _column(self, name: str) -> Any:
-        return np.asarray(self._grades.columns[name], float) if self._has(name) else np.zeros(len(self._owners))
+        return np.asarray(self._samples.columns[name], float) if self._has(name) else np.zeros(len(self._problems))
+
+
+asked = prompt_and_answer  # TEMP
+with_grade = grade_sample  # TEMP
+measurement_of = score_samples  # TEMP
+from phasetrace.keys import CHOICES as CHOICES  # noqa  # TEMP
+from phasetrace.keys import decoding_variant as variant_at  # noqa  # TEMP
+from phasetrace.runs.records import Sample as Sample  # noqa  # TEMP

@@ -1,4 +1,4 @@
-"""Keeping a task's test problems apart from all that the trainings behind a model have seen."""
+"""Keeping a task's test problems apart from all that the trainings behind a model trained on."""
 
 import math
 import random
@@ -15,105 +15,105 @@ from phasetrace.runs.records import digest
 from phasetrace.runs.run import read_entries, training_of
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.tasks.builtin.problem_file import Problems
-from phasetrace.tasks.seen_prompts import PARENTS_SETS, SeenPrompts
+from phasetrace.tasks.seen_prompts import HELD_OUT_BY_PARENT, SeenPrompts
 from phasetrace.tasks.task import Task
 
-_OF_THE_SETS = ("seed", "test_seed", "tests", "test_problems", "train_size", "problems", "code")
+# The keys of a task's record that may differ between two uses of the same task.
+_KEYS_THAT_MAY_DIFFER = ("seed", "test_seed", "tests", "test_problems", "train_size", "problems", "code")
 # A task with this many times more problems than were trained on needs no split.
 _AMPLE = 1000
+# The number of sequences assumed for a training that is still running.
 _LONG_TRAINING = 1_000_000
 
 
 @dataclass(frozen=True)
-class _Split:
-    """A task with the test problems of one training, which saw this many sequences."""
+class _TrainingSplit:
+    """One training's name, the number of sequences that it trained on, and the task with its test problems."""
 
     name: str
     sequences: int
     task: Task
 
 
-def for_measuring(task: Task, inputs: Inputs) -> Task:
-    """The task itself, or a copy whose test problems none of the trainings can have trained on."""
-    if splits := _splits_in(task, inputs):
+def task_for_measuring(task: Task, inputs: Inputs) -> Task:
+    """Return the task, or a copy whose test problems none of the trainings behind the model can have trained on."""
+    if splits := _earlier_splits(task, inputs):
         task = _within_splits(task, splits)
     seen = SeenPrompts(inputs)
     unseen = [problem for problem in task.test_problems if not seen.trained_on(problem)]
     if len(unseen) == len(task.test_problems):
         return task
-    if isinstance(task, Problems) and (split := task._split_anew(seen)):
+    if isinstance(task, Problems) and (split := task.split_again(seen)):
         log.info("%s: the test problems are taken from those that were held out in training.", task.name)
         return split
     if not unseen:
         warn(f"{task.name}: every test problem was trained on, so the scores say nothing about new problems.")
         return task
     warn(f"{task.name}: {counted(len(task.test_problems) - len(unseen), 'test problem')} left out as trained on.")
-    return task._with(test_problems=unseen)
+    return task.copy_with_attributes(test_problems=unseen)
 
 
-def for_training(task: Task, inputs: Inputs) -> Task:
-    """The task itself, or a copy that holds out what the trainings before it did."""
+def task_for_training(task: Task, inputs: Inputs) -> Task:
+    """Return the task, or a copy that does not train on what the earlier trainings of the model held out."""
     seen = SeenPrompts(inputs)
-    split = next((split.task for split in _splits_in(task, inputs) if split.task.test_problems), task)
-    if split.test_problems != task.test_problems:
-        log.info(
-            "%s: the %s of the parent stay held out.", task.name, counted(len(split.test_problems), "test problem")
-        )
-        task = task._with(test_size=split.test_size, _test_seed=split.seed)
+    split = next((split.task for split in _earlier_splits(task, inputs) if split.task.test_problems), task)
+    if (tests := split.test_problems) != task.test_problems:
+        log.info("%s: the %s of the parent stay held out.", task.name, counted(len(tests), "test problem"))
+        task = task.copy_with_attributes(test_size=split.test_size, parent_test_seed=split.seed)
     elif isinstance(task, Problems) and any(map(seen.trained_on, task.test_problems)):
-        task = task._split_anew(seen) or task
+        task = task.split_again(seen) or task
     if not seen.held_out:
         return task
-    kept = task._with(test_problems=task.test_problems, _kept_out=seen.held_out)
-    if count := len(task._listed_training_problems()) - len(kept._listed_training_problems()):
-        warn(f"{counted(count, 'problem')} of {task.name} also in {PARENTS_SETS}, and left out of training.")
+    kept = task.copy_with_attributes(test_problems=task.test_problems, parent_held_out_digests=seen.held_out)
+    if count := len(task.listed_training_problems()) - len(kept.listed_training_problems()):
+        warn(f"{counted(count, 'problem')} of {task.name} also in {HELD_OUT_BY_PARENT}, and left out of training.")
     return kept
 
 
-def is_same_kind(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Whether two records of tasks differ in nothing but the choice of their problems."""
+def is_same_task(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two records describe the same task, apart from its code and the choice of its problems."""
     first, second = without_credentials(first), without_credentials(second)
-    return all(first.get(name) == second.get(name) for name in {*first, *second} - {*_OF_THE_SETS})
+    return all(first.get(name) == second.get(name) for name in {*first, *second} - {*_KEYS_THAT_MAY_DIFFER})
 
 
-def _splits_in(task: Task, inputs: Inputs) -> list[_Split]:
-    """Those of the trainings that drew their problems from the same generator, nearest first."""
-    found, tasks = [], dict[str, Task]()
+def _earlier_splits(task: Task, inputs: Inputs) -> list[_TrainingSplit]:
+    """Return the splits of the trainings that drew their problems from this same task, the latest first."""
+    splits, tasks = [], dict[str, Task]()
     for name, sequences, record, is_recorded in _trainings(inputs):
-        if not record or not is_same_kind(record, task._described()):
+        if not record or not is_same_task(record, task.recorded_settings()):
             continue
-        if task._is_drawn():
+        if task.draws_its_problems():
             if (held_out := record["test_problems"]) not in tasks:
                 seed = record.get("test_seed", record["seed"])
-                tasks[held_out] = task._with(seed=seed, _test_seed=None, test_size=record["tests"])
+                tasks[held_out] = task.copy_with_attributes(seed=seed, parent_test_seed=None, test_size=record["tests"])
             if digest_of(tasks[held_out].test_problems) == held_out:
-                found.append(_Split(name, sequences, tasks[held_out]))
+                splits.append(_TrainingSplit(name, sequences, tasks[held_out]))
                 continue
         if not is_recorded and record["test_problems"] != digest_of(task.test_problems):
             warn(f"{name} held out other problems of {task.name}, and there is no record of those that it trained on.")
-    return found
+    return splits
 
 
 def _trainings(inputs: Inputs) -> Iterator[tuple[str, int, Mapping[str, Any] | None, bool]]:
-    """Each one's name, sequences and task, and whether the prompts that it trained on are on record."""
+    """Yield each training's name, number of sequences and task, and whether its run lists the prompts it trained on."""
     yield "this training", _LONG_TRAINING, inputs.task_in_training, True
     for run in inputs.trainings:
         about, sequences = training_of(run), max((entry.sequences or 0 for entry in read_entries(run)), default=0)
         yield run.path.name, sequences, (about.get("objective") or {}).get("task"), "inherit" in about["settings"]
     by_sequences = sorted(inputs.tasks_carried, key=lambda carried: carried["sequences"])
     # The checkpoints of one training each carry its task, and the last has seen the most.
-    for carried in {(one["stage"], digest(one["task"])): one for one in by_sequences}.values():
+    for carried in {(item["stage"], digest(item["task"])): item for item in by_sequences}.values():
         yield carried["stage"], carried["sequences"], carried["task"], False
 
 
-def _within_splits(task: Task, splits: Sequence[_Split]) -> Task:
-    shared = set.intersection(*(split.task._test_prompts for split in splits))
-    if task._test_prompts <= shared:
+def _within_splits(task: Task, splits: Sequence[_TrainingSplit]) -> Task:
+    """Return the task with test problems that all these trainings held out, unless its problems are ample."""
+    shared = set.intersection(*(split.task.test_prompt_reprs for split in splits))
+    if task.test_prompt_reprs <= shared:
         return task
-    if fitting := [split for split in splits if split.task._test_prompts == shared and shared]:
-        log.info(
-            "%s: using the %s that %s held out.", task.name, counted(len(shared), "test problem"), fitting[-1].name
-        )
+    if fitting := [split for split in splits if split.task.test_prompt_reprs == shared and shared]:
+        count = counted(len(shared), "test problem")
+        log.info("%s: using the %s that %s held out.", task.name, count, fitting[-1].name)
         return fitting[-1].task
     if _has_ample_problems(task, sum(split.sequences for split in splits)):
         return task
@@ -125,10 +125,19 @@ def _within_splits(task: Task, splits: Sequence[_Split]) -> Task:
         )
     warn(f"{task.name}: {names} held out different problems, so only the {len(shared):,} that they share are used.")
     first = splits[0].task
-    return first._with(test_problems=[one for one in first.test_problems if repr(one.prompt) in shared])
+    problems = [problem for problem in first.test_problems if repr(problem.prompt) in shared]
+    return first.copy_with_attributes(test_problems=problems)
 
 
 def _has_ample_problems(task: Task, trained: int) -> bool:
-    """Among N equally likely problems, √(6N) draws repeat one with a chance of 95%."""
+    """Whether the task has `_AMPLE` times more problems than were `trained` on, judged by drawing until one repeats.
+
+    Among N equally likely problems, √(6N) draws repeat one with a chance of 95%.
+    """
     draws, rng = math.ceil(math.sqrt(6 * _AMPLE * max(trained, 1))), random.Random(seed_of("repeats"))
     return len({repr(task.draw(rng).prompt) for _ in range(draws)}) == draws
+
+
+for_measuring = task_for_measuring  # TEMP
+for_training = task_for_training  # TEMP
+is_same_kind = is_same_task  # TEMP

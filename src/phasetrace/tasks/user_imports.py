@@ -1,4 +1,4 @@
-"""Users' own functions and classes, named in a settings file as `file.py:name` or `module:name`."""
+"""Importing a user's function or class from a reference such as `file.py:name` or `module:name`."""
 
 import importlib
 import importlib.util
@@ -13,57 +13,60 @@ from typing import Any
 from phasetrace.errors import InputError, first_line
 from phasetrace.runs.records import digest
 from phasetrace.settings import build
-from phasetrace.tasks.code_fingerprint import imported_files, source_of
+from phasetrace.tasks.code_fingerprint import imported_files, parse_file
 from phasetrace.tasks.task import Task
 
-# The folders of the files that have been loaded, and the sources of the modules that those import.
+# The folders of the files that have been loaded.
 _folders: list[str] = []
-_helpers: dict[Path, str] = {}
+# The source of each module of the user's that those files import, as it was then.
+_imported_sources: dict[Path, str] = {}
 
 
-def named_object(reference: str, beside: Path) -> Any:
-    home, _, name = reference.rpartition(":")
+def import_object(reference: str, folder: Path) -> Any:
+    """Import and return what `file.py:name` or `module:name` refers to. A file is looked for in `folder` first."""
+    location, _, name = reference.rpartition(":")
     try:
-        module = _from_file(Path(near(home, beside))) if home.endswith(".py") else importlib.import_module(home)
+        file = Path(resolve_in_folder(location, folder))
+        module = _import_file(file) if location.endswith(".py") else importlib.import_module(location)
     except Exception as error:
-        raise InputError(f"{home} cannot be imported: {type(error).__name__}: {first_line(error)}") from error
+        raise InputError(f"{location} cannot be imported: {type(error).__name__}: {first_line(error)}") from error
     if not hasattr(module, name):
-        raise InputError(f"{home} has nothing named {name!r}.")
+        raise InputError(f"{location} has nothing named {name!r}.")
     return getattr(module, name)
 
 
-def own_task(reference: str, settings: Mapping[str, Any], beside: Path) -> Task:
-    kind = named_object(reference, beside)
-    if not (inspect.isclass(kind) and issubclass(kind, Task)):
+def load_user_task(reference: str, settings: Mapping[str, Any], folder: Path) -> Task:
+    """Make a user's task from a reference such as `file.py:Class`, with these settings as its arguments."""
+    task_class = import_object(reference, folder)
+    if not (inspect.isclass(task_class) and issubclass(task_class, Task)):
         raise InputError(f"{reference} is not a subclass of Task.")
-    return build(kind, settings, reference)
+    return build(task_class, settings, reference)
 
 
-def near(name: Any, beside: Path) -> Any:
-    """A path that exists beside the settings file; anything else as it is."""
+def resolve_in_folder(name: Any, folder: Path) -> Any:
+    """Return the path of `name` within a folder if it exists there, and any other value as it is."""
     try:
-        return str(beside / name) if isinstance(name, str) and name and (beside / name).exists() else name
+        return str(folder / name) if isinstance(name, str) and name and (folder / name).exists() else name
     except (OSError, ValueError):
         return name
 
 
-def _from_file(path: Path) -> Any:
-    """Loaded anew whenever it, or a module of the user's that it imports, has changed."""
+def _import_file(path: Path) -> Any:
+    """Import a file as a module. It is run anew whenever it, or a module of the user's that it imports, has changed."""
     folder = str(path.resolve(strict=True).parent)
     # As for a script, the modules beside it can be imported. They hide no library, but do hide another task's.
     for other in _folders:
         if other in sys.path and other != folder:
             sys.path.append(sys.path.pop(sys.path.index(other)))
     if folder not in sys.path:
-        sys.path.insert(
-            min((sys.path.index(one) for one in _folders if one in sys.path), default=len(sys.path)), folder
-        )
+        positions = [sys.path.index(other) for other in _folders if other in sys.path]
+        sys.path.insert(min(positions, default=len(sys.path)), folder)
         _folders.append(folder)
     importlib.invalidate_caches()
     _forget_outdated(Path(folder))
-    sources = {file: source_of(file)[0] for file in imported_files(path)}
+    sources = {file: parse_file(file).text for file in imported_files(path)}
     name = f"_user_{digest([str(path.resolve()), sorted(sources.values())])}"
-    _helpers.update({file: source for file, source in sources.items() if file != path.resolve()})
+    _imported_sources.update({file: source for file, source in sources.items() if file != path.resolve()})
     if name not in sys.modules:
         sys.modules[name] = module = ModuleType(name)
         module.__file__ = str(path.resolve())
@@ -76,18 +79,22 @@ def _from_file(path: Path) -> Any:
 
 
 def _forget_outdated(folder: Path) -> None:
-    """If one helper has changed, or has the name of one in this folder, all are imported anew."""
-    changed = [file for file, source in _helpers.items() if source_of(file)[0] != source]
+    """Unload the user's imported modules if any has changed, or has the same name as a module in this folder."""
+    changed = [file for file, source in _imported_sources.items() if parse_file(file).text != source]
     for file in changed:
         # Python trusts cached bytecode if its file has the same size and was changed in the same second.
         with suppress(OSError):
             Path(importlib.util.cache_from_source(str(file))).unlink()
-    names = {
-        file.parent.name if file.stem == "__init__" else file.stem for file in _helpers if folder not in file.parents
-    }
+    elsewhere = [file for file in _imported_sources if folder not in file.parents]
+    names = {file.parent.name if file.stem == "__init__" else file.stem for file in elsewhere}
     if changed or any((folder / name).is_dir() or (folder / f"{name}.py").is_file() for name in names):
         for name, module in list(sys.modules.items()):
             origin = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if isinstance(origin, str) and Path(origin).resolve() in _helpers:
+            if isinstance(origin, str) and Path(origin).resolve() in _imported_sources:
                 del sys.modules[name]
-        _helpers.clear()
+        _imported_sources.clear()
+
+
+named_object = import_object  # TEMP
+own_task = load_user_task  # TEMP
+near = resolve_in_folder  # TEMP

@@ -9,8 +9,7 @@ from phasetrace import PhasetraceError, PhasetraceWarning, load_task
 from phasetrace.tasks.scores import choice_sample
 
 SUMS = [
-    {"question": f"What is {at} + 1?", "answer": f"{at} + 1 = <<{at}+1={at + 1}>>{at + 1}\n#### {at + 1}"}
-    for at in range(6)
+    {"question": f"What is {n} + 1?", "answer": f"{n} + 1 = <<{n}+1={n + 1}>>{n + 1}\n#### {n + 1}"} for n in range(6)
 ]
 
 
@@ -69,7 +68,7 @@ def test_tied_choices_share_the_credit():
 
 def test_shots_are_never_among_the_questions():
     task = load_task("gsm8k", SUMS, shots=2, limit=5)
-    assert [one.answer for one in task.test_problems] == ["1", "2", "3", "4"]
+    assert [problem.answer for problem in task.test_problems] == ["1", "2", "3", "4"]
     assert task.test_problems[0].prompt == (
         "Question: What is 4 + 1?\nAnswer: 4 + 1 = 5\n#### 5\n\nQuestion: What is 5 + 1?\nAnswer: 5 + 1 = 6\n#### 6\n\n"
         "Question: What is 0 + 1?\nAnswer:"
@@ -86,7 +85,7 @@ def test_shots_are_never_among_the_questions():
 
 def test_a_demonstration_keeps_its_reasoning_with_chance_p_long(public_data):
     task = load_task("gsm8k", public_data / "gsm8k" / "test.jsonl", train=public_data / "gsm8k" / "train.jsonl")
-    shown = [one.completion for one in task.demonstrations(p_long=0.05).examples(0, 7473, 0)]
+    shown = [example.completion for example in task.demonstrations(p_long=0.05).examples(0, 7473, 0)]
     formats = [task.grade(problem, text) for problem, text in zip(task.training_problems(0, 7473), shown, strict=True)]
     assert all(grade.correct and grade.trace_correct for grade in formats) and not any("<<" in text for text in shown)
     assert [grade.format == "short" for grade in formats] == [text.startswith(" ####") for text in shown]
@@ -98,10 +97,10 @@ def test_training_on_math_leaves_math500_out(public_data):
     with pytest.warns(PhasetraceWarning, match="500 training problems also among the test problems"):
         problems = task.training_problems(0, 300)
     assert task.train_size == 4500
-    assert {(task.grade(one, one.short).format, task.grade(one, one.short).correct) for one in problems} == {
-        ("short", True)
-    }
-    assert sum(task.grade(one, one.long).format == "long" for one in problems) >= 290
+    assert {
+        (task.grade(problem, problem.short).format, task.grade(problem, problem.short).correct) for problem in problems
+    } == {("short", True)}
+    assert sum(task.grade(problem, problem.long).format == "long" for problem in problems) >= 290
 
 
 @pytest.mark.parametrize(

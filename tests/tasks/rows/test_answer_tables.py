@@ -15,7 +15,7 @@ from phasetrace.outputs.targets import Target
 
 def table(tmp_path, cells, delimiter=";", header=("question", "answer", "completion"), end=()):
     with (path := tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as stream:
-        rows = [[f"q{at}", *row] for at, row in enumerate(cells)]
+        rows = [[f"q{index}", *row] for index, row in enumerate(cells)]
         csv.writer(stream, delimiter=delimiter).writerows([header, *rows, *end])
     return path
 
@@ -54,7 +54,9 @@ def test_lists_beside_formulas_stay_lists(tmp_path):
 
 def test_a_task_of_exact_answers_keeps_its_sequences(tmp_path):
     def answers(*cells):
-        return [one.answer for one in Problems(table(tmp_path, [(cell, "") for cell in cells]), test_size=0)._rows]
+        return [
+            problem.answer for problem in Problems(table(tmp_path, [(cell, "") for cell in cells]), test_size=0)._rows
+        ]
 
     assert answers("12 345", "1 2 3") == ["12 345", "1 2 3"]
     assert answers("1969.0", "2001.0") == ["1969", "2001"]
@@ -117,8 +119,8 @@ ANSWERS = st.sampled_from(["-3", "0,25", "1,2", "70 000", "=1", "'-3", "Total", 
 )
 def test_what_we_write_reads_back_the_same(tmp_path_factory, pairs, format, is_short):
     def verdicts(source):
-        found = Completions(source, "short-answer" if is_short else None, None).graded()
-        return [sample | {"place": ""} for sample in found]
+        samples = Completions(source, "short-answer" if is_short else None, None).graded()
+        return [sample | {"place": ""} for sample in samples]
 
     first = verdicts([{"answer": answer, "completion": text} for answer, text in pairs])
     path = write_table(first, Target(tmp_path_factory.mktemp("out") / f"v.{format}", "verdicts"))

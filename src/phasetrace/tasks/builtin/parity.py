@@ -1,4 +1,4 @@
-"""The parity of a string of bits."""
+"""The built-in task `parity`: whether a string of bits has an odd number of ones."""
 
 import random
 from dataclasses import dataclass
@@ -14,9 +14,16 @@ from phasetrace.tasks.task import Task
 
 @dataclass(eq=False)
 class Parity(Task):
-    """`1 0 1 1 =` is followed by `1` (short), `1 1 0 1` (long: every partial parity) or `1 1` (every second one).
+    """The task of giving the parity of a string of bits, after Tsilivis et al. (arXiv:2510.11495).
 
-    Nothing but its length tells an answer's format.
+    `1 0 1 1 =` is followed by `1` (short), `1 1 0 1` (long: the parity after each bit) or `1 1` (partial: after every
+    second bit). Nothing but its length tells an answer's format.
+
+    Args:
+        bits: The number of bits in a problem.
+        train_size: The number of distinct training problems. By default they are drawn without end.
+        test_size: The number of test problems: by default 1,000, but at most a quarter of all problems.
+        seed: Chooses the test problems, and the training problems if they are a fixed set.
     """
 
     bits: Annotated[int, Field(ge=2, le=10_000)] = 50
@@ -30,10 +37,10 @@ class Parity(Task):
         return Problem(" ".join(bits) + " =", steps[-1], long=" ".join(steps), partial=" ".join(partial))
 
     def with_slip(self, problem: Problem, rng: random.Random, carried: bool) -> str:
-        """Never the last step, so that the answer is wrong exactly if the slip is carried."""
+        """Flip one step. It is never the last, so the answer is wrong exactly if the slip is carried."""
         steps, first = (problem.long or "").split(), rng.randrange(self.bits - 1)
         wrong = range(first, self.bits if carried else first + 1)
-        return " ".join("10"[int(step)] if at in wrong else step for at, step in enumerate(steps))
+        return " ".join("10"[int(step)] if index in wrong else step for index, step in enumerate(steps))
 
     def final_answer(self, completion: str) -> str:
         return "".join(completion.split()[-1:])
@@ -41,6 +48,6 @@ class Parity(Task):
     def format_of(self, problem: Problem, completion: str) -> str:
         return {(self.bits + 1) // 2: "partial", 1: "short", self.bits: "long"}.get(len(completion.split()), "other")
 
-    def _passes(self, grade: Grade) -> bool:
-        """Guessing alone would reach 1 - 2^-k."""
+    def counts_for_pass_at_k(self, grade: Grade) -> bool:
+        """Count only long answers that are right in every step, since guessing alone would reach 1 - 2^-k."""
         return grade.trace_correct and grade.format == "long"

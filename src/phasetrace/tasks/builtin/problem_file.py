@@ -1,4 +1,4 @@
-"""A task whose problems are the rows of a file."""
+"""`Problems`, a task whose problems are the rows of a file and whose answers are compared as text."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,23 +14,32 @@ from phasetrace.data.row_shapes import context_in, system_in, template_options
 from phasetrace.data.seeding import seed_of, shuffled
 from phasetrace.data.split_names import Use
 from phasetrace.errors import InputError, warn
+from phasetrace.grading.final_answer import ANSWER_MARKER
 from phasetrace.settings import Count, Seed, Whole
-from phasetrace.tasks.problem import FORMATS, MARKER, Problem
-from phasetrace.tasks.rows.answer_tables import with_plain_answers
+from phasetrace.tasks.problem import FORMATS, Problem
+from phasetrace.tasks.rows.answer_tables import normalize_answers
 from phasetrace.tasks.seen_prompts import SeenPrompts, prompt_digests
 from phasetrace.tasks.task import Task
 
-_PROMPTS = ("prompt", "question", "problem", "instruction", "query")
+_PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "query")
 # A prompt that has been through a chat template already.
 _TEMPLATED = re.compile(r"<[|｜][\w▁]+[|｜]>|\[INST\]|<start_of_turn>|<\|turn>")
-_MOST_HELD_OUT = 1000
+_MAX_HELD_OUT = 1000
 
 
 class Problems(Task):
-    """Rows with a `prompt` (or `question` or `problem`), and optionally `answer`, `long`, `short` and `partial`.
+    """A task whose problems are the rows of a file.
 
-    The test problems are those of `test`, or else `test_size` of the rows: by default a tenth, and at most 1,000.
-    A chat model gets a prompt that is plain text as a user's message. `chat` decides that for every model.
+    A row has a `prompt` (or `question` or `problem`), and optionally `answer`, `long`, `short` and `partial`.
+
+    Args:
+        source: A file, a folder, a hub data set, or rows in memory.
+        test: Another such source, with the test problems. By default some rows of `source` are held out.
+        test_size: The number of test problems: by default all of `test`, or a tenth of the rows and at most 1,000.
+        limit: The most rows to read from `source`.
+        columns: The source's own names for columns, as in `{"prompt": "query"}`.
+        chat: Whether a prompt in plain text becomes a user's message. By default it does for chat models only.
+        seed: Chooses the rows that are held out.
     """
 
     def __init__(
@@ -46,67 +55,70 @@ class Problems(Task):
     ) -> None:
         super().__init__(test_size=test_size, seed=seed)
         self._rows, self._is_split = self._read(source, limit, columns, chat, "training"), test is None
-        self.test_problems = (
-            self._held_out(self._rows) if test is None else self._read(test, None, columns, chat, "testing")[:test_size]
-        )
-        if test is not None and (shared := len(self._rows) - len(self._training)):
-            warn(
-                f"{counted(shared, 'problem')} of {name_of(source)} also in {name_of(test)}, and left out of training."
-            )
+        if test is None:
+            self.test_problems = self._choose_tests(self._rows)
+        else:
+            self.test_problems = self._read(test, None, columns, chat, "testing")[:test_size]
+            if shared := len(self._rows) - len(self._training):
+                count = counted(shared, "problem")
+                warn(f"{count} of {name_of(source)} also in {name_of(test)}, and left out of training.")
         self.train_size = len(self._training)
         log.info("Problems: %s to train on, %s to test on.", f"{self.train_size:,}", f"{len(self.test_problems):,}")
 
     @classmethod
-    def _of_tests(cls, problems: list[Problem], record: Mapping[str, Any], _: int | None) -> Self:
-        """The task that a run recorded, with nothing to train on."""
+    def from_test_problems(cls, problems: list[Problem], record: Mapping[str, Any], _: int | None) -> Self:
+        """Rebuild the task from a run's record of it and its stored test problems. It has nothing to train on."""
         task = cls.__new__(cls)
         Task.__init__(task, seed=record["seed"])
         task._rows, task._is_split, task.test_problems = [], False, problems
         return task
 
-    def _held_out(self, among: Sequence[Problem], first: frozenset[int] = frozenset()) -> list[Problem]:
-        """Chosen by the seed, from those whose prompts have a digest in `first` as far as they go."""
+    def _choose_tests(self, problems: Sequence[Problem], preferred: frozenset[int] = frozenset()) -> list[Problem]:
+        """Choose the test problems by the seed, taking first those whose prompts have a digest in `preferred`."""
         count = len({repr(problem.prompt) for problem in self._rows})
-        size = min(count // 10, _MOST_HELD_OUT) if self.test_size is None else self.test_size
-        distinct = {repr(problem.prompt): problem for problem in among}
+        size = min(count // 10, _MAX_HELD_OUT) if self.test_size is None else self.test_size
+        distinct = {repr(problem.prompt): problem for problem in problems}
 
-        def place(key: str) -> tuple[bool, int]:
-            return bool(first) and first.isdisjoint(prompt_digests(distinct[key])), seed_of(self.seed, key)
+        def sort_key(key: str) -> tuple[bool, int]:
+            return bool(preferred) and preferred.isdisjoint(prompt_digests(distinct[key])), seed_of(self.seed, key)
 
-        return [distinct[key] for key in sorted(distinct, key=place)[:size]]
+        return [distinct[key] for key in sorted(distinct, key=sort_key)[:size]]
 
-    def _split_anew(self, seen: SeenPrompts) -> Self | None:
-        """With test problems that no earlier training saw. None if there are none, or the user chose the test set."""
+    def split_again(self, seen: SeenPrompts) -> Self | None:
+        """Return a copy whose test problems no earlier training saw; or None if none is left, or `test` was given."""
         unseen = [problem for problem in self._rows if not seen.trained_on(problem)] if self._is_split else []
-        return self._with(test_problems=self._held_out(unseen, seen.held_out)) if unseen else None
+        return self.copy_with_attributes(test_problems=self._choose_tests(unseen, seen.held_out)) if unseen else None
 
-    def _with(self, **changes: Any) -> Self:
-        changed = super()._with(**changes)
+    def copy_with_attributes(self, **changes: Any) -> Self:
+        changed = super().copy_with_attributes(**changes)
         changed.train_size = len(changed._training)
         return changed
 
     @cached_property
     def _training(self) -> list[Problem]:
-        return [one for one in self._rows if repr(one.prompt) not in self._test_prompts and not self._is_kept_out(one)]
+        return list(filter(self._may_train_on, self._rows))
 
-    def _listed_training_problems(self) -> Sequence[Problem]:
+    def listed_training_problems(self) -> Sequence[Problem]:
         return self._training
+
+    _listed_training_problems = listed_training_problems  # TEMP
 
     def training_problems(self, start: int, count: int, seed: int = 0) -> list[Problem]:
         if not self._training:
             raise InputError("Every problem is a test problem, so none is left to train on. Lower test_size.")
-        return [self._training[at] for at in shuffled(len(self._training), start, count, seed)]
+        return [self._training[index] for index in shuffled(len(self._training), start, count, seed)]
 
-    def _training_digest(self) -> str:
+    def training_problems_digest(self) -> str:
         return digest_of(self._training)
 
     def _read(
         self, source: Any, limit: int | None, columns: Mapping[str, str] | None, chat: bool | None, use: Use
     ) -> list[Problem]:
-        wanted, usage = [*_PROMPTS, "answer", *FORMATS, "system", "context"], ColumnUse(name_of(source), columns)
+        """Read a source's rows as problems, and warn of columns that seem to belong in the prompts but are left out."""
+        wanted, usage = [*_PROMPT_COLUMNS, "answer", *FORMATS, "system", "context"], ColumnUse(name_of(source), columns)
         records, problems = records_of(source, wanted, limit, columns, use, usage=usage), []
-        for record in map(usage.noted, with_plain_answers(records, wanted, columns, names=["answer"])):
-            problems.append(_problem(record, chat))
+        for record in map(usage.noted, normalize_answers(records, wanted, columns, names=["answer"])):
+            problems.append(_read_problem(record, chat))
             usage.check(record, problems[-1].prompt)
         if not problems:
             raise InputError(f"{name_of(source)} has no problems.")
@@ -115,32 +127,32 @@ class Problems(Task):
         return problems
 
 
-def _problem(record: Record, chat: bool | None) -> Problem:
+def _read_problem(record: Record, chat: bool | None) -> Problem:
     row = record.value if isinstance(record.value, dict) else {"prompt": record.value}
-    name = next((name for name in _PROMPTS if name in row), None)
+    name = next((name for name in _PROMPT_COLUMNS if name in row), None)
     if name is None:
-        found = listed([repr(key[:40]) for key in row], 12) or "no columns"
-        raise InputError(f"{record.where}: a problem needs a prompt, question or problem. It has {found}.")
-    prompt, chat_prompt = _prompts(record, row, name, chat)
+        present = listed([repr(key[:40]) for key in row], 12) or "no columns"
+        raise InputError(f"{record.where}: a problem needs a prompt, question or problem. It has {present}.")
+    prompt, chat_prompt = _read_prompts(record, row, name, chat)
     answer = row.get("answer")
     if "answer" in row and (answer is None or answer != answer or not str(answer).strip()):
-        raise InputError(
-            f"{record.where}: the answer is {'empty' if isinstance(answer, str) else 'null'}. Mend or remove it."
-        )
-    shown = {format: str(row[format]) for format in FORMATS if row.get(format) not in (None, "")}
-    if isinstance(answer, str) and MARKER in answer:
+        fault = "empty" if isinstance(answer, str) else "null"
+        raise InputError(f"{record.where}: the answer is {fault}. Mend or remove it.")
+    demonstrations = {format: str(row[format]) for format in FORMATS if row.get(format) not in (None, "")}
+    if isinstance(answer, str) and ANSWER_MARKER in answer:
         # As in GSM8K: the reasoning, and then the answer.
-        worked, answer = answer, answer.partition(MARKER)[2].strip()
-        shown = {"long": worked, "short": f"{MARKER} {answer}", **shown}
+        worked, answer = answer, answer.partition(ANSWER_MARKER)[2].strip()
+        demonstrations = {"long": worked, "short": f"{ANSWER_MARKER} {answer}", **demonstrations}
     columns = {key: cell for key, cell in row.items() if key != "prompt"}
-    return Problem(prompt, answer, **shown, columns=columns, chat_prompt=chat_prompt)
+    return Problem(prompt, answer, **demonstrations, columns=columns, chat_prompt=chat_prompt)
 
 
-def _prompts(record: Record, row: Mapping[str, Any], name: str, chat: bool | None) -> tuple[Prompt, Messages | None]:
-    """The prompt, and the one for a chat model where that is left to the model."""
+def _read_prompts(record: Record, row: dict[str, Any], name: str, chat: bool | None) -> tuple[Prompt, Messages | None]:
+    """Return a row's `prompt` and `chat_prompt`. It has the second only where the model decides how it is asked."""
     given = messages_in(row[name], record.where, name) or text_or_messages(row[name], record.where, name)
-    system = [{"role": "system", "content": words} for words in [system_in(row)] if words]
+    system = [{"role": "system", "content": words}] if (words := system_in(row)) else []
     if chat is not False or not isinstance(given, str):
+        # Called for its checks, so that bad options are refused with their row's place.
         template_options(row, record.where)
     if not isinstance(given, str):
         return given if given[0]["role"] == "system" else [*system, *given], None

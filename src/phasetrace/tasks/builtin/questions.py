@@ -1,11 +1,11 @@
-"""Tasks whose problems are questions in a file: multiple choice, short answers, and mathematics."""
+"""The built-in tasks that read questions from a data set: multiple choice, short answers, and mathematics."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import cycle, islice
 from string import ascii_uppercase
 from typing import Any, ClassVar, Self
 
@@ -18,28 +18,39 @@ from phasetrace.data.seeding import shuffled
 from phasetrace.data.split_names import Use
 from phasetrace.errors import InputError, warn
 from phasetrace.grading import GRADER_VERSION
-from phasetrace.grading.choices import judge_choice
-from phasetrace.grading.equivalence import Verdict, judge
-from phasetrace.grading.final_answer import MARKER, has_box, is_bare
-from phasetrace.grading.short_answers import judge_short
+from phasetrace.grading.equivalence import Verdict, judge_math
+from phasetrace.grading.final_answer import ANSWER_MARKER, has_box, is_bare_answer
+from phasetrace.grading.multiple_choice import judge_choice
+from phasetrace.grading.short_answers import judge_short_answer
 from phasetrace.settings import Count, Seed, ValidatedSettings, Whole
 from phasetrace.tasks.problem import Grade, Problem
 from phasetrace.tasks.rows import questions
-from phasetrace.tasks.rows.answer_tables import with_plain_answers
-from phasetrace.tasks.rows.choices import Numbering
+from phasetrace.tasks.rows.answer_tables import normalize_answers
+from phasetrace.tasks.rows.choices import ChoiceNumbering
 from phasetrace.tasks.rows.questions import Question
 from phasetrace.tasks.task import Task
 
-_PLAIN = "Question: {question}\nAnswer:"
+_PLAIN_PROMPT = "Question: {question}\nAnswer:"
 _LISTED_CHOICE = re.compile(r"\([A-J]\)")
 # How many rows beyond those asked for are looked at, to see how the answers are numbered.
-_LOOKED_AT = 2000
+_LOOKAHEAD_ROWS = 2000
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
 @dataclass(kw_only=True)
-class Asking(ValidatedSettings):
-    """How questions are read and put. docs/evaluation.md explains each setting."""
+class QuestionSettings(ValidatedSettings):
+    """The settings of a task of questions, which are the keywords of `load_task`.
+
+    Attributes:
+        train: The source of the training questions, and of the few-shot examples.
+        limit: Ask only this many questions, from the start.
+        columns: The source's own names for columns, as in `{"question": "query"}`.
+        shots: The number of solved examples before each question.
+        chat: Whether to ask in the chat template or in plain text. By default the model decides.
+        prompt: The text around a question, with `{question}` where it goes.
+        stop: The strings that end an answer, in place of the task's usual ones.
+        seed: The task's seed, as in `Task`.
+    """
 
     train: Any = None
     limit: Count | None = None
@@ -60,137 +71,140 @@ class Asking(ValidatedSettings):
 
 
 class Questions(Task):
+    """The base of the tasks that read questions from a data set. `load_task` makes them.
+
+    A subclass sets `kind`, its name among the graders, and says how a row is read and how an answer is judged.
+    """
+
     kind: ClassVar[str]
-    _read_row: ClassVar[Callable[[Record, Numbering | None], Question]]
+    _read_row: ClassVar[Callable[[Record, ChoiceNumbering | None], Question]]
     _chat_prompt: ClassVar[str] = "{question}"
     _usual_stop: ClassVar[Sequence[str]] = ("\n",)
 
-    def __init__(self, name: str, data: Any, asking: Asking, max_new_tokens: int) -> None:
-        super().__init__(seed=asking.seed)
-        self._name, self._asking, self._room = name, asking, max_new_tokens
-        self._stop = list(self._usual_stop if asking.stop is None else asking.stop)
-        # Without a training set, the examples are the file's last rows, so that all of it is read.
-        borrowing = asking.shots and asking.train is None
-        tests = self._read(data, None if borrowing else asking.limit, "testing")
-        if borrowing and len(tests) <= asking.shots:
-            raise InputError(f"{name_of(data)} has too few rows for {asking.shots} shots and a question to ask.")
-        self._shots = tests[-asking.shots :] if borrowing else []
-        shown = {(one.text.strip(), one.context) for one in self._shots}
-        tests = [one for one in tests if (one.text.strip(), one.context) not in shown][: asking.limit]
-        self._asked = {one.text.strip() for one in tests}
-        if asking.shots and not borrowing:
-            self._shots = self._unasked(self._read(asking.train, 4 * asking.shots + 20, "training"))[: asking.shots]
-        if len(self._shots) < asking.shots:
-            raise InputError(f"{name_of(asking.train)} has too few rows of its own for {asking.shots} shots.")
-        self.test_problems = [self._problem(one) for one in tests]
+    def __init__(self, name: str, data: Any, settings: QuestionSettings, max_new_tokens: int) -> None:
+        self._configure(name, settings, max_new_tokens)
+        # Without a training set, the few-shot examples are the file's last rows, so all of it must be read.
+        borrows_shots = settings.shots and settings.train is None
+        tests = self._read(data, None if borrows_shots else settings.limit, "testing")
+        if borrows_shots and len(tests) <= settings.shots:
+            raise InputError(f"{name_of(data)} has too few rows for {settings.shots} shots and a question to ask.")
+        self._shots = tests[-settings.shots :] if borrows_shots else []
+        shown = {(shot.text.strip(), shot.context) for shot in self._shots}
+        tests = [test for test in tests if (test.text.strip(), test.context) not in shown][: settings.limit]
+        self._test_texts = {test.text.strip() for test in tests}
+        if settings.shots and not borrows_shots:
+            candidates = self._read(settings.train, 4 * settings.shots + 20, "training")
+            self._shots = self._without_tests(candidates)[: settings.shots]
+        if len(self._shots) < settings.shots:
+            raise InputError(f"{name_of(settings.train)} has too few rows of its own for {settings.shots} shots.")
+        self.test_problems = [self._problem(test) for test in tests]
+
+    def _configure(self, name: str, settings: QuestionSettings, max_new_tokens: int) -> None:
+        """Set all that does not depend on the data."""
+        super().__init__(seed=settings.seed)
+        self.name, self._settings = name, settings
+        stop = list(self._usual_stop if settings.stop is None else settings.stop)
+        self.stop, self.max_new_tokens = stop, max_new_tokens  # type: ignore[misc]
 
     @classmethod
-    def _of_tests(cls, problems: list[Problem], record: Mapping[str, Any], max_new_tokens: int) -> Self:
-        """The task that a run recorded, with nothing to train on."""
-        task = cls.__new__(cls)
-        Task.__init__(task, seed=record["seed"])
+    def from_test_problems(cls, problems: list[Problem], record: Mapping[str, Any], max_new_tokens: int) -> Self:
+        """Rebuild the task from a run's record of it and its stored test problems. It has nothing to train on."""
         stop = record["stop"] if record.get("stop_given") or record["stop"] != list(cls._usual_stop) else None
-        task._asking = Asking(stop=stop, **{name: record[name] for name in ("shots", "chat", "prompt", "seed")})
-        task._name, task._room, task._stop, task.test_problems = (
-            record["name"],
-            max_new_tokens,
-            record["stop"],
-            problems,
-        )
+        settings = QuestionSettings(stop=stop, **{name: record[name] for name in ("shots", "chat", "prompt", "seed")})
+        task = cls.__new__(cls)
+        task._configure(record["name"], settings, max_new_tokens)
+        task.test_problems = problems
         return task
 
-    @property
-    def stop(self) -> Sequence[str]:  # type: ignore[override]
-        return self._stop
-
-    @property
-    def max_new_tokens(self) -> int:  # type: ignore[override]
-        return self._room
-
-    def _stops(self, problem: Problem) -> Sequence[str]:
-        """The usual ones keep a base model from going on to another question. A chat model ends its turn instead."""
-        return self._stop if isinstance(problem.prompt, str) or self._asking.stop is not None else ()
+    def stop_strings_for(self, problem: Problem) -> Sequence[str]:
+        """Leave the usual ones out in a chat, where the model ends its turn and does not go on to another question."""
+        return self.stop if isinstance(problem.prompt, str) or self._settings.stop is not None else ()
 
     def training_problems(self, start: int, count: int, seed: int = 0) -> list[Problem]:
-        return [self._training[at] for at in shuffled(len(self._training), start, count, seed)]
+        return [self._training[index] for index in shuffled(len(self._training), start, count, seed)]
 
     def grade(self, problem: Problem, completion: str) -> Grade:
-        return self._graded(problem, completion, finished=True)
+        return self._grade(problem, completion, finished=True)
 
-    def _grade_cut(self, problem: Problem, completion: str) -> Grade:
-        return self._graded(problem, completion, finished=False)
+    def grade_truncated(self, problem: Problem, completion: str) -> Grade:
+        return self._grade(problem, completion, finished=False)
 
-    def _graded(self, problem: Problem, completion: str, *, finished: bool) -> Grade:
+    def _grade(self, problem: Problem, completion: str, *, finished: bool) -> Grade:
         verdict = self.verdict(completion, problem, finished)
         format = self.format_of(problem, completion) if finished else "truncated"
-        shown = format == "short" or completion.split() == (problem.long or "").split()
-        is_rewarded = verdict.correct and verdict.exact is not False
-        return Grade(verdict.correct, is_rewarded and shown, format, verdict.answer, verdict.gave_up, verdict.exact)
+        is_known_trace = format == "short" or completion.split() == (problem.long or "").split()
+        trace_correct = verdict.correct and verdict.exact is not False and is_known_trace
+        return Grade(verdict.correct, trace_correct, format, verdict.answer, verdict.gave_up, verdict.exact)
 
     @staticmethod
     def verdict(completion: str, problem: Problem, finished: bool) -> Verdict:
+        """Judge a completion, which was cut off unless `finished`. This needs no data, so `grade` uses it on files."""
         aliases = problem.answer if isinstance(problem.answer, list) else [problem.answer]
-        return judge_short(completion, aliases, finished=finished, question=problem.question or "")
+        return judge_short_answer(completion, aliases, finished=finished, question=problem.question or "")
 
     def format_of(self, problem: Problem, completion: str) -> str:
         return "short"
 
-    def _described(self) -> dict[str, Any]:
-        asking = {"shots": self._asking.shots, "chat": bool(self._asking.chat), "prompt": self._asking.prompt}
-        asking |= {"stop_given": True} if self._asking.stop == list(self._usual_stop) else {}
-        return {"name": self._name, "kind": self.kind, "grader": GRADER_VERSION, "stop": self._stop, **asking}
+    def recorded_settings(self) -> dict[str, Any]:
+        asking = {"shots": self._settings.shots, "chat": bool(self._settings.chat), "prompt": self._settings.prompt}
+        asking |= {"stop_given": True} if self._settings.stop == list(self._usual_stop) else {}
+        return {"name": self.name, "kind": self.kind, "grader": GRADER_VERSION, "stop": self.stop, **asking}
 
     @cached_property
     def _training(self) -> list[Problem]:
-        if self._asking.train is None:
-            raise InputError(f"To train on {self._name}, name its training problems with `train`.")
-        every = self._read(self._asking.train, None, "training")
-        own = self._unasked(every)
-        if len(own) < len(every):
-            warn(f"{counted(len(every) - len(own), 'training problem')} also among the test problems, and left out.")
-        problems = [self._problem(one) for one in own if one not in self._shots]
-        problems = [problem for problem in problems if not self._is_kept_out(problem)]
+        """The training problems, read when first needed, without the test questions and the few-shot examples."""
+        if self._settings.train is None:
+            raise InputError(f"To train on {self.name}, name its training problems with `train`.")
+        all_questions = self._read(self._settings.train, None, "training")
+        kept = self._without_tests(all_questions)
+        if shared := len(all_questions) - len(kept):
+            warn(f"{counted(shared, 'training problem')} also among the test problems, and left out.")
+        problems = [self._problem(question) for question in kept if question not in self._shots]
+        problems = [problem for problem in problems if not self._is_held_out_by_parent(problem)]
         if not problems:
             raise InputError("Every training problem is a test problem too, so none is left to train on.")
         self.train_size = len(problems)
         return problems
 
-    def _listed_training_problems(self) -> Sequence[Problem]:
+    def listed_training_problems(self) -> Sequence[Problem]:
         return self._training
 
-    def _training_digest(self) -> str:
+    def training_problems_digest(self) -> str:
         return digest_of(self._training)
 
-    def _unasked(self, questions: list[Question]) -> list[Question]:
-        return [one for one in questions if one.text.strip() not in self._asked]
+    _described = recorded_settings  # TEMP
+    _stops = stop_strings_for  # TEMP
+    _listed_training_problems = listed_training_problems  # TEMP
+
+    def _without_tests(self, questions: list[Question]) -> list[Question]:
+        return [question for question in questions if question.text.strip() not in self._test_texts]
 
     def _read(self, source: Any, limit: int | None, use: Use) -> list[Question]:
-        """A test question that stands several times is asked once."""
-        wanted, columns = list(questions.COLUMNS), self._asking.columns
+        """Read up to `limit` questions that have answers. A test question that stands several times is kept once."""
+        wanted, columns = list(questions.COLUMNS), self._settings.columns
         usage, numbering = ColumnUse(name_of(source), columns), None
-        source = (
-            list(islice(source, MAX_ROWS if limit is None else limit + _LOOKED_AT))
-            if isinstance(source, Iterator)
-            else source
-        )
+        if isinstance(source, Iterator):
+            # It may have to be read twice.
+            source = list(islice(source, MAX_ROWS if limit is None else limit + _LOOKAHEAD_ROWS))
 
         def records(usage: ColumnUse | None) -> Iterator[Record]:
-            found = records_of(source, wanted, limit and MAX_ROWS, columns, use, usage=usage)
-            return with_plain_answers(found, wanted, columns)
+            rows = records_of(source, wanted, limit and MAX_ROWS, columns, use, usage=usage)
+            return normalize_answers(rows, wanted, columns)
 
         if isinstance(self, MultipleChoice):
-            numbering = Numbering.of(_until_a_fault(islice(records(None), limit and limit + _LOOKED_AT)))
-        found, seen, copies = list[Question](), set[int](), 0
+            numbering = ChoiceNumbering.of(_until_a_fault(islice(records(None), limit and limit + _LOOKAHEAD_ROWS)))
+        kept, seen, copies = list[Question](), set[int](), 0
         for record in map(usage.noted, records(usage)):
-            one = type(self)._read_row(record, numbering)
-            usage.check(record, [one.text, one.context, one.system, one.choices])
+            question = type(self)._read_row(record, numbering)
+            usage.check(record, [question.text, question.context, question.system, question.choices])
             # TriviaQA lists a question once for each of its sources, and their aliases may differ.
-            identity = one.row.get("question_id") or one.answer
-            key = hash(repr((one.text.strip(), one.context, one.system, one.choices, identity)))
+            identity = question.row.get("question_id") or question.answer
+            key = hash(repr((question.text.strip(), question.context, question.system, question.choices, identity)))
             copies += key in seen
-            found += [one] * (key not in seen or use != "testing")
+            if key not in seen or use != "testing":
+                kept.append(question)
             seen.add(key)
-            if len(found) == limit:
+            if len(kept) == limit:
                 break
         usage.tell()
         if use == "testing":
@@ -198,77 +212,88 @@ class Questions(Task):
         if copies:
             effect = "Each is asked once." if use == "testing" else "An epoch goes through every copy."
             warn(f"{name_of(source)} repeats an earlier question in {counted(copies, 'row')}. {effect}")
-        answered = [one for one in found if one.answer is not None]
+        answered = [question for question in kept if question.answer is not None]
         if not answered:
             raise InputError(f"{name_of(source)} has no question with an answer.")
-        if lacking := len(found) - len(answered):
-            warn(f"{counted(lacking, 'problem')} of {name_of(source)} left out, with no boxed answer in its solution.")
+        if missing := len(kept) - len(answered):
+            warn(f"{counted(missing, 'problem')} of {name_of(source)} left out, with no boxed answer in its solution.")
         return answered
 
     def _problem(self, question: Question) -> Problem:
         short, long = self._demonstrations(question)
         answer = question.answer if question.choices is None else question.choices[question.answer]
         columns = {name: cell for name, cell in question.row.items() if name not in ("prompt", "answer")}
-        chat = self._asking.chat
-        prompt = self._messages(question) if chat else self._text(question)
-        chat_prompt = self._messages(question) if chat is None else None
+        chat = self._settings.chat
+        prompt = self._chat_messages(question) if chat else self._plain_prompt(question)
+        chat_prompt = self._chat_messages(question) if chat is None else None
         return Problem(prompt, answer, long, short, None, columns, question.choices, question.text, chat_prompt)
 
     def _demonstrations(self, question: Question) -> tuple[str, str | None]:
-        """Short and long."""
+        """Return a question's short demonstration, and its long one or None."""
         return question.choices[question.answer] if question.choices else question.answer[0], None
 
-    def _text(self, question: Question) -> str:
-        *shown, asked = self._turns(question, self._asking.prompt or _PLAIN)
+    def _plain_prompt(self, question: Question) -> str:
+        """Return the prompt in plain text: any system message, the solved examples, and the question."""
+        *shown, asked = self._turns(question, self._settings.prompt or _PLAIN_PROMPT)
         solved = "".join(f"{text} {answer}\n\n" for text, answer in zip(shown[::2], shown[1::2], strict=True))
-        return f"{question.system}\n\n" * bool(question.system) + solved + asked
+        return (f"{question.system}\n\n" if question.system else "") + solved + asked
 
-    def _messages(self, question: Question) -> Messages:
-        """A row that is a conversation has said all that it wants to, so nothing is added to its request."""
+    def _chat_messages(self, question: Question) -> Messages:
+        """Return the prompt as messages. A row that is a conversation already gets nothing added to its request."""
         usual = "{question}" if question.messages else self._chat_prompt
-        turns = self._turns(question, self._asking.prompt or usual)
-        *shown, asked = ({"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns))
-        if question.messages and not self._asking.prompt:
-            system = [one for one in question.messages[:1] if one["role"] == "system"]
+        turns = self._turns(question, self._settings.prompt or usual)
+        *shown, asked = ({"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns))
+        if question.messages and not self._settings.prompt:
+            system = [message for message in question.messages[:1] if message["role"] == "system"]
             return [*system, *shown, *question.messages[len(system) :]]
-        return [*[{"role": "system", "content": question.system}] * bool(question.system), *shown, asked]
+        system = [{"role": "system", "content": question.system}] if question.system else []
+        return [*system, *shown, asked]
 
     def _turns(self, question: Question, template: str) -> list[str]:
-        """Each shot and its answer, and then the question."""
+        """Return the text of each few-shot example and of its answer in turn, and last that of the question."""
 
-        def asked(one: Question) -> str:
-            context = "" if one.context is None else f"{str(one.context).lstrip()}\n"
-            return context + template.replace("{question}", one.text)
+        def request(asked: Question) -> str:
+            context = "" if asked.context is None else f"{str(asked.context).lstrip()}\n"
+            return context + template.replace("{question}", asked.text)
 
-        shown = ((asked(one), (pair := self._demonstrations(one))[1] or pair[0]) for one in self._shots)
-        return [*chain.from_iterable(shown), asked(question)]
+        turns = []
+        for shot in self._shots:
+            short, long = self._demonstrations(shot)
+            turns += [request(shot), long or short]
+        return [*turns, request(question)]
 
 
 def _until_a_fault(records: Iterator[Record]) -> Iterator[Record]:
-    """A faulty row is named when it is read, and one beyond the limit does no harm."""
+    """Yield records up to the first faulty row. That is reported later, if it is within the limit."""
     with suppress(InputError):
         yield from records
 
 
 class MultipleChoice(Questions):
+    """Questions with choices. A model is scored by their likelihoods, and a written answer by the choice it names."""
+
     kind = "multiple-choice"
     _read_row = questions.choice_question
 
     @staticmethod
     def verdict(completion: str, problem: Problem, finished: bool) -> Verdict:
-        """Of an answer in writing. Without choices, the problem's answer is the letter."""
+        """Judge an answer in writing. If the problem has no choices, its answer is the right letter."""
         choices = list(problem.choices or ())
         letter = ascii_uppercase[choices.index(problem.answer) % 26] if choices else str(problem.answer)
         return judge_choice(completion, letter, choices, finished=finished)
 
 
 class ShortAnswer(Questions):
+    """Questions whose answer is a few words, and is right if it gives one of a list of aliases."""
+
     kind = "short-answer"
     _read_row = questions.short_question
     _chat_prompt = "{question}\nReply with the answer alone."
 
 
 class Mathematics(Questions):
+    """Questions whose answer is a number or an expression, and is compared with the reference by value."""
+
     kind = "math-answer"
     _read_row = questions.math_question
     _chat_prompt = "{question}\nPut the final answer in \\boxed{}."
@@ -280,14 +305,14 @@ class Mathematics(Questions):
         if re.fullmatch("[A-J]", str(answer)) and f"({answer})" in question and "(B)" in question:
             # The question lists its choices, as AQuA's do.
             return judge_choice(completion, answer, _LISTED_CHOICE.split(question)[1:], finished=finished)
-        return judge(completion, answer, finished=finished, question=question)
+        return judge_math(completion, answer, finished=finished, question=question)
 
     def format_of(self, problem: Problem, completion: str) -> str:
-        return "short" if is_bare(completion) else "long"
+        return "short" if is_bare_answer(completion) else "long"
 
     def _demonstrations(self, question: Question) -> tuple[str, str | None]:
         solution = question.solution
         if solution is None or has_box(solution):
             return f"\\boxed{{{question.answer}}}", solution
-        short = f"{MARKER} {question.answer}"
-        return short, _CALCULATOR_NOTE.sub("", solution) if MARKER in solution else f"{solution}\n{short}"
+        short = f"{ANSWER_MARKER} {question.answer}"
+        return short, _CALCULATOR_NOTE.sub("", solution) if ANSWER_MARKER in solution else f"{solution}\n{short}"

@@ -1,4 +1,7 @@
-"""Reference answers in tables that people and spreadsheets have saved: the right column, and its numbers."""
+"""Reading reference answers from tables that people and spreadsheets have saved.
+
+It checks that it is clear which column holds them, and undoes what a spreadsheet has done to their numbers.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +13,7 @@ from phasetrace.data.formats.numbers import possible_marks, without_spaces
 from phasetrace.data.messages import parsed_cell
 from phasetrace.data.records import ABSENT, DataFile, Record, cell_at, column_key, delimited_rows, delimiter_in
 from phasetrace.errors import InputError
-from phasetrace.tasks.rows.cells import ANSWERS, SAID_TO_BE_RIGHT
+from phasetrace.tasks.rows.cells import ANSWER_COLUMNS, RIGHT_ANSWER_COLUMNS
 from phasetrace.tasks.rows.choices import has_choices
 
 # A sign or a currency, the digits, and a unit.
@@ -20,6 +23,7 @@ _AMOUNT = re.compile(
 _NUMBERS_APART = re.compile(r"-?[\d.]+( +-?[\d.]+)+")
 _LIST_OR_FORMULA = re.compile(r"\\|\d, ?-?\d")
 _KEPT_AS_TEXT = re.compile(r"""="([^"]*)"|'([-+]?[\d.,]+)""")
+# Cells that a spreadsheet has damaged beyond repair, and what to call each kind.
 _SPOILED = {
     r"#(NAME\?|VALUE!|REF!|DIV/0!|N/A|NUM!|WERT!)": "a spreadsheet's error",
     r"(?i)\d\d?(-|\. ?)(jan|feb|m[aä]r|mrz|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])": "a fraction made a date",
@@ -33,44 +37,40 @@ _SPOILED_AMONG_NUMBERS = {
 _GROUPED_IN_INDIA = re.compile(r"[1-9]\d?(,\d\d)+,\d{3}(\.\d+)?")
 
 
-def with_plain_answers(
+def normalize_answers(
     records: Iterable[Record],
     wanted: Sequence[str],
     columns: Mapping[str, str] | None,
     *,
-    names: Sequence[str] = ANSWERS,
+    names: Sequence[str] = ANSWER_COLUMNS,
     completions: Sequence[str] = (),
 ) -> Iterator[Record]:
-    """The records, with each answer in a CSV as it would be written in JSON. What is ambiguous is an error.
+    """Yield the records, with each answer in a CSV as it would be written in JSON. What is ambiguous is an error.
 
     The answer is under the first of `names` that a row has. A bare number in one of the columns of `completions` has
-    been through the same spreadsheet, and is read alike.
+    been through the same spreadsheet, and is read alike. `wanted` and `columns` are those that the records were read
+    with.
     """
     renamed = {column_key(ours): column_key(theirs) for ours, theirs in (columns or {}).items()}
-    notations: dict[DataFile, _Notation | None] = {}
+    notations: dict[DataFile, _NumberNotation | None] = {}
     for record in records:
-        record = _unnested(record, names)
+        record = _flatten(record, names)
         row, file = record.value, record.file
         name = next((name for name in names if name in row), None) if isinstance(row, Mapping) else None
-        if name:
-            if name not in renamed and len(names) > 1:
-                _require_one_answer(record, name)
-            if (
-                file
-                and file.kind == DELIMITED
-                and not has_choices(row)
-                and "reward_model" not in row
-                and "." not in renamed.get(name, "")
-            ):
-                if file not in notations:
-                    notations[file] = _Notation.of(file, [*wanted, *renamed.values()], renamed.get(name, name))
-                if notation := notations[file]:
-                    record = replace(record, value=notation.applied(record, name, completions))
+        if name and name not in renamed and len(names) > 1:
+            _require_one_answer(record, name)
+        # Choices, and answers inside an object, have not been through a spreadsheet's formats for numbers.
+        in_csv = file is not None and file.kind == DELIMITED
+        if name and file and in_csv and not (has_choices(row) or "reward_model" in row or "." in renamed.get(name, "")):
+            if file not in notations:
+                notations[file] = _NumberNotation.infer(file, [*wanted, *renamed.values()], renamed.get(name, name))
+            if notation := notations[file]:
+                record = replace(record, value=notation.normalize_row(record, name, completions))
         yield record
 
 
-def _unnested(record: Record, names: Sequence[str]) -> Record:
-    """verl keeps the answer in its `reward_model`, and ARC's own files keep the choices in the question."""
+def _flatten(record: Record, names: Sequence[str]) -> Record:
+    """Move up the answer that verl keeps in `reward_model`, and the choices that ARC's files keep in the question."""
     row = record.value if isinstance(record.value, dict) else {}
     if isinstance(question := row.get("question"), dict) and "stem" in question:
         row = row | question | {"question": question["stem"]}
@@ -81,29 +81,42 @@ def _unnested(record: Record, names: Sequence[str]) -> Record:
 
 
 def _require_one_answer(record: Record, name: str) -> None:
-    """Beside a column of right answers, `answer` may well be the model's, and `label` a topic or a verdict."""
+    """Refuse a row in which another column could be the right answer, and differs from the column `name`.
+
+    Beside a column of right answers, `answer` may well be the model's, and `label` a topic or a verdict.
+    """
     row = record.value
     is_worked = any(mark in str(row.get("solution")) for mark in ("####", "\\boxed"))
-    for other in (*SAID_TO_BE_RIGHT, *["solution"] * (name == "label" and not is_worked)):
-        first, second = ("" if row.get(one) is None else str(row[one]).strip() for one in (name, other))
-        if has_choices(row) and not any(re.fullmatch(kind, first + second) for kind in ("[A-Za-z]{2}", r"\d\d")):
+    for other in (*RIGHT_ANSWER_COLUMNS, "solution") if name == "label" and not is_worked else RIGHT_ANSWER_COLUMNS:
+        first, second = ("" if row.get(column) is None else str(row[column]).strip() for column in (name, other))
+        if has_choices(row) and not any(re.fullmatch(pattern, first + second) for pattern in ("[A-Za-z]{2}", r"\d\d")):
             # A letter, an index and a text may all name one choice.
             continue
-        if other != name and first and second and not _holds(first, second) and not _holds(second, first):
+        if other != name and first and second and not (_includes(first, second) or _includes(second, first)):
             raise InputError(
                 f"{record.where}: both {name} and {other} could be the right answer, and they differ. "
                 f"Name the one that is, as in --column answer={other}."
             )
 
 
-def _holds(text: str, answer: str) -> bool:
-    """As a worked solution holds its result, or a list an alias; but not as 120 holds 12."""
+def _includes(text: str, answer: str) -> bool:
+    """Whether a text holds an answer as a solution holds its result, or a list an alias; but not as 120 holds 12."""
     return bool(re.search(rf"(?<![\w.-]){re.escape(answer)}(?!\w|[.,](?!0+\b)\d)", text, re.IGNORECASE))
 
 
 @dataclass
-class _Notation:
-    """What a column's cells show of how its numbers are written."""
+class _NumberNotation:
+    """How the numbers in one column of a CSV are written, as far as all of its cells together show.
+
+    Attributes:
+        has_semicolons: Whether semicolons part the table's cells, as is usual with decimal commas.
+        has_points: Whether some number can only be read with a decimal point.
+        has_commas: Whether some number can only be read with a decimal comma.
+        has_lists: Whether some cell is a list or a formula, in which a comma parts items.
+        has_numbers_apart: Whether some cell is several numbers with spaces between them.
+        are_all_whole: Whether every cell is a whole number written like `1969.0`.
+        numbers_over_others: How many more cells are numbers than are not.
+    """
 
     has_semicolons: bool
     has_points: bool = False
@@ -114,19 +127,19 @@ class _Notation:
     numbers_over_others: int = 0
 
     @classmethod
-    def of(cls, file: DataFile, wanted: Sequence[str], column: str) -> "_Notation | None":
-        """None for a table as phasetrace wrote it, whose cells are exact."""
+    def infer(cls, file: DataFile, wanted: Sequence[str], column: str) -> "_NumberNotation | None":
+        """Read a whole column to find its notation. Returns None for a table that phasetrace wrote, which is exact."""
         rows, delimiter = delimited_rows(file.path, wanted), delimiter_in(file.path, wanted)
         names = next(rows)[1]
         if own_columns(names) and delimiter == ",":
             return None
-        found, at = cls(delimiter == ";"), list(map(column_key, names)).index(column)
+        notation, index = cls(delimiter == ";"), list(map(column_key, names)).index(column)
         for _, cells in rows:
-            if at < len(cells) and cells != names and (cell := _unwrapped(cells[at])):
-                found._note(cell)
-        return found
+            if index < len(cells) and cells != names and (cell := _unwrap(cells[index])):
+                notation._observe(cell)
+        return notation
 
-    def _note(self, cell: str) -> None:
+    def _observe(self, cell: str) -> None:
         marks = possible_marks(amount[2]) if (amount := _AMOUNT.fullmatch(cell)) else ""
         self.numbers_over_others += 1 if marks else -1
         self.has_points |= marks == "."
@@ -140,21 +153,23 @@ class _Notation:
     def _has_decimal_commas(self) -> bool:
         return self.has_semicolons and self.has_commas and not (self.has_points or self.has_lists)
 
-    def applied(self, record: Record, name: str, completions: Sequence[str]) -> dict[str, Any]:
+    def normalize_row(self, record: Record, name: str, completions: Sequence[str]) -> dict[str, Any]:
+        """Return a record's cells, with its answer under `name`, and completions that are bare numbers, made plain."""
         row = dict(record.value)
         try:
-            row[name] = self._plain(row[name])
+            row[name] = self._normalize_cell(row[name])
         except ValueError as error:
             raise InputError(f"{record.where}: the {name} {row[name]!r:.40} {error}.") from None
-        for other in (one for one in completions if one in row and _AMOUNT.fullmatch(_unwrapped(row[one]))):
+        for other in (column for column in completions if column in row and _AMOUNT.fullmatch(_unwrap(row[column]))):
             # A model's own 1.125 or 2,000 is left as it wrote it.
-            has_comma = self._has_decimal_commas and possible_marks(_unwrapped(row[other])) == ","
+            has_comma = self._has_decimal_commas and possible_marks(_unwrap(row[other])) == ","
             if has_comma or row[other] == record.value[name]:
-                row[other] = self._plain(row[other])
+                row[other] = self._normalize_cell(row[other])
         return row
 
-    def _plain(self, given: str) -> str:
-        cell = _unwrapped(given)
+    def _normalize_cell(self, given: str) -> str:
+        """Rewrite a cell's number as JSON would have it. Raises `ValueError` with the reason if that is not certain."""
+        cell = _unwrap(given)
         spoiled = _SPOILED | (_SPOILED_AMONG_NUMBERS if self.numbers_over_others >= 0 else {})
         for pattern, what in spoiled.items() if len(cell) < 20 else ():
             if re.fullmatch(pattern, cell):
@@ -184,7 +199,10 @@ class _Notation:
         return before + digits + after
 
 
-def _unwrapped(cell: str) -> str:
-    """Without the `="007"` or the apostrophe that keeps a number as text in a spreadsheet."""
+def _unwrap(cell: str) -> str:
+    """Return a cell without the `="007"` or the apostrophe that keeps a number as text in a spreadsheet."""
     kept = _KEPT_AS_TEXT.fullmatch(cell := cell.strip())
     return (kept[1] or kept[2] or "") if kept else cell
+
+
+with_plain_answers = normalize_answers  # TEMP

@@ -1,4 +1,4 @@
-"""The grader."""
+"""Grading mathematical answers by their value, and short answers by their aliases."""
 
 import json
 import random
@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace.grading import algebra
-from phasetrace.grading.equivalence import answers_match, judge, reference_answer
+from phasetrace.grading.equivalence import answers_match, judge_math, reference_answer
 from phasetrace.grading.final_answer import final_answer
-from phasetrace.grading.short_answers import judge_short
+from phasetrace.grading.short_answers import judge_short_answer
 
 EQUAL = [
     *[("$29.00", "29"), ("70,000", "70000"), ("70{,}000", "70000"), ("**73**", "73"), (r"\text{13}", "13")],
@@ -49,15 +49,15 @@ UNEQUAL = [
 
 @pytest.mark.parametrize(("first", "second"), EQUAL)
 def test_equal(first, second):
-    for one, other in ((first, second), (second, first)):
-        assert answers_match(one, other) and answers_match(f"Thus \\boxed{{{one}}}.", other)
-        assert answers_match(f"Work.\n#### {one}", other)
+    for answer, other in ((first, second), (second, first)):
+        assert answers_match(answer, other) and answers_match(f"Thus \\boxed{{{answer}}}.", other)
+        assert answers_match(f"Work.\n#### {answer}", other)
 
 
 @pytest.mark.parametrize(("first", "second"), UNEQUAL)
 def test_unequal(first, second):
-    for one, other in ((first, second), (second, first)):
-        for text in (one, f"\\boxed{{{one}}}", f"#### {one}"):
+    for answer, other in ((first, second), (second, first)):
+        for text in (answer, f"\\boxed{{{answer}}}", f"#### {answer}"):
             assert not answers_match(text, other), text
 
 
@@ -132,7 +132,7 @@ def test_boxes(text, answer):
 
 def test_a_completion_that_was_cut_off_counts_only_if_its_answer_was_complete():
     cut = {"#### 18": False, "It is 18": False, "#### 18\nAnd then": True, "\\boxed{18} And": True}
-    assert {text: judge(text, 18, finished=False).correct for text in cut} == cut
+    assert {text: judge_math(text, 18, finished=False).correct for text in cut} == cut
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_completion_that_was_cut_off_counts_only_if_its_answer_was_complete():
 )
 def test_costly_answers_are_wrong_and_counted_also_from_a_thread(answer):
     with ThreadPoolExecutor(1) as pool:
-        verdict = pool.submit(judge, f"#### {answer}", r"\sqrt{2}").result()
+        verdict = pool.submit(judge_math, f"#### {answer}", r"\sqrt{2}").result()
     assert (verdict.correct, verdict.gave_up) == (False, True)
     assert answers_match(r"\frac{4}{\sqrt{8}}", r"\sqrt{2}")
 
@@ -169,7 +169,7 @@ def test_fractions_match_exactly_when_they_are_equal(first, second):
     st.lists(st.sampled_from([*"{}()[]$\\^_,.=/ -019xe\n", r"\boxed", r"\frac", r"\text", r"\pm", "####", "answer is"]))
 )
 def test_no_text_crashes_the_grader(parts):
-    assert judge("".join(parts), "777/13").correct is False
+    assert judge_math("".join(parts), "777/13").correct is False
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_no_text_crashes_the_grader(parts):
 )
 def test_short_answers_match_whole_against_every_alias(completion, right):
     assert (
-        judge_short(
+        judge_short_answer(
             completion, ["Mark Twain", "Samuel Clemens", "Emile", 3.5, "C++", "U.S.A.", 5, "B", "Hepatitis A"]
         ).correct
         == right
@@ -209,8 +209,10 @@ def test_most_of_gsm8k_is_still_read_rightly_without_its_marker(public_data):
 
 def test_nearly_all_of_math_matches_its_solution(public_data):
     solutions = [row["solution"] for row in rows_of(public_data, "math/test.jsonl")]
-    found = [answer for text in solutions if (answer := reference_answer(text)) and answers_match(text, f"${answer}$")]
-    assert len(found) >= 0.995 * len(solutions)
+    matched = [
+        answer for text in solutions if (answer := reference_answer(text)) and answers_match(text, f"${answer}$")
+    ]
+    assert len(matched) >= 0.995 * len(solutions)
 
 
 def test_with_gsm8k_answers_shuffled_only_equal_numbers_match(public_data):

@@ -1,4 +1,7 @@
-"""infini-gram's version 4: the three files of a shard. docs/indexes.md gives the format."""
+"""The three files of a shard, in version 4 of infini-gram's format, which docs/indexes.md describes.
+
+A `width` is the number of bytes that one token takes.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,40 +18,45 @@ _PART_NAME = re.compile(rf"(?:{'|'.join(PARTS)})\.(0|[1-9]\d{{0,8}})")
 _CHUNK = 2**20
 
 
-def part_names(shard: int) -> list[str]:
+def file_names(shard: int) -> list[str]:
+    """Return the names of a shard's files: its tokens, its suffix array and its documents' offsets."""
     return [f"{part}.{shard}" for part in PARTS]
 
 
 def shard_numbers(folder: Path) -> list[int]:
-    """Those of which any part is there."""
+    """Return the numbers of the shards that have any file in the folder, in order."""
     return sorted({int(match[1]) for file in folder.iterdir() if (match := _PART_NAME.fullmatch(file.name))})
 
 
 def token_type(width: int) -> np.dtype[Any]:
+    """Return the little-endian dtype of tokens of this width."""
     return np.dtype(f"<u{width}")
 
 
 def separator(width: int) -> int:
+    """Return the id that stands before each document, whose bytes are all 0xFF."""
     return int(256**width - 1)
 
 
-def width_for(vocabulary: int) -> int:
-    """Never one byte: two are what infini-gram's engine assumes."""
-    return 2 if vocabulary <= separator(2) else 4
+def width_for(vocab_size: int) -> int:
+    """Return the bytes a token for a vocabulary. It is never 1, since infini-gram's engine assumes 2."""
+    return 2 if vocab_size <= separator(2) else 4
 
 
 def pointer_bytes(text_bytes: int) -> int:
+    """Return the size of one entry of the suffix array, for a file of tokens of this size."""
     return max(1, ((text_bytes - 1).bit_length() + 7) // 8)
 
 
-def contents(tokens: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]]]:
-    """The chunks of each part in turn, for `tokens` that have a separator before each document."""
+def file_contents(tokens: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]]]:
+    """Yield the content of each of a shard's files in chunks. `tokens` have a separator before each document."""
     yield [tokens]
-    yield _table(tokens)
+    yield _suffix_array(tokens)
     yield _document_offsets(tokens)
 
 
-def _table(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def _suffix_array(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yield the suffix array in chunks: each token's byte offset, in the order of the suffixes that start there."""
     from pydivsufsort import divsufsort
 
     # The format orders suffixes by their bytes, so sorting all of those and keeping whole tokens gives its table.
@@ -61,5 +69,5 @@ def _table(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 def _document_offsets(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
     for start in range(0, len(tokens), _CHUNK):
-        found = np.flatnonzero(tokens[start : start + _CHUNK] == separator(tokens.itemsize))
-        yield ((start + found) * tokens.itemsize).astype("<u8")
+        separators = np.flatnonzero(tokens[start : start + _CHUNK] == separator(tokens.itemsize))
+        yield ((start + separators) * tokens.itemsize).astype("<u8")

@@ -1,4 +1,4 @@
-"""An index's tokenizer, which need not be any model's."""
+"""Loading, saving and running the tokenizer of an index, which need not be any model's."""
 
 import os
 import subprocess
@@ -31,30 +31,34 @@ sys.stdout.buffer.write(loaded.backend_tokenizer.to_str().encode())
 _TRIAL_TEXTS = ("Don't split 12345  e\u0301tés,\n\n\tOK?", " a 1", "1 1 + 0")
 
 
-class Encoder:
-    """Adds no BOS or EOS, and never cuts or pads, whatever the tokenizer's files say."""
+class IndexTokenizer:
+    """A tokenizer that turns texts into ids as an index holds them.
+
+    It adds no BOS or EOS, and never truncates or pads, whatever the tokenizer's files say. `vocab_size` is its largest
+    id plus one.
+    """
 
     def __init__(self, name: str, tokenizer: Any) -> None:
         self.name = name
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        self._compiled = isinstance(backend, tokenizers.Tokenizer)
-        self._tokenizer: Any = backend if self._compiled else tokenizer
-        if self._compiled:
+        self._is_fast = isinstance(backend, tokenizers.Tokenizer)
+        self._tokenizer: Any = backend if self._is_fast else tokenizer
+        if self._is_fast:
             backend.no_truncation()
             backend.no_padding()
             backend.encode_special_tokens = False
             if getattr(backend.model, "dropout", None):
                 backend.model.dropout = None
-        self._words = sorted(self._tokenizer.get_vocab().items())
+        self._vocab = sorted(self._tokenizer.get_vocab().items())
         # Given only a model's config, transformers makes up a tokenizer that has no words.
-        added = backend.get_added_tokens_decoder() if self._compiled else tokenizer.added_tokens_decoder
-        if len({token for _, token in self._words} - added.keys()) < 2:
+        added = backend.get_added_tokens_decoder() if self._is_fast else tokenizer.added_tokens_decoder
+        if len({token for _, token in self._vocab} - added.keys()) < 2:
             raise InputError("it has no vocabulary")
-        self.vocabulary = 1 + max((token for _, token in self._words), default=0)
+        self.vocab_size = 1 + max((token for _, token in self._vocab), default=0)
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str]) -> "Encoder":
-        """From a hub name with an optional `@revision`, a folder, a tokenizer.json, or a training's run."""
+    def load(cls, source: str | os.PathLike[str]) -> "IndexTokenizer":
+        """Load from a hub name with an optional `@revision`, a folder, a tokenizer.json, or a training's run."""
         name, path = os.fspath(source), Path(source).expanduser()
         if not path.exists() and (name.endswith(".json") or name.count("/") > 1 or name.startswith((".", "/", "~"))):
             raise InputError(f"There is no tokenizer at {name}.")
@@ -62,7 +66,8 @@ class Encoder:
             saved = Run.open(path).checkpoints()
             path = Path(saved[-1].source) if saved else path
         try:
-            return cls(name, tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else _pretrained(name, path))
+            loaded = tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else _load_pretrained(name, path)
+            return cls(name, loaded)
         except Exception as error:
             raise InputError(
                 f"The tokenizer {name} cannot be loaded: {first_line(error).rstrip('.')}. "
@@ -70,44 +75,51 @@ class Encoder:
             ) from error
 
     @classmethod
-    def saved(cls, name: str, folder: Path) -> "Encoder":
+    def load_saved(cls, name: str, folder: Path) -> "IndexTokenizer":
+        """Load the copy that `save` wrote to a folder, under the name of its original."""
         encoder = cls.load(folder / _FILE if (folder / _FILE).is_file() else folder)
         encoder.name = name
         return encoder
 
     def save(self, folder: Path) -> None:
-        if self._compiled:
+        """Write a copy of the tokenizer to a folder."""
+        if self._is_fast:
             write_file(folder / _FILE, self.pipeline().encode())
         else:
             with writing(folder):
                 self._tokenizer.save_pretrained(folder)
 
     def pipeline(self) -> str:
-        """Its steps as JSON, which is empty for a tokenizer written in Python."""
-        return str(self._tokenizer.to_str()) if self._compiled else "{}"
+        """Return the content of its tokenizer.json, which is `{}` for a tokenizer written in Python."""
+        return str(self._tokenizer.to_str()) if self._is_fast else "{}"
 
     @cached_property
     def digest(self) -> str:
-        """Of what it does, since versions of the library write one tokenizer in different ways."""
+        """A digest of its vocabulary and of how it encodes some trial texts.
+
+        Its file would not do, since versions of the library write one tokenizer in different ways.
+        """
         trials: list[Any] = []
         for text in _TRIAL_TEXTS:
             try:
                 trials.append(self([text]))
             except InputError:
                 trials.append(None)
-        return digest([self._words, trials])
+        return digest([self._vocab, trials])
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return each text's ids. If a batch fails, the error names the text that caused it."""
         try:
-            if self._compiled:
-                return [one.ids for one in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+            if self._is_fast:
+                return [row.ids for row in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
             return [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
         except Exception as error:
             if len(texts) > 1:
                 return [ids for text in texts for ids in self([text])]
             raise InputError(f"The tokenizer {self.name} cannot encode {texts[0]!r:.60}: {first_line(error)}") from None
 
-    def checked(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_queries(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids that a user's texts have inside the corpus, after checking that they are a list of strings."""
         given: list[Any] = [None] if isinstance(texts, str) else list(texts)
         if not all(isinstance(text, str) for text in given):
             raise InputError("The texts must be a list of strings.")
@@ -117,16 +129,19 @@ class Encoder:
 
     @cached_property
     def _doubles_a_space(self) -> bool:
+        """Whether it puts a space before every text, even one that begins with a space, as SentencePiece may."""
         with suppress(InputError):
             alone, spaced, both = self(["a", " a", "a a"])
             return both == alone * 2 and spaced != alone
         return False
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of a sequence of token ids."""
         return str(self._tokenizer.decode(list(ids)))
 
 
-def _pretrained(name: str, path: Path) -> Any:
+def _load_pretrained(name: str, path: Path) -> Any:
+    """Load a tokenizer through transformers, in a subprocess unless transformers is imported already."""
     repo, _, revision = (str(path), "", "") if path.is_dir() else name.partition("@")
     if "transformers" not in sys.modules:
         child = subprocess.run([sys.executable, "-P", "-c", _WITHOUT_TORCH, repo, revision], capture_output=True)
