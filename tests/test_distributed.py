@@ -20,22 +20,22 @@ def in_threads(size, work):
         def exchange(value):
             values[rank] = value
             barrier.wait()
-            found = list(values)
+            gathered = list(values)
             barrier.wait()
-            return found
+            return gathered
 
         with use_process_group(ProcessGroup(rank, size, exchange)) as processes:
             return work(processes)
 
     with ThreadPoolExecutor(size) as pool:
-        return [one.exception() or one.result() for one in [pool.submit(member, rank) for rank in range(size)]]
+        return [future.exception() or future.result() for future in [pool.submit(member, rank) for rank in range(size)]]
 
 
 @given(st.lists(st.integers(1, 1000), max_size=40), st.integers(1, 9))
-def test_portions_cover_every_item_once_at_about_equal_cost(costs, size):
-    portions = [ProcessGroup(rank, size).portion(costs) for rank in range(size)]
-    assert [at for portion in portions for at in portion] == list(range(len(costs)))
-    assert all(sum(costs[at] for at in one) <= sum(costs) / size + max(costs, default=0) for one in portions)
+def test_slices_cover_every_item_once_at_about_equal_cost(costs, size):
+    slices = [ProcessGroup(rank, size).local_slice(costs) for rank in range(size)]
+    assert [index for part in slices for index in part] == list(range(len(costs)))
+    assert all(sum(costs[index] for index in part) <= sum(costs) / size + max(costs, default=0) for part in slices)
 
 
 def test_an_error_in_one_process_is_raised_in_all_even_if_it_cannot_be_sent():
@@ -59,12 +59,13 @@ def test_processes_that_fall_out_of_step_say_so_and_do_not_wait():
 
 
 @pytest.mark.parametrize(("cases", "world_size"), [(7, 1), (2, 3)])
-def test_a_recipes_jobs_are_dealt_out_or_shared(tmp_path, cases, world_size):
+def test_a_recipes_jobs_are_split_among_processes_or_run_by_all(tmp_path, cases, world_size):
     lab = Workspace(tmp_path, (0,), {})
-    found = in_threads(
-        3, lambda _: lab.each(lambda _, at: (at, process_group().world_size), [(at,) for at in range(cases)])
+    results = in_threads(
+        3,
+        lambda _: lab.each(lambda _, index: (index, process_group().world_size), [(index,) for index in range(cases)]),
     )
-    assert found == [[(at, world_size) for at in range(cases)]] * 3
+    assert results == [[(index, world_size) for index in range(cases)]] * 3
 
 
 def test_a_command_that_a_launched_script_runs_is_not_of_the_launch():

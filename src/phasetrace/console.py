@@ -1,11 +1,11 @@
-"""Text for people: safe strings, readable numbers, and progress on standard error."""
+"""Format text and numbers for people, and show progress on standard error."""
 
 import logging
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -16,18 +16,20 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 
 @dataclass(frozen=True)
 class Table:
+    """A table of formatted cells, to be printed on a terminal or put in the report."""
+
     header: list[str]
     rows: list[list[str]]
     footnote: str = ""
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would move the cursor, recolour a terminal or reverse a line."""
+    """Return the text with an escape for each character that would move the cursor, recolour or reverse a line."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def number(value: float) -> str:
-    """About four significant digits, without an exponent for the sizes that metrics have."""
+    """Format a metric's value with about four significant digits, and with an exponent only if it is extreme."""
     size = abs(value)
     if size >= 1e6 or 0 < size < 1e-3:
         return f"{value:.3g}"
@@ -35,7 +37,7 @@ def number(value: float) -> str:
 
 
 def amount(value: float) -> str:
-    """A count of steps or tokens: 512, 143,000, 2.1M, 300B."""
+    """Format a count of steps or tokens, as in `512`, `143,000`, `2.1M` and `300B`."""
     for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
         if value >= unit * 0.9995:
             return f"{value / unit:.3g}{suffix}"
@@ -43,6 +45,7 @@ def amount(value: float) -> str:
 
 
 def byte_size(count: float) -> str:
+    """Format a number of bytes in decimal units, as in `1.5 GB`."""
     for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if count >= unit:
             return f"{count / unit:.1f} {suffix}"
@@ -50,28 +53,30 @@ def byte_size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a time in seconds, minutes or hours, whichever suits it."""
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def capitalised(text: str) -> str:
-    """Unlike str.capitalize, it leaves RankMe as it is."""
+def upper_first(text: str) -> str:
+    """Make the first letter a capital. Unlike `str.capitalize`, this leaves a later `RankMe` as it is."""
     return text[:1].upper() + text[1:]
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
+    """Return a count with its noun in the singular or the plural, as in `1 step` and `1,000 steps`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Sequence[str], most: int = 4) -> str:
-    """`a`, `a and b`, `a, b, c, d and 7 more`."""
-    shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most + 1 else list(names)
+def join_and(names: Sequence[str], limit: int = 4) -> str:
+    """Join names as in `a and b`. A list that is well over `limit` is cut, as in `a, b, c, d and 7 more`."""
+    shown = [*names[:limit], f"{len(names) - limit} more"] if len(names) > limit + 1 else list(names)
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 class StatusLine:
-    """One live line on a terminal, an occasional line in a log."""
+    """A line of progress. On a terminal it is overwritten in place, and elsewhere it is logged now and then."""
 
     def __init__(self, seconds_between_lines: float = 30) -> None:
         self._seconds_between_lines = seconds_between_lines
@@ -79,67 +84,79 @@ class StatusLine:
         self._last_line = time.monotonic()
 
     def show(self, line: str) -> None:
+        """Replace the status with this line. An empty line clears it."""
         if self._live:
             print(f"\r\x1b[K{line}\r", end="", file=sys.stderr, flush=True)
         elif line and time.monotonic() - self._last_line > self._seconds_between_lines:
             self.keep(line)
 
     def keep(self, line: str) -> None:
-        """A line that stays."""
+        """Log a line that stays on the screen."""
         self.show("")
         self._last_line = time.monotonic()
         log.info("%s", line)
 
 
 class Progress:
-    """Time remaining over several items of like size."""
+    """Shows which of `total` items of similar size is being worked on, and estimates the time that remains."""
 
     def __init__(self, total: int) -> None:
         self._total = total
-        self._finished = 0
         self._started = time.monotonic()
         self._line = StatusLine()
 
     @contextmanager
     def item(self, label: str, finished: int) -> Iterator[None]:
-        """`finished` counts the items before it, those of other workers too."""
-        self._finished = finished
-        self._line.keep(f"[{self._finished + 1}/{self._total}] {printable(label)}{self._remaining(0)}")
-        token = _current.set(self)
+        """Announce an item, and show what `report_progress` is told inside the block.
+
+        `finished` counts the items that are already done, including those of other workers.
+        """
+
+        def remaining(share: float) -> str:
+            return time_left(self._started, (finished + share) / self._total)
+
+        def show(share: float) -> None:
+            self._line.show(f"  {share:.0%} of the forward passes{remaining(share)}" if share < 1 else "")
+
+        self._line.keep(f"[{finished + 1}/{self._total}] {printable(label)}{remaining(0)}")
         try:
-            yield
+            with _reporting_to(show):
+                yield
         finally:
-            _current.reset(token)
             self._line.show("")
-
-    def show(self, share: float) -> None:
-        self._line.show(f"  {share:.0%} of the forward passes{self._remaining(share)}" if share < 1 else "")
-
-    def _remaining(self, share: float) -> str:
-        return time_left(self._started, (self._finished + share) / self._total)
 
 
 def time_left(started: float, share: float) -> str:
-    """To follow a line of progress, given when the work started by `time.monotonic`."""
+    """Return a suffix such as ` (about 5 min left)`, for work begun at `started` by `time.monotonic`.
+
+    `share` is how much of the work is done. While that is 0, the suffix is empty.
+    """
     return f" (about {duration((time.monotonic() - started) * (1 - share) / share)} left)" if share > 0 else ""
 
 
-_current: ContextVar[Progress | None] = ContextVar("progress", default=None)
-_span: ContextVar[tuple[float, float]] = ContextVar("span", default=(0.0, 1.0))
-
-
-@contextmanager
-def progress_between(start: float, end: float) -> Iterator[None]:
-    """Work inside that reports its own progress from 0 to 1 is only this part of the current item."""
-    token = _span.set((start, end))
-    try:
-        yield
-    finally:
-        _span.reset(token)
+_reporter: ContextVar[Callable[[float], None]] = ContextVar("progress_reporter", default=lambda share: None)
 
 
 def report_progress(share: float) -> None:
-    """Tell whoever is showing progress, if anyone, how far the current item is."""
-    if progress := _current.get():
-        start, end = _span.get()
-        progress.show(start + share * (end - start))
+    """Report what share of the current item is done. It does nothing if no progress is being shown."""
+    _reporter.get()(share)
+
+
+def progress_between(start: float, end: float) -> AbstractContextManager[None]:
+    """Map the progress that is reported inside the block, from 0 to 1, to this part of the current item."""
+    outer = _reporter.get()
+    return _reporting_to(lambda share: outer(start + share * (end - start)))
+
+
+@contextmanager
+def _reporting_to(reporter: Callable[[float], None]) -> Iterator[None]:
+    token = _reporter.set(reporter)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
+
+
+capitalised = upper_first  # TEMP
+counted = plural  # TEMP
+listed = join_and  # TEMP

@@ -1,15 +1,15 @@
-"""Keeping keys, tokens and passwords out of what is stored and shown."""
+"""Keep API keys, tokens and passwords out of what is stored and shown."""
 
 import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
-HIDDEN = "hidden-"
+MASK_PREFIX = "hidden-"
 
 _URL = re.compile(r"\bhttps?://[^\s'\"<>]*[^\s'\"<>.,;:)]", re.IGNORECASE)
-# Any other part of a path may be a token.
-_PLAIN_PART = re.compile(rf"|v\d[a-z\d]{{0,6}}|api|openai|chat|completions|models|inference|{HIDDEN}[0-9a-f]{{6}}")
+# The parts of a URL's path that are known to be harmless. Any other part may be a token.
+_PLAIN_PART = re.compile(rf"|v\d[a-z\d]{{0,6}}|api|openai|chat|completions|models|inference|{MASK_PREFIX}[0-9a-f]{{6}}")
 _WITH_LOGIN = re.compile(r"(\b[a-z][\w+.-]*://)[^\s/@]*@", re.IGNORECASE)
 _SECRET_NAME = re.compile(
     r"(.*_)?(api_?key|pass(word|wd|phrase)?|pwd|secret|credentials?|auth(orization)?|cookie"
@@ -23,41 +23,49 @@ _SECRET_VALUE = re.compile(
 
 
 def public_address(url: str) -> str:
-    """The host and the path, without a login or a query. A part of the path that may be a token is hidden."""
+    """Return a URL's host and path, without its login and query. Parts that may be tokens are masked."""
     host, *parts = re.split("[?#]", re.sub(r"^(\w+://)?([^?#]*@)?", "", url))[0].split("/")
-    return "/".join([host, *(part if _PLAIN_PART.fullmatch(part) else hidden(part) for part in parts)])
+    return "/".join([host, *(part if _PLAIN_PART.fullmatch(part) else mask_secret(part) for part in parts)])
 
 
 def public_url(url: str) -> str:
+    """Return a URL that is safe to store: its scheme, followed by its `public_address`."""
     return f"{url.partition('://')[0]}://{public_address(url)}"
 
 
-def hidden(secret: str) -> str:
-    """Enough of a digest to tell two secrets apart, and too little to find either."""
-    if re.fullmatch(f"{HIDDEN}[0-9a-f]{{6}}", secret):
+def mask_secret(secret: str) -> str:
+    """Return `hidden-` and a short digest, which is enough to tell two secrets apart and too little to find either."""
+    if re.fullmatch(f"{MASK_PREFIX}[0-9a-f]{{6}}", secret):
         return secret
-    return HIDDEN + hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"phasetrace", 1000).hex()[:6]
+    return MASK_PREFIX + hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"phasetrace", 1000).hex()[:6]
 
 
 def without_logins(text: str) -> str:
-    """A library's message may quote a URL with its password, or a signed one."""
+    """Remove logins and queries from the URLs in a text. A library's error may quote a password or signature."""
     return _URL.sub(lambda url: re.sub(r"\?.*", "", url[0]), _WITH_LOGIN.sub(r"\1", text))
 
 
 def without_credentials(value: Any, name: str = "") -> Any:
-    """Settings as they may be stored. URLs, and texts that are named or look like a key, are what it changes."""
+    """Return a copy of nested settings that is safe to store.
+
+    URLs lose their logins and queries. A string is masked if it looks like a key, or if `name`, the setting that holds
+    it, sounds like one.
+    """
     if isinstance(value, Mapping):
-        return {key: without_credentials(inner, str(key)) for key, inner in value.items()}
+        return {key: without_credentials(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_credentials(inner, name) for inner in value]
+        return [without_credentials(item, name) for item in value]
     if not (isinstance(value, str) and value):
         return value
     if _URL.fullmatch(value):
         return public_url(value)
-    return hidden(value) if _is_secret(name, value) else _WITH_LOGIN.sub(r"\1", value)
+    return mask_secret(value) if _is_secret(name, value) else _WITH_LOGIN.sub(r"\1", value)
 
 
 def _is_secret(name: str, value: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
-    is_doubtful = _PERHAPS_SECRET_NAME.fullmatch(name) and not _PLAIN_VALUE.fullmatch(value)
-    return bool(_SECRET_NAME.fullmatch(name) or is_doubtful or _SECRET_VALUE.fullmatch(value))
+    may_be_secret = _PERHAPS_SECRET_NAME.fullmatch(name) and not _PLAIN_VALUE.fullmatch(value)
+    return bool(_SECRET_NAME.fullmatch(name) or may_be_secret or _SECRET_VALUE.fullmatch(value))
+
+
+HIDDEN = MASK_PREFIX  # TEMP

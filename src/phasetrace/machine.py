@@ -1,4 +1,4 @@
-"""The machine's cores, memory and locks, and this process's place in a launch."""
+"""Ask the operating system about cores, memory, file locks and the launcher that started this process."""
 
 import ctypes
 import os
@@ -20,21 +20,26 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def machine_memory() -> int:
+    """Return the machine's total main memory, in bytes."""
     return int(psutil.virtual_memory().total)
 
 
-def own_memory() -> int:
-    """What this process holds, without the pages of files, which the system takes back when it needs them."""
-    held = psutil.Process().memory_info()
-    return int(held.rss - getattr(held, "shared", 0))
+def process_memory() -> int:
+    """Return the bytes that this process holds, without mapped files, whose pages the system can take back."""
+    usage = psutil.Process().memory_info()
+    return int(usage.rss - getattr(usage, "shared", 0))
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """In a daemon rather than a pool's thread, so that Ctrl-C does not wait for a download or a server."""
+def run_in_background(work: Callable[[], T]) -> Future[T]:
+    """Start the work in a thread, and return the future of its result.
+
+    The thread is a daemon and not a pool's, so that Ctrl-C does not wait for a download or a server.
+    """
     future = Future[T]()
 
     def run() -> None:
@@ -48,7 +53,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 
 def launch_rank() -> int | None:
-    """This process's rank, if torchrun or `accelerate launch` started it with others."""
+    """Return this process's rank if torchrun or `accelerate launch` started it with others, and otherwise None."""
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if not (rank.isdecimal() and size.isdecimal() and int(size) > 1 and {"MASTER_ADDR", "LOCAL_RANK"} <= {*os.environ}):
         return None
@@ -60,56 +65,62 @@ def launch_rank() -> int | None:
     return int(rank)
 
 
-def launched_here() -> tuple[int, int] | None:
-    """This process's place among those of its launch on this machine, and their number."""
+def local_rank_and_size() -> tuple[int, int] | None:
+    """Return this process's local rank and the number of its launch's processes on this machine, if launched."""
     if launch_rank() is None:
         return None
     return int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def can_lock(file: Path) -> bool:
-    """Where it cannot, filelock falls back to locks that outlive their process."""
+    """Return whether the file supports `flock`. If not, filelock falls back to locks that outlive their process."""
     if sys.platform == "win32":
         return True
     import fcntl
 
-    with file.open("a") as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_UN)
-        except OSError:
-            return False
-    return True
+    with file.open("a") as stream, suppress(OSError):
+        fcntl.flock(stream, fcntl.LOCK_UN)
+        return True
+    return False
 
 
 def hold_lock(stream: IO[bytes], *, wait: bool) -> bool:
-    """Lock an open file until it is closed. False if another process has it, or if there are no such locks here."""
+    """Lock an open file until it is closed. Return False if another process has it, or the system has no locks."""
     if sys.platform == "win32":
         return False
     import fcntl
 
-    try:
+    with suppress(OSError):
         fcntl.flock(stream, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except OSError:
-        return False
-    return True
+        return True
+    return False
 
 
-def locks_stay_local(path: Path) -> str | None:
-    """The mount option, if any, under which a lock on this path is not seen from other machines."""
-    mounts = [one for one in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(one.mountpoint)]
-    options = max(mounts, key=lambda one: len(one.mountpoint)).opts if mounts else ""
-    found = re.search(r"\b(localflock|nolock|local_lock=(all|flock))\b", options)
-    return found[0] if found else None
+def local_lock_option(path: Path) -> str | None:
+    """Return the mount option, if any, that hides a lock on this path from other machines."""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    options = max(mounts, key=lambda mount: len(mount.mountpoint)).opts if mounts else ""
+    match = re.search(r"\b(localflock|nolock|local_lock=(all|flock))\b", options)
+    return match[0] if match else None
 
 
 def keep_freed_pages() -> None:
-    """For a process of our own that trains. glibc would hand a step's tensors back and fault them in again."""
+    """Tell glibc to keep freed memory, so that a training step's tensors are not faulted in anew each time.
+
+    This affects the whole process, so it is only for processes that phasetrace starts.
+    """
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def return_freed_pages() -> None:
-    """glibc keeps them, so that long work would creep upwards."""
+    """Make glibc return freed memory to the system, so that long work does not keep growing."""
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+in_background = run_in_background  # TEMP
+launched_here = local_rank_and_size  # TEMP
+locks_stay_local = local_lock_option  # TEMP
+own_memory = process_memory  # TEMP

@@ -1,4 +1,4 @@
-"""Text in CSV cells that a spreadsheet will not run, and that reads back as it was."""
+"""Escape text for CSV cells, so that a spreadsheet does not run it as a formula and it reads back unchanged."""
 
 import re
 
@@ -10,12 +10,16 @@ _UNSAFE = re.compile(
 _ESCAPE = re.compile("_x([0-9A-F]{4})_")
 
 
-def escaped(text: str) -> str:
-    """What would be taken for a formula gets a leading apostrophe, and control characters are spelled out."""
-    text = _UNSAFE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+def escape_cell(text: str) -> str:
+    """Return the text with control characters spelled out, and a leading apostrophe if it looks like a formula."""
+    text = _UNSAFE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
     return "'" + text if _FORMULA.match(text) else text
 
 
-def unescaped(cell: str) -> str:
+def unescape_cell(cell: str) -> str:
+    """Return the text that `escape_cell` made this cell from."""
     text = cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
-    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+
+
+unescaped = unescape_cell  # TEMP

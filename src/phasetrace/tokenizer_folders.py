@@ -1,4 +1,4 @@
-"""Loading a tokenizer that may have no model beside it."""
+"""Load a tokenizer from a folder or a hub repository that may hold no model."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,19 +6,20 @@ from typing import Any
 
 
 def pretrained_tokenizer(name: str, revision: str | None = None) -> Any:
-    """With no model's config to go by, transformers builds the class that is named and ignores tokenizer.json's steps.
+    """Load a tokenizer, going by its tokenizer.json if there is no model's config beside it.
 
-    SmolLM2's files name GPT-2's class, for one, and split numbers otherwise.
+    Without a config, `AutoTokenizer` builds the class that the files name and ignores the steps in tokenizer.json.
+    SmolLM2's files name GPT-2's class, for example, but split numbers differently.
     """
     import transformers
 
-    where: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-    usual = transformers.AutoTokenizer.from_pretrained(name, **where)
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    automatic = transformers.AutoTokenizer.from_pretrained(name, **options)
     with suppress(OSError, ValueError):
-        transformers.AutoConfig.from_pretrained(name, **where)
-        return usual
+        transformers.AutoConfig.from_pretrained(name, **options)
+        return automatic
     if Path(name).is_dir() and not (Path(name) / "tokenizer.json").exists():
-        return usual
+        return automatic
     with suppress(OSError, ValueError):
-        return transformers.PreTrainedTokenizerFast.from_pretrained(name, **where, **usual.special_tokens_map)
-    return usual
+        return transformers.PreTrainedTokenizerFast.from_pretrained(name, **options, **automatic.special_tokens_map)
+    return automatic

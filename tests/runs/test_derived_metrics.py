@@ -85,9 +85,9 @@ def test_a_run_that_lacks_nothing_reads_no_arrays(stored, reads):
 
 @pytest.mark.parametrize("undefined", [None, math.nan, math.inf])
 def test_an_undefined_metric_is_left_out_and_its_arrays_are_read_once(stored, add_metric, reads, undefined):
-    run = Run.open(stored)
-    before = run.rows()
+    before = Run.open(stored).rows()
     add_metric(lambda _: undefined)
+    run = Run.open(stored)
     assert run.rows() == run.rows() == before
     assert len(reads) == len(set(reads)) == 5
 

@@ -21,7 +21,7 @@ from phasetrace import (
     train,
     write_report,
 )
-from phasetrace.runs.run import FORMAT
+from phasetrace.runs.storage.manifest import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -92,5 +92,5 @@ def test_a_training_under_earlier_methods_keeps_its_curves(tmp_path):
 def test_a_stored_reproduction_opens_whole(tmp_path, format):
     folder = shutil.copytree(FIXTURES / f"reproduction-format-{format}", tmp_path / "run")
     written, page = json.loads(next((folder / "claims").iterdir()).read_text()), write_report(folder).read_text()
-    assert len(written["claims"]) == 13 and all(html.escape(one["claim"]) in page for one in written["claims"])
+    assert len(written["claims"]) == 13 and all(html.escape(claim["claim"]) in page for claim in written["claims"])
     assert page.count("<figure") == len(written["figures"]) == 2

@@ -19,7 +19,7 @@ RANKME = "geometry/last/rankme"
 
 def curve(folder, tag=RANKME):
     events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
-    return [(one.step, one.value) for one in events.Scalars(tag)] if tag in events.Tags()["scalars"] else []
+    return [(event.step, event.value) for event in events.Scalars(tag)] if tag in events.Tags()["scalars"] else []
 
 
 def rankmes(run):
@@ -37,7 +37,7 @@ def test_tensorboard_gets_each_row_and_step_once_however_often_it_is_copied(cli,
         assert cli("export", training.path, "--mirror", "tensorboard").status == 0
     folder = training.path / "tensorboard" / "sft"
     assert curve(folder) == rankmes(training) != []
-    assert curve(folder, "training/loss") == [(one["step"], pytest.approx(one["loss"])) for one in training.steps()]
+    assert curve(folder, "training/loss") == [(step["step"], pytest.approx(step["loss"])) for step in training.steps()]
 
 
 def test_a_live_copy_stays_in_order_and_drops_what_is_measured_again(tmp_path, monkeypatch):
@@ -46,7 +46,9 @@ def test_a_live_copy_stays_in_order_and_drops_what_is_measured_again(tmp_path, m
     with Mirror(tmp_path / "run", f"tensorboard:{tmp_path / 'board'}"):
         trace(folders[1:], Geometry(tiny.texts()), tmp_path / "run")
         for _ in range(600):
-            time.sleep(0.05 * (not (board.exists() and len(curve(board)) == 2)))
+            if board.exists() and len(curve(board)) == 2:
+                break
+            time.sleep(0.05)
         assert [step for step, _ in curve(board)] == [2, 3]
         tiny.save(folders[2], seed=9)
         run = trace(folders, Geometry(tiny.texts()), tmp_path / "run")
@@ -61,8 +63,8 @@ def test_a_command_mirrors_stages_with_no_steps_and_keeps_odd_names_inside_the_f
     ]
     probe = tiny.write_texts(tmp_path / "probe.jsonl")
     assert cli("trace", *models, "--texts", probe, "--out", tmp_path / "run", "--mirror", "tensorboard").status == 0
-    found = sorted([step for step, _ in curve(folder)] for folder in (tmp_path / "run" / "tensorboard").iterdir())
-    assert found == [[1, 2], [7]]
+    steps = sorted([step for step, _ in curve(folder)] for folder in (tmp_path / "run" / "tensorboard").iterdir())
+    assert steps == [[1, 2], [7]]
 
 
 def test_weights_and_biases_gets_the_rows_by_their_own_steps(training, tmp_path, monkeypatch):
@@ -75,15 +77,18 @@ def test_weights_and_biases_gets_the_rows_by_their_own_steps(training, tmp_path,
     Mirror(training, "wandb:lab").copy()
     wandb.teardown()
     # Its log is LevelDB's: after a header, records of a checksum, a length and a kind. This one fits a block.
-    content, at, records = next(training.path.glob("wandb/offline-*/*.wandb")).read_bytes(), 7, []
-    while at < len(content):
-        size = int.from_bytes(content[at + 4 : at + 6], "little")
-        records.append(Record.FromString(content[at + 7 : (at := at + 7 + size)]))
+    content, offset, records = next(training.path.glob("wandb/offline-*/*.wandb")).read_bytes(), 7, []
+    while offset < len(content):
+        size = int.from_bytes(content[offset + 4 : offset + 6], "little")
+        records.append(Record.FromString(content[offset + 7 : (offset := offset + 7 + size)]))
     logged = [
-        {one.key or one.nested_key[0]: json.loads(one.value_json) for one in each.history.item} for each in records
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
     ]
-    assert [(one["step/sft"], one[f"sft/{RANKME}"]) for one in logged if f"sft/{RANKME}" in one] == rankmes(training)
-    assert {one.run.project for one in records if one.HasField("run")} == {"lab"}
+    assert [(entry["step/sft"], entry[f"sft/{RANKME}"]) for entry in logged if f"sft/{RANKME}" in entry] == rankmes(
+        training
+    )
+    assert {record.run.project for record in records if record.HasField("run")} == {"lab"}
 
 
 def test_a_tracker_that_fails_costs_a_warning_and_an_unknown_one_is_refused_at_once(training, monkeypatch):

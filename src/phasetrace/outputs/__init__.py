@@ -1,1 +1,1 @@
-"""The files that users name for us to write, and the one rule for what those may replace."""
+"""Write the output files that users name, under one rule for what those may overwrite."""

@@ -1,1 +1,1 @@
-"""Run folders: what is stored, and how it stays whole."""
+"""The run folder, which stores every measurement, and the code that reads and writes it."""

@@ -8,14 +8,14 @@ from phasetrace.runs.records import Checkpoint
 
 
 def short_names(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
-    """By address, the shortest ending of it that tells it from the others."""
-    parts = {one.address: re.split(r"(?=[/\\@])", one.address) for one in checkpoints}
+    """Return by address each checkpoint's short name: the shortest ending that tells it from the others."""
+    parts = {checkpoint.address: re.split(r"(?=[/\\@])", checkpoint.address) for checkpoint in checkpoints}
     kept = dict.fromkeys(parts, 1)
     while True:
-        names = {address: "".join(parts[address][-count:]) for address, count in kept.items()}
-        uses = Counter(name.lstrip("/\\@") for name in names.values())
-        unclear = [at for at, name in names.items() if uses[name.lstrip("/\\@")] > 1 and kept[at] < len(parts[at])]
+        names = {address: "".join(parts[address][-count:]).lstrip("/\\@") for address, count in kept.items()}
+        uses = Counter(names.values())
+        unclear = [address for address in names if uses[names[address]] > 1 and kept[address] < len(parts[address])]
         if not unclear:
-            return {address: name.lstrip("/\\@") or address for address, name in names.items()}
+            return {address: name or address for address, name in names.items()}
         for address in unclear:
             kept[address] += 1

@@ -1,4 +1,4 @@
-"""What a reproduction stores in its run: claims with their verdicts, and the numbers behind its figures."""
+"""Store a reproduction in its run: a paper's claims with their verdicts, and the numbers behind its figures."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,16 @@ REPRODUCED, NOT_REPRODUCED, NOT_RUN = "reproduced", "not reproduced", "not run"
 
 @dataclass(frozen=True)
 class Claim:
-    """`rule` is what the data had to show. Where only a smaller experiment ran, `analogue` says if it met that rule."""
+    """One of a paper's claims, and whether a recipe reproduced it.
+
+    Attributes:
+        claim: The claim, in a sentence.
+        paper: What the paper reports.
+        measured: What the recipe measured, or None if it did not test the claim.
+        verdict: `reproduced`, `not reproduced` or `not run`.
+        rule: What the data had to show for the claim to count as reproduced.
+        analogue: Where only a smaller experiment ran, whether that met the rule.
+    """
 
     claim: str
     paper: str
@@ -25,7 +34,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Line:
-    """`low` and `high` shade a band. A `guide` is dashed, and `dots` marks each point."""
+    """One named curve in a figure. `low` and `high` shade a band, `guide` dashes it, and `dots` marks its points."""
 
     name: str
     x: Sequence[float]
@@ -38,6 +47,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot in a figure. `x` and `y` are the titles of its axes."""
+
     x: str
     y: str
     lines: Sequence[Line]
@@ -47,6 +58,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Figure:
+    """The numbers and the words of one figure, from which the report draws it."""
+
     title: str
     caption: str
     panels: Sequence[Panel]
@@ -54,7 +67,19 @@ class Figure:
 
 @dataclass(frozen=True)
 class Reproduction:
-    """One recipe under one set of settings. `tried` says what was run, and `label` names its files."""
+    """The result of one recipe under one set of settings.
+
+    Attributes:
+        recipe: The recipe's name.
+        label: The name of its files, which also tells its settings and seeds from others.
+        scale: The scale that it ran at.
+        seeds: The random seeds that it ran with.
+        settings: Its settings, as JSON values.
+        tried: Sentences that say what was run.
+        seconds: How long it took.
+        claims: The paper's claims, with their verdicts.
+        figures: The figures that show them.
+    """
 
     recipe: str
     label: str
@@ -67,22 +92,25 @@ class Reproduction:
     figures: list[Figure] = field(repr=False)
 
 
-def store_reproduction(run: Run, found: Reproduction) -> None:
-    write_json(run.path / "claims" / f"{found.label}.json", asdict(found))
+def store_reproduction(run: Run, reproduction: Reproduction) -> None:
+    """Write a reproduction to the run, in place of any earlier one with its label."""
+    write_json(run.path / "claims" / f"{reproduction.label}.json", asdict(reproduction))
 
 
 def read_reproductions(run: Run) -> list[Reproduction]:
-    found = []
+    """Return the run's reproductions, in the order of their labels."""
+    reproductions = []
     for path in sorted((run.path / "claims").glob("*.json"), key=lambda path: path.stem):
         stored = read_json(path)
         try:
-            claims, figures = [Claim(**one) for one in stored["claims"]], list(map(_figure, stored["figures"]))
-            found.append(Reproduction(**stored | {"claims": claims, "figures": figures}))
+            claims = [Claim(**claim) for claim in stored["claims"]]
+            figures = list(map(_parse_figure, stored["figures"]))
+            reproductions.append(Reproduction(**stored | {"claims": claims, "figures": figures}))
         except (KeyError, TypeError):
             raise InputError(f"{path} is damaged. Delete that file, and run its recipe again.") from None
-    return found
+    return reproductions
 
 
-def _figure(stored: dict[str, Any]) -> Figure:
-    panels = [Panel(**one | {"lines": [Line(**line) for line in one["lines"]]}) for one in stored["panels"]]
+def _parse_figure(stored: dict[str, Any]) -> Figure:
+    panels = [Panel(**panel | {"lines": [Line(**line) for line in panel["lines"]]}) for panel in stored["panels"]]
     return Figure(stored["title"], stored["caption"], panels)

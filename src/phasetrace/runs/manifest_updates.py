@@ -1,4 +1,4 @@
-"""What a command notes in run.json as it goes."""
+"""Record a command's start, progress and end in the run's manifest."""
 
 import platform
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,45 +9,45 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.runs.records import Checkpoint, Entry, Series, Weights
-from phasetrace.runs.run import Run, edit_manifest, keep_to, read_entries
-from phasetrace.runs.storage.atomic_files import clear_leftovers
+from phasetrace.runs.run import Run, pin_series
+from phasetrace.runs.storage.atomic_files import remove_temporary_files
+from phasetrace.runs.storage.manifest import edit_manifest, read_entries
 from phasetrace.version import __version__
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "huggingface_hub", "numpy")
 
 
-def begin(run: Run, checkpoints: Sequence[Checkpoint], series: Sequence[Series], options: Mapping[str, Any]) -> None:
-    keep_to(run, series)
-    with edit_manifest(run) as content:
-        content["status"] = "running"
-        content["checkpoints"] = [asdict(entry) for entry in _merged(read_entries(run), checkpoints)]
-        ids = [one.id for one in series]
-        content["series"] = [item for item in content["series"] if item["id"] not in ids]
-        content["series"] += [{"id": one.id, **asdict(one)} for one in series]
-        versions = {name: metadata.version(name) for name in _LIBRARIES}
-        content["commands"].append(
-            {
-                "started": datetime.now(UTC).isoformat(timespec="seconds"),
-                "series": ids,
-                "options": options,
-                "versions": {"phasetrace": __version__, "python": platform.python_version(), **versions},
-            }
-        )
+def begin_command(
+    run: Run, checkpoints: Sequence[Checkpoint], series: Sequence[Series], options: Mapping[str, Any]
+) -> None:
+    """Mark the run as running, and record the command's checkpoints, series, options and library versions."""
+    pin_series(run, series)
+    with edit_manifest(run) as manifest:
+        manifest["status"] = "running"
+        manifest["checkpoints"] = [asdict(entry) for entry in _merge_entries(read_entries(run), checkpoints)]
+        ids = [used.id for used in series]
+        manifest["series"] = [item for item in manifest["series"] if item["id"] not in ids]
+        manifest["series"] += [{"id": used.id, **asdict(used)} for used in series]
+        versions = {"phasetrace": __version__, "python": platform.python_version()}
+        versions |= {name: metadata.version(name) for name in _LIBRARIES}
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        manifest["commands"].append({"started": started, "series": ids, "options": options, "versions": versions})
 
 
-def note_checkpoints(
+def record_checkpoints(
     run: Run,
     seen: Mapping[str, Weights | None],
     errors: Mapping[str, str] | None = None,
     *,
     unfinished: Collection[str] = (),
 ) -> None:
-    """Record, by address, the weights just seen and the failures. None says that the old weights are gone.
+    """Record the weights that were just `seen` and the `errors`, both by the checkpoint's address.
 
-    An earlier failure stands while its checkpoint is `unfinished`, since another worker may end meanwhile.
+    Weights of None say that the old ones are gone. An earlier error stays while its checkpoint is `unfinished`, since
+    another worker may end meanwhile.
     """
-    with edit_manifest(run) as content:
-        items = {Checkpoint(**item["checkpoint"]).address: item for item in content["checkpoints"]}
+    with edit_manifest(run) as manifest:
+        items = {Checkpoint(**item["checkpoint"]).address: item for item in manifest["checkpoints"]}
         for address, weights in seen.items():
             before = items[address]["weights"]
             if weights and before and before["files"] != weights.files:
@@ -59,7 +59,10 @@ def note_checkpoints(
 
 
 def _retire_deleted_siblings(replaced: dict[str, Any], items: Iterable[dict[str, Any]]) -> None:
-    """A folder that was trained into again holds another training, so its deleted checkpoints leave the curve."""
+    """Take the deleted checkpoints off the curve of a training whose weights were replaced.
+
+    A folder that was trained into again holds another training, to which they do not belong.
+    """
     origin = Checkpoint(**replaced["checkpoint"]).origin
     for item in items:
         other = Checkpoint(**item["checkpoint"])
@@ -67,21 +70,30 @@ def _retire_deleted_siblings(replaced: dict[str, Any], items: Iterable[dict[str,
             item.update(weights=None, error=None)
 
 
-def end(run: Run, status: str) -> None:
-    clear_leftovers(run.path, *filter(Path.is_dir, run.path.iterdir()))
-    with edit_manifest(run) as content:
-        content["status"] = status
+def end_command(run: Run, status: str) -> None:
+    """Record how the command ended, and delete the temporary files that killed processes left."""
+    remove_temporary_files(run.path, *filter(Path.is_dir, run.path.iterdir()))
+    with edit_manifest(run) as manifest:
+        manifest["status"] = status
 
 
-def _merged(known: list[Entry], given: Sequence[Checkpoint]) -> list[Entry]:
-    """A list that covers the run sets its order. Otherwise new checkpoints join their stage, by step."""
+def _merge_entries(known: list[Entry], given: Sequence[Checkpoint]) -> list[Entry]:
+    """Return the run's entries with the given checkpoints added or updated.
+
+    A list that covers the whole run sets its order. Otherwise each new checkpoint joins its stage, by step.
+    """
     before = {entry.checkpoint.address: entry for entry in known}
-    now = {one.address: replace(before.get(one.address, Entry(one)), checkpoint=one) for one in given}
-    if before.keys() <= now.keys():
-        return list(now.values())
-    merged = [now.get(address, entry) for address, entry in before.items()]
-    for new in (one for one in given if one.address not in before):
-        stage = [at for at, entry in enumerate(merged) if entry.checkpoint.stage == new.stage]
-        later = [at for at in stage if new.step is not None and (merged[at].checkpoint.step or 0) > new.step]
-        merged.insert(later[0] if later else stage[-1] + 1 if stage else len(merged), now[new.address])
+    updated = {new.address: replace(before.get(new.address, Entry(new)), checkpoint=new) for new in given}
+    if before.keys() <= updated.keys():
+        return list(updated.values())
+    merged = [updated.get(address, entry) for address, entry in before.items()]
+    for new in (checkpoint for checkpoint in given if checkpoint.address not in before):
+        stage = [index for index, entry in enumerate(merged) if entry.checkpoint.stage == new.stage]
+        later = [index for index in stage if new.step is not None and (merged[index].checkpoint.step or 0) > new.step]
+        merged.insert(later[0] if later else stage[-1] + 1 if stage else len(merged), updated[new.address])
     return merged
+
+
+begin = begin_command  # TEMP
+end = end_command  # TEMP
+note_checkpoints = record_checkpoints  # TEMP

@@ -14,25 +14,38 @@ from numpy.typing import NDArray
 from phasetrace.errors import InputError
 
 COLUMNS = ("checkpoint", "stage", "step", "tokens", "measure", "variant", "metric", "value", "low", "high", "n")
+# The types of the columns that hold numbers, as Arrow names them.
+NUMBER_TYPES = dict.fromkeys(("step", "tokens", "n"), "int64") | dict.fromkeys(("value", "low", "high"), "float64")
 
-# Among the settings of a measure whose method has been corrected, so that its earlier rows stay in their own series.
+# A measure whose method has been corrected adds this to its settings, so that earlier rows stay in their own series.
 METHOD = {"method": 2}
-# Likewise for a measure on conversations, where each turn has its own context and ends as the template says.
+# So does a measure on conversations, in which each turn has its own context and ends as the template says.
 BY_TURN = {"by_turn": True}
-# Among the settings of a measure that asks chat models in their templates, and others in plain text.
+# A measure adds this if it prompts chat models through their templates, and other models in plain text.
 BY_MODEL = {"chat": "by model"}
 
+# One value of one metric, under the keys in `COLUMNS`.
 Row = dict[str, Any]
+# One completion, with its prompt and its grade.
 Sample = dict[str, Any]
 
 
 def digest(value: Any) -> str:
+    """Return a hash of a JSON value, in 16 hex digits. The order of a dictionary's keys does not affect it."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The address of a model, and its place in training. `source` is a hub name or an absolute path."""
+    """Where a model is found, and its place in training. Making one loads nothing.
+
+    Attributes:
+        source: A repository on the hub, or an absolute path.
+        revision: The branch, tag or commit on the hub.
+        stage: The name of the stage of training, such as `pretrain` or `sft`.
+        step: The number of training steps up to it, if that is known.
+        tokens: The number of tokens trained on up to it, if that is known.
+    """
 
     source: str
     revision: str | None = None
@@ -51,20 +64,29 @@ class Checkpoint:
 
     @property
     def address(self) -> str:
+        """The string that identifies it in rows: `source`, or `source@revision`."""
         return f"{self.source}@{self.revision}" if self.revision else self.source
 
     @property
     def origin(self) -> str:
-        """What the checkpoints of one training have in common: their repository, or their path without its step."""
+        """The name that one training's checkpoints share: their repository, or their path without its step."""
         return self.source if self.revision or self.step is None else re.sub(r"\d+(?=\D*$)", "", self.source)
 
     def is_deleted(self) -> bool:
+        """Return whether it is a local checkpoint whose path no longer exists."""
         return Path(self.source).is_absolute() and not Path(self.source).exists()
 
 
 @dataclass(frozen=True)
 class Weights:
-    """What a checkpoint's files were. `fingerprint` covers all that loads; `files` digests the weight files alone."""
+    """The digests of a checkpoint's files, by which a change to them is noticed.
+
+    Attributes:
+        fingerprint: One digest of everything that is loaded: the weights, the config and the tokenizer.
+        files: The digest of each weight file, by name.
+        adapter: Whether the weights are an adapter on a base model.
+        notes: Warnings about the files, for the user.
+    """
 
     fingerprint: str
     files: dict[str, str]
@@ -74,9 +96,14 @@ class Weights:
 
 @dataclass(frozen=True)
 class Entry:
-    """A checkpoint in a run: its weights when last seen, and why its last attempt failed, if it did.
+    """A checkpoint as a run's manifest lists it.
 
-    A step that was measured during training need not have been `saved`.
+    Attributes:
+        checkpoint: Its address and its place in training.
+        weights: The digests of its files when they were last seen, or None if they are unknown.
+        error: Why the last attempt to measure it failed, if it did.
+        sequences: The number of sequences trained on up to it, if that is known.
+        saved: False for a step that was measured during training but never written to disk.
     """
 
     checkpoint: Checkpoint
@@ -86,18 +113,25 @@ class Entry:
     saved: bool = True
 
     def is_gone(self) -> bool:
+        """Return whether the checkpoint was once on the local disk and has been deleted."""
         return self.saved and self.checkpoint.is_deleted()
 
 
 @dataclass(frozen=True)
 class Series:
-    """One measure under one set of settings. Its measurements form curves, which never mix with another's."""
+    """One measure under one set of settings. Its measurements form curves, which never mix with another's.
+
+    Attributes:
+        measure: The measure's name in the run.
+        settings: Everything that affects its results, as JSON values.
+    """
 
     measure: str
     settings: Mapping[str, Any]
 
     @property
     def id(self) -> str:
+        """The digest of the name and the settings, which identifies the series in a run."""
         return digest([self.measure, self.settings])
 
     @property
@@ -121,6 +155,7 @@ class Series:
         return digest(self.settings) if names_its_examples else self.id
 
     def key(self, checkpoint: Checkpoint, weights: Weights) -> str:
+        """Return the digest under which this series' measurement of these weights is stored."""
         return digest([checkpoint.address, weights.fingerprint, self.id])
 
 
@@ -128,8 +163,13 @@ class Series:
 class Measurement:
     """What a measure returns for one model.
 
-    Each row has `variant`, `metric`, `value`, `low`, `high` and `n`. `samples` are completions with their grades, and
-    `details` anything else, both as JSON values.
+    Attributes:
+        rows: The metrics. Each is a dictionary of `variant`, `metric` and `value`, and where they apply the 95% bounds
+            `low` and `high` and the sample size `n`.
+        arrays: NumPy arrays to store, by name. `Run.arrays` returns them.
+        details: Anything else to store, as JSON values.
+        notes: Warnings for the user, which the report shows.
+        samples: Completions with their grades, as JSON values. `Run.samples` returns them.
     """
 
     rows: list[Row] = field(default_factory=list)

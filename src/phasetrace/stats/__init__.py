@@ -1,1 +1,1 @@
-"""Spectra, their uncertainty and their phases, from arrays alone."""
+"""Statistics on plain arrays: spectra, confidence intervals, correlations and phases. Nothing here needs a model."""

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phasetrace.stats.curves.phases import detect_phases, plateaus_of, too_few_to_tell
+from phasetrace.stats.curves.phases import detect_phases, find_plateaus, too_few_to_tell
 
 from support.simulations import (
     FALL,
@@ -124,22 +124,22 @@ def test_a_slight_first_rise_is_no_expansion_and_a_last_plateau_is_no_phase():
     rankme = np.array([380, 390, 405, 420, 200, 60, 20, 90, 400, 800, 801, 799, 800, 802])
     phases = phases_of(rankme, x=range(14))
     assert [(p.name, p.end) for p in phases] == [("warmup", 6), ("expansion", 9)]
-    assert plateaus_of(np.arange(14.0), rankme, phases)[-1] == (9, 13)
+    assert find_plateaus(np.arange(14.0), rankme, phases)[-1] == (9, 13)
 
 
 def test_a_long_plateau_on_top_belongs_to_neither_phase():
     rankme = through([100, 800, 800, 800, 300], 61)
     phases = phases_of(rankme, x=range(61))
     assert names(phases) == ["expansion", "compression"]
-    assert plateaus_of(np.arange(61.0), rankme, phases) == [pytest.approx((15, 45), abs=2)]
+    assert find_plateaus(np.arange(61.0), rankme, phases) == [pytest.approx((15, 45), abs=2)]
 
 
 @pytest.mark.parametrize("factor", [0.3, 0.6, 1.6, 3])
 def test_one_odd_checkpoint_changes_no_phase_wherever_it_lies(factor):
-    for at in range(25):
+    for index in range(25):
         rankme = through([400, 20, 800, 300], 25)
-        rankme[at] *= factor
-        assert names(phases_of(rankme)) == THREE, at
+        rankme[index] *= factor
+        assert names(phases_of(rankme)) == THREE, index
 
 
 def test_a_collapse_that_one_checkpoint_caught_is_kept():
@@ -212,13 +212,13 @@ def test_a_short_series_without_a_phase_is_too_few_to_tell(size, too_few):
     assert too_few_to_tell(np.arange(float(size)), through([300, 300], size)) is too_few
 
 
-FLAT_OR_FALLING = [shape for shape, (_, own) in SHAPES.items() if own != THREE]
+FLAT_OR_FALLING = [shape for shape, (_, phases) in SHAPES.items() if phases != THREE]
 PAPERS = [shape for shape in SHAPES if shape not in FLAT_OR_FALLING]
 
 
-def pooled_rates(shapes, size, rho, each):
+def pooled_rates(shapes, size, rho, trials):
     rng = np.random.default_rng(0)
-    return np.mean([phase_rates(rng, each, shape, size, rho, odd) for shape in shapes for odd in OUTLIERS], axis=0)
+    return np.mean([phase_rates(rng, trials, shape, size, rho, odd) for shape in shapes for odd in OUTLIERS], axis=0)
 
 
 @pytest.mark.parametrize("rho", [0, 0.8])
@@ -238,9 +238,9 @@ def test_a_steady_fall_over_many_even_steps_is_one_phase():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", FLAT_OR_FALLING)
-@pytest.mark.parametrize(("size", "each"), [(10, 100), (25, 100), (60, 50), (154, 25), (1500, 25), (15_000, 25)])
-def test_no_flat_or_falling_shape_gets_false_phases_at_any_length(shape, size, each):
-    assert pooled_rates([shape], size, 0.8, each)[0] <= 0.05
+@pytest.mark.parametrize(("size", "trials"), [(10, 100), (25, 100), (60, 50), (154, 25), (1500, 25), (15_000, 25)])
+def test_no_flat_or_falling_shape_gets_false_phases_at_any_length(shape, size, trials):
+    assert pooled_rates([shape], size, 0.8, trials)[0] <= 0.05
 
 
 @pytest.mark.slow

@@ -126,3 +126,12 @@ def test_streamed_and_merged_equals_one_shot(seed, cuts):
         merged.merge(Covariance(6).update(part))
     for accumulated in (streamed, merged):
         np.testing.assert_allclose(accumulated.spectrum().eigenvalues, Spectrum.from_features(features).eigenvalues)
+
+
+def test_a_matrix_of_several_chunks_gives_the_plain_covariance():
+    features = np.random.default_rng(0).standard_normal((10_000, 6)) + np.linspace(0, 50, 10_000)[:, None]
+    spectrum = Spectrum.from_features(features)
+    np.testing.assert_allclose(
+        spectrum.eigenvalues, np.linalg.eigvalsh(np.cov(features.T, bias=True))[::-1], rtol=1e-12
+    )
+    np.testing.assert_allclose(spectrum.mean, features.mean(axis=0), rtol=1e-12)

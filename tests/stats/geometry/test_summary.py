@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from phasetrace import PhasetraceWarning, Spectrum, spectrum_rows
-from phasetrace.stats.geometry.samples import RowSample
+from phasetrace.stats.geometry.feature_samples import RowSample
 from phasetrace.stats.geometry.summary import summarise
 
 from support.simulations import coverage, paired_coverage, power_law_features, token_sample
@@ -81,7 +81,7 @@ def test_the_savings_on_wide_features_change_no_value_and_hardly_an_interval(mon
     rng = np.random.default_rng(0)
     features = power_law_features(rng, samples, 1100, alpha) * rng.lognormal(0, 0.3, (samples, 1))
     quick = summarise(RowSample(features))
-    monkeypatch.setattr("phasetrace.stats.geometry.eigen._LARGE", 10**6)
+    monkeypatch.setattr("phasetrace.stats.geometry.eigen._MIN_SIZE_FOR_LAPACK", 10**6)
     monkeypatch.setattr("phasetrace.stats.geometry.intervals._NEGLIGIBLE", 0)
     whole = summarise(RowSample(features))
     expected = np.linalg.eigvalsh(np.cov(features.T, bias=True))[::-1][:samples]

@@ -1,1 +1,1 @@
-"""The files inside a run's folder."""
+"""Read and write each kind of file inside a run's folder."""

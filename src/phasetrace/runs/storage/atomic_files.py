@@ -1,8 +1,9 @@
-"""Writes that leave either the old state or the new one, whenever the process dies or the disk fills."""
+"""Write files atomically, so that a kill or a full disk leaves either the old content or the new."""
 
 import json
 import os
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,8 +17,8 @@ from phasetrace.machine import hold_lock
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failure to write `path` into a message."""
+def explain_write_errors(path: Path) -> Iterator[None]:
+    """Turn an `OSError` inside the block into a `DiskFullError` or an `InputError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -30,11 +31,11 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A stream whose content becomes `path` once it is whole."""
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a stream to a temporary file, which is renamed to `path` if the block ends without an error."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file.")
-    with writing(path), ExitStack() as cleanup:
+    with explain_write_errors(path), ExitStack() as cleanup:
         path.parent.mkdir(parents=True, exist_ok=True)
         while True:
             temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
@@ -52,8 +53,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         temporary.replace(path)
 
 
-def clear_leftovers(*folders: Path) -> None:
-    """Delete what `replacing` left in these folders when its process was killed. One that is in use is locked."""
+def remove_temporary_files(*folders: Path) -> None:
+    """Delete the temporary files that killed processes left in these folders. Those in use are locked."""
     for path in (path for folder in folders for path in folder.glob(f".{'[0-9a-f]' * 12}.tmp")):
         with suppress(OSError):
             if sys.platform == "win32":
@@ -65,30 +66,38 @@ def clear_leftovers(*folders: Path) -> None:
 
 
 def user_cache() -> Path:
-    """For what outlasts a command that has no run. Deleting it loses no result."""
+    """Return phasetrace's cache folder, for what outlasts a command that has no run. Deleting it loses no result."""
     return Path(os.environ.get("PHASETRACE_CACHE") or platformdirs.user_cache_path("phasetrace"))
 
 
 def write_file(path: Path, content: bytes) -> None:
-    with replacing(path) as stream:
+    """Write a whole file atomically, and create its folder if need be."""
+    with atomic_write(path) as stream:
         stream.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value as JSON, atomically. NaN and infinity are refused."""
     write_file(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
 
 
 def read_json(path: Path) -> Any:
+    """Return a JSON file's value, or raise an `InputError` that names the file."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or unreadable: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def unique_log_path(folder: Path) -> Path:
+    """Return a new path for one writer's JSON lines. The names in a folder sort by the time at which they were made."""
+    return folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:6]}.jsonl"
+
+
 def append_lines(path: Path, values: list[Any]) -> None:
-    """Append to a file that has no other writer."""
+    """Append values as JSON lines to a file that has no other writer. If that fails, none of them stays."""
     content = "".join(json.dumps(value, allow_nan=False) + "\n" for value in values).encode()
-    with writing(path):
+    with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab", buffering=0) as stream:
             size = stream.tell()
@@ -100,3 +109,8 @@ def append_lines(path: Path, values: list[Any]) -> None:
                 with suppress(OSError):
                     stream.truncate(size)
                 raise
+
+
+clear_leftovers = remove_temporary_files  # TEMP
+replacing = atomic_write  # TEMP
+writing = explain_write_errors  # TEMP

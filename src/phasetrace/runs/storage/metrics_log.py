@@ -1,53 +1,60 @@
-"""The measurement rows: JSON Lines, a file for each writer, merged on reading.
+"""Store the rows of measurements as JSON Lines, in a file for each writer, and merge them on reading.
 
 A measurement counts as finished when all of its rows are there. Each row says how many that is.
 """
 
 import json
-import time
-import uuid
 from pathlib import Path
 
 from phasetrace.errors import warn
 from phasetrace.runs.records import Row
-from phasetrace.runs.storage.atomic_files import append_lines
+from phasetrace.runs.storage.atomic_files import append_lines, unique_log_path
 
 
 class MetricsLog:
+    """A run's `metrics` folder, to which several processes may append at once.
+
+    Attributes:
+        finished_rows: What the last call of `finished` returned.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._own: Path | None = None
-        self._read_to: dict[Path, int] = {}
+        self._file: Path | None = None
+        self._offsets: dict[Path, int] = {}
         self._partial: dict[tuple[Path, str], dict[int, Row]] = {}
         self.finished_rows: dict[str, list[Row]] = {}
 
     def append(self, key: str, rows: list[Row]) -> None:
+        """Write all the rows of the measurement with this key."""
         # The time in the name keeps the earliest measurement of a key in force, should two writers both make it.
-        self._own = self._own or self._folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:6]}.jsonl"
-        append_lines(self._own, [{**row, "key": key, "row": [at, len(rows)]} for at, row in enumerate(rows, 1)])
+        self._file = self._file or unique_log_path(self._folder)
+        lines = [{**row, "key": key, "row": [number, len(rows)]} for number, row in enumerate(rows, 1)]
+        append_lines(self._file, lines)
 
     def finished(self) -> dict[str, list[Row]]:
-        """Rows by key. Each call reads only what was appended since the last."""
+        """Return the rows of each finished measurement by key. A call reads only what is new since the last."""
         for path in sorted(self._folder.glob("*.jsonl")):
             with path.open("rb") as stream:
-                stream.seek(self._read_to.get(path, 0))
+                stream.seek(self._offsets.get(path, 0))
                 for line in stream:
-                    if not self._take(path, line) and not line.endswith(b"\n"):
+                    if not self._read_line(path, line) and not line.endswith(b"\n"):
                         break
-                    self._read_to[path] = self._read_to.get(path, 0) + len(line)
+                    self._offsets[path] = self._offsets.get(path, 0) + len(line)
         return self.finished_rows
 
-    def _take(self, path: Path, line: bytes) -> bool:
+    def _read_line(self, path: Path, line: bytes) -> bool:
+        """Add a line's row to its measurement. Return False if the line is damaged or not yet complete."""
         try:
             row = json.loads(line)
-            key, (at, count) = row.pop("key"), row.pop("row")
+            key, (number, count) = row.pop("key"), row.pop("row")
         except (ValueError, KeyError, TypeError, AttributeError):
             if line.endswith(b"\n") and line.strip():
                 warn(f"{path} has a damaged line. Trace again to repeat the measurement that it belonged to.")
             return False
         rows = self._partial.setdefault((path, key), {})
-        rows[at] = row
+        rows[number] = row
         if len(rows) == count:
-            self.finished_rows.setdefault(key, [rows[at] for at in sorted(rows)])
+            self.finished_rows.setdefault(key, [rows[number] for number in sorted(rows)])
             del self._partial[path, key]
         return True

@@ -1,6 +1,6 @@
-"""What a run keeps beside its rows: each measurement's arrays, samples and details, and imported scores."""
+"""Store what a run keeps besides its rows: each measurement's arrays, samples and details, and imported scores."""
 
-import os
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,32 +11,40 @@ from numpy.typing import NDArray
 
 from phasetrace.errors import InputError
 from phasetrace.runs.records import Measurement, Row, Sample, digest
-from phasetrace.runs.storage.atomic_files import read_json, replacing, write_file, write_json
-from phasetrace.runs.storage.samples import lines_of, samples_in
+from phasetrace.runs.storage.atomic_files import atomic_write, read_json, write_file, write_json
+from phasetrace.runs.storage.manifest import RunFolder
+from phasetrace.runs.storage.samples import lines_of
 
-Folder = os.PathLike[str]
 
-
-def write_results(run: Folder, key: str, measurement: Measurement) -> None:
+def write_results(run: RunFolder, key: str, measurement: Measurement) -> None:
+    """Write all of a measurement but its rows, in files that are named by its key."""
     if measurement.arrays:
         arrays = {name: np.ascontiguousarray(array) for name, array in measurement.arrays.items()}
         write_file(Path(run) / "arrays" / f"{key}.safetensors", safetensors.numpy.save(arrays))
     if measurement.samples:
-        with replacing(Path(run) / "samples" / f"{key}.jsonl") as stream:
+        with atomic_write(Path(run) / "samples" / f"{key}.jsonl") as stream:
             stream.writelines(lines_of(measurement.samples))
     write_json(Path(run) / "details" / f"{key}.json", {"details": measurement.details, "notes": measurement.notes})
 
 
-def read_details(run: Folder, key: str) -> tuple[dict[str, Any], list[str]]:
+def read_details(run: RunFolder, key: str) -> tuple[dict[str, Any], list[str]]:
+    """Return the details and the notes of the measurement with this key."""
     stored = read_json(Path(run) / "details" / f"{key}.json")
     return stored["details"], stored["notes"]
 
 
-def read_samples(run: Folder, key: str) -> Iterator[Sample]:
-    return samples_in(Path(run) / "samples" / f"{key}.jsonl")
+def read_samples(run: RunFolder, key: str) -> Iterator[Sample]:
+    """Yield the samples of the measurement with this key, if it has any."""
+    try:
+        if (path := Path(run) / "samples" / f"{key}.jsonl").is_file():
+            with path.open("rb") as lines:
+                yield from map(json.loads, lines)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged or unreadable: {error}.") from None
 
 
-def read_arrays(run: Folder, key: str) -> dict[str, NDArray[Any]]:
+def read_arrays(run: RunFolder, key: str) -> dict[str, NDArray[Any]]:
+    """Return the arrays of the measurement with this key, or raise an `InputError` if they cannot be read."""
     path = Path(run) / "arrays" / f"{key}.safetensors"
     try:
         return dict(safetensors.numpy.load(path.read_bytes()))
@@ -44,11 +52,11 @@ def read_arrays(run: Folder, key: str) -> dict[str, NDArray[Any]]:
         raise InputError(f"{path} is damaged or missing: {error}.") from None
 
 
-def store_scores(run: Folder, source: str, rows: Sequence[Row]) -> None:
-    """Keep scores made elsewhere. Importing the same source again replaces them."""
+def store_scores(run: RunFolder, source: str, rows: Sequence[Row]) -> None:
+    """Store scores that were computed elsewhere. Importing the same source again replaces them."""
     write_json(Path(run) / "scores" / f"{digest(source)}.json", {"source": source, "rows": rows})
 
 
-def read_stored_scores(run: Folder) -> list[Row]:
-    """Rows of `stage`, `step`, `tokens`, `metric` and `value`."""
+def read_stored_scores(run: RunFolder) -> list[Row]:
+    """Return all imported scores, as rows of `stage`, `step`, `tokens`, `metric` and `value`."""
     return [row for path in sorted((Path(run) / "scores").glob("*.json")) for row in read_json(path)["rows"]]

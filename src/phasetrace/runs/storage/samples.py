@@ -1,4 +1,4 @@
-"""Graded completions, kept on disk as JSON Lines so that their number does not decide the memory."""
+"""Keep graded completions on disk as JSON Lines, so that memory does not grow with their number."""
 
 import json
 import tempfile
@@ -10,15 +10,14 @@ from typing import IO, Any, overload
 
 import numpy as np
 
-from phasetrace.errors import InputError
 from phasetrace.runs.records import Sample
-from phasetrace.runs.storage.atomic_files import writing
+from phasetrace.runs.storage.atomic_files import explain_write_errors
 
 _BYTES_IN_MEMORY = 2**22
 
 
 class SampleFile(Sequence[Sample]):
-    """A list of samples that lies in a temporary file with no name. Reading one gives a copy."""
+    """A list of samples that is held in an unnamed temporary file. Reading a sample returns a copy."""
 
     def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
@@ -27,25 +26,28 @@ class SampleFile(Sequence[Sample]):
         self.extend(samples)
 
     def append(self, sample: Sample) -> None:
-        line = encoded(sample)
+        """Add a sample at the end."""
+        line = _encode(sample)
         try:
-            self._go_to(self._starts[-1])
+            self._seek(self._starts[-1])
             self._position += self._file.write(line)
         except OSError:
-            with writing(Path(tempfile.gettempdir())):
+            with explain_write_errors(Path(tempfile.gettempdir())):
                 raise
         self._starts.append(self._position)
 
     def extend(self, samples: Iterable[Sample]) -> None:
+        """Add samples at the end."""
         for sample in samples:
             self.append(sample)
 
-    def line(self, at: int) -> bytes:
-        self._go_to(self._starts[at])
-        self._position = self._starts[at + 1]
-        return self._file.read(self._position - self._starts[at])
+    def line(self, index: int) -> bytes:
+        """Return one sample as its line of JSON, without parsing it."""
+        self._seek(self._starts[index])
+        self._position = self._starts[index + 1]
+        return self._file.read(self._position - self._starts[index])
 
-    def _go_to(self, position: int) -> None:
+    def _seek(self, position: int) -> None:
         # A seek empties the buffer, even one that goes nowhere.
         if position != self._position:
             self._position = self._file.seek(position)
@@ -54,17 +56,16 @@ class SampleFile(Sequence[Sample]):
         return len(self._starts) - 1
 
     @overload
-    def __getitem__(self, at: int) -> Sample: ...
+    def __getitem__(self, index: int) -> Sample: ...
     @overload
-    def __getitem__(self, at: slice) -> list[Sample]: ...
-    def __getitem__(self, at: int | slice) -> Sample | list[Sample]:
-        if isinstance(at, slice):
-            return [self[one] for one in range(len(self))[at]]
-        sample: Sample = json.loads(self.line(range(len(self))[at]))
-        return sample
+    def __getitem__(self, index: slice) -> list[Sample]: ...
+    def __getitem__(self, index: int | slice) -> Sample | list[Sample]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        return dict(json.loads(self.line(range(len(self))[index])))
 
     def __iter__(self) -> Iterator[Sample]:
-        return (json.loads(self.line(at)) for at in range(len(self)))
+        return (json.loads(self.line(index)) for index in range(len(self)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -73,23 +74,14 @@ class SampleFile(Sequence[Sample]):
         return SampleFile, (list(self),)
 
 
-def encoded(sample: Sample) -> bytes:
-    return (json.dumps(sample, default=_plain) + "\n").encode()
+def _encode(sample: Sample) -> bytes:
+    return (json.dumps(sample, default=_json_value) + "\n").encode()
 
 
 def lines_of(samples: Sequence[Sample]) -> Iterator[bytes]:
-    return map(samples.line, range(len(samples))) if isinstance(samples, SampleFile) else map(encoded, samples)
+    """Yield each sample as a line of JSON."""
+    return map(samples.line, range(len(samples))) if isinstance(samples, SampleFile) else map(_encode, samples)
 
 
-def samples_in(path: Path) -> Iterator[Sample]:
-    """None if there is no such file."""
-    try:
-        if path.is_file():
-            with path.open("rb") as lines:
-                yield from map(json.loads, lines)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} is damaged or unreadable: {error}.") from None
-
-
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else str(value)

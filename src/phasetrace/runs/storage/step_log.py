@@ -1,4 +1,4 @@
-"""What each step of a training saw: one JSON line a step."""
+"""Store a training's log, with one line of JSON for each step."""
 
 import json
 from collections.abc import Sequence
@@ -10,26 +10,29 @@ from phasetrace.runs.storage.atomic_files import append_lines, write_file
 
 Step = dict[str, Any]
 
+# The entries of a step that count progress. All others are metrics.
 AXES = ("step", "sequences", "tokens")
 _FILE, _EARLIER = "steps.jsonl", "earlier"
 
 
 def append_steps(run: Path, steps: list[Step]) -> None:
+    """Add steps to the log in this run folder."""
     if steps:
         append_lines(run / _FILE, steps)
 
 
 def read_steps(run: Path) -> list[Step]:
+    """Return the steps in the log, or none if the run is no training."""
     return _steps_in(run / _FILE)
 
 
 def read_earlier_steps(run: Path) -> list[list[Step]]:
-    """What each `rewind_steps` took out, oldest first."""
+    """Return the steps that each call of `rewind_steps` took out of the log, oldest first."""
     return [_steps_in(path) for path in sorted((run / _EARLIER).glob("steps-*.jsonl"))]
 
 
 def rewind_steps(run: Path, last: int) -> None:
-    """Move the steps after `last` to a file of their own."""
+    """Move the steps after `last` out of the log, to a file of their own."""
     if (run / _FILE).is_file():
         steps, earlier = read_steps(run), read_earlier_steps(run)
         # A kill between the two writes leaves them in both files.
@@ -52,10 +55,10 @@ def _write(path: Path, steps: list[Step]) -> None:
 
 
 def means_of(steps: Sequence[Step]) -> dict[str, tuple[float, int]]:
-    """Each metric's mean, and the number of steps that have it."""
+    """Return for each logged metric its mean over these steps, and the number of steps that have it."""
     values: dict[str, list[float]] = {}
     for step in steps:
         for name, value in step.items():
             if name not in AXES and isinstance(value, int | float):
                 values.setdefault(name, []).append(value)
-    return {name: (sum(found) / len(found), len(found)) for name, found in values.items()}
+    return {name: (sum(logged) / len(logged), len(logged)) for name, logged in values.items()}

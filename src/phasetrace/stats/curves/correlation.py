@@ -1,66 +1,66 @@
-"""Correlations over checkpoints, with a test that allows for each checkpoint's dependence on those before it."""
+"""Correlate two curves over checkpoints, with a test that allows for their autocorrelation."""
 
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy import ndimage, special, stats
 
-FEWEST_POINTS = 4
+from phasetrace.stats.arrays import Floats
+
+MIN_POINTS = 4
 # With fewer, one jump that both curves share cannot be told from many changes that they share.
-FEWEST_TESTED = 10
-LEVEL = 0.05
-_NOTHING_LEFT = 1e-9
+MIN_TESTED = 10
+SIGNIFICANCE = 0.05
+_NEGLIGIBLE = 1e-9
 # The width, in checkpoints, of the window that gives a change its usual size.
 _WINDOW = 2.0
 # A short series has no freedom to spare for waves, and too few changes for a shared trend to add up.
-_CHANGES_WITHOUT_WAVES, _CHANGES_A_WAVE, _MOST_WAVES = 22, 3, 100
-
-Floats = NDArray[np.float64]
+_CHANGES_WITHOUT_WAVES, _CHANGES_PER_WAVE, _MAX_WAVES = 22, 3, 100
 
 
 def correlation(
     first: ArrayLike, second: ArrayLike, *, ranks: bool, trend: ArrayLike | None = None, times: ArrayLike | None = None
 ) -> tuple[float, float] | None:
-    """Pearson's r of two curves, or with `ranks` Spearman's, and a p-value; None where r is undefined.
+    """Return Pearson's r of two curves, or with `ranks` Spearman's, and a p-value; or None if r is undefined.
 
-    With a `trend`, r is the partial correlation: that of what a straight line in the trend leaves of each. `times`
-    are the checkpoints' rising steps or tokens, and are evenly spaced if left out.
+    With a `trend`, r is the partial correlation: that of what a straight line in the trend leaves of each. `times` are
+    the checkpoints' rising steps or tokens, and are evenly spaced if left out.
 
-    Two unrelated curves often have a large r, so the p-value is that of their prewhitened changes. It is two-sided,
-    and 1 where those go against the sign of r, or where there are fewer than `FEWEST_TESTED` points.
+    Two unrelated curves often have a large r, so the p-value is that of their prewhitened changes. It is two-sided, and
+    1 where those go against the sign of r, or where there are fewer than `MIN_TESTED` points.
     """
     columns = [np.asarray(column, float) for column in (first, second, *([] if trend is None else [trend]))]
-    if len(columns[0]) < FEWEST_POINTS + len(columns[2:]) or not np.isfinite(columns).all():
+    if len(columns[0]) < MIN_POINTS + len(columns[2:]) or not np.isfinite(columns).all():
         return None
     x, y, *control = [stats.rankdata(column) for column in columns] if ranks else columns
-    left = [_unit_residuals(curve, [np.ones(len(x)), *control])[0] for curve in (x, y)]
-    if left[0] is None or left[1] is None:
+    residuals = [_unit_residuals(curve, [np.ones(len(x)), *control])[0] for curve in (x, y)]
+    if residuals[0] is None or residuals[1] is None:
         return None
-    r = float(np.clip(left[0] @ left[1], -1, 1))
-    if len(x) < FEWEST_TESTED:
+    r = float(np.clip(residuals[0] @ residuals[1], -1, 1))
+    if len(x) < MIN_TESTED:
         return r, 1.0
     order = np.arange(len(x), dtype=float)
     clock = order if times is None else np.asarray(times, float)
     drifts = [np.diff(column) for column in (order, clock, log_time(clock), *columns[2:])]
-    together, p = _test_of_changes(columns[0], columns[1], drifts)
-    return r, p if together * r > 0 else 1.0
+    r_of_changes, p = _test_of_changes(columns[0], columns[1], drifts)
+    return r, p if r_of_changes * r > 0 else 1.0
 
 
 def log_time(times: ArrayLike) -> Floats:
-    """Step 0 is put at half of the next."""
+    """Return the logarithms of steps or tokens, with 0 put at half of the smallest positive one."""
     values = np.asarray(times, float)
     return np.log(np.where(values > 0, values, min(values[values > 0], default=2) / 2))
 
 
 def _slow_waves(size: int) -> list[Floats]:
-    """Cosines that follow a smooth trend. Where measurements are noisy, a change's neighbours cannot."""
-    count = min((size - _CHANGES_WITHOUT_WAVES) // _CHANGES_A_WAVE, _MOST_WAVES)
+    """Return cosines that can follow a smooth trend, which a change's neighbours cannot in a noisy curve."""
+    count = min((size - _CHANGES_WITHOUT_WAVES) // _CHANGES_PER_WAVE, _MAX_WAVES)
     return [np.cos(np.pi * wave * (np.arange(size) + 0.5) / size) for wave in range(1, count + 1)]
 
 
 def _test_of_changes(first: Floats, second: Floats, drifts: list[Floats]) -> tuple[float, float]:
-    """The correlation of the prewhitened changes, and the p-value of a t-test at their effective sample size."""
+    """Return the correlation of the prewhitened changes, and a t-test's p-value at their effective number."""
     waves = _slow_waves(len(first) - 1)
     (x, x_fitted), (y, y_fitted) = (_prewhitened(curve, drifts + waves) for curve in (first, second))
     if x is None or y is None:
@@ -73,13 +73,14 @@ def _test_of_changes(first: Floats, second: Floats, drifts: list[Floats]) -> tup
     serial = max(1.0, 1 + 2 * sum(float(x[lag:] @ x[:-lag]) * float(y[lag:] @ y[:-lag]) for lag in lags))
     # The waves cost more than their number, since they also spread one large change over its neighbours in both curves.
     freedom = (size - max(x_fitted, y_fitted) - len(waves) / 3) / (uneven * serial) - 1
-    return r, float(special.betainc(freedom / 2, 0.5, max(_NOTHING_LEFT, 1 - r * r))) if freedom > 0 else 1.0
+    return r, float(special.betainc(freedom / 2, 0.5, max(_NEGLIGIBLE, 1 - r * r))) if freedom > 0 else 1.0
 
 
 def _prewhitened(curve: Floats, drifts: list[Floats]) -> tuple[Floats | None, int]:
-    """What a drift and the two changes beside it do not predict of each change, over its usual size in that place.
+    """Return the part of each change that the drifts and its two neighbours do not predict, as `_unit_residuals` does.
 
-    The neighbours take out a trend of any smooth shape, and the reversals that noise in a measurement makes.
+    Each is divided by the usual size of a change in that place. The neighbours take out a trend of any smooth shape,
+    and the reversals that noise in a measurement makes.
     """
     changes = np.diff(curve)
     turns = np.pad(np.square(np.diff(changes)), 1, "edge")
@@ -93,9 +94,14 @@ def _prewhitened(curve: Floats, drifts: list[Floats]) -> tuple[Floats | None, in
 
 
 def _unit_residuals(values: Floats, columns: list[Floats]) -> tuple[Floats | None, int]:
-    """What least squares leaves, scaled to length 1, or None if that is nothing; and how many terms it fitted."""
+    """Return the least-squares residuals at length 1, or None if they vanish, and the number of terms fitted."""
     basis = np.column_stack([column / (np.linalg.norm(column) or 1) for column in columns])
-    coefficients, _, fitted, _ = np.linalg.lstsq(basis, values, rcond=_NOTHING_LEFT)
+    coefficients, _, fitted, _ = np.linalg.lstsq(basis, values, rcond=_NEGLIGIBLE)
     rest = values - basis @ coefficients
     size = np.linalg.norm(rest)
-    return (rest / size if size > _NOTHING_LEFT * np.linalg.norm(values) else None), int(fitted)
+    return (rest / size if size > _NEGLIGIBLE * np.linalg.norm(values) else None), int(fitted)
+
+
+FEWEST_POINTS = MIN_POINTS  # TEMP
+FEWEST_TESTED = MIN_TESTED  # TEMP
+LEVEL = SIGNIFICANCE  # TEMP

@@ -1,13 +1,13 @@
-"""The kinds of noise that a curve over checkpoints may have, and how likely each is before the curve is seen."""
+"""The priors on the size and the autocorrelation of the noise in a curve over checkpoints."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phasetrace.stats.geometry.conventions import Floats
+from phasetrace.stats.arrays import Floats
 
 Indices = NDArray[np.intp]
 
-# Standard deviations of ln RankMe.
+# The sizes that the noise may have, as standard deviations of ln RankMe.
 SIZES = np.geomspace(0.003, 3, 32)
 USUAL_SIZE = 0.03
 # How fast a size becomes less likely, as a power of its ratio to the usual one.
@@ -19,15 +19,16 @@ _INDEPENDENT_SHARES = (0.0, 0.1, 0.5)
 
 
 def log_prior_of_sizes(usual: float) -> Floats:
+    """Return the log prior of each noise size in `SIZES`, up to a constant. It peaks near `usual`."""
     ratio = SIZES / (1.3 * usual)
     return np.asarray(-np.log(ratio**-_SMALLER + ratio**_LARGER))
 
 
 def correlations(edges: Indices) -> Floats:
-    """For each kind of noise of variance 1, the covariance of its means over the bins between `edges`.
+    """Return for each kind of noise of variance 1 the covariance of its means over the bins between `edges`.
 
-    The kinds are first-order autoregressions. In a long series, the slow ones also come mixed with independent noise,
-    whose jitter would otherwise hide how far they wander.
+    The shape is (kinds, bins, bins). The kinds are first-order autoregressions. In a long series, the slow ones also
+    come mixed with independent noise, whose jitter would otherwise hide how far they wander.
     """
     kinds = [bin_covariance(edges, rho) for rho in _NEIGHBOUR_CORRELATIONS]
     independent, memory = kinds[0], 5.0
@@ -39,7 +40,7 @@ def correlations(edges: Indices) -> Floats:
 
 
 def bin_covariance(edges: Indices, rho: float) -> Floats:
-    """The covariance of bin means, where points that are d apart have the covariance rho^d."""
+    """Return the covariance of the bins' means, where points that are d apart have the covariance rho^d."""
     lengths = np.abs(edges[:, None] - edges)
     variance_of_sum = lengths * (1 + rho) / (1 - rho) - 2 * rho * (1 - rho**lengths) / (1 - rho) ** 2
     counts = np.diff(edges)

@@ -3,24 +3,31 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from phasetrace.errors import InputError
-
-Floats = NDArray[np.float64]
+from phasetrace.stats.arrays import Floats
 
 
 @dataclass(frozen=True)
 class Convention:
+    """One published way to compute RankMe and alpha.
+
+    Attributes:
+        window: The first and the last rank of the eigenvalues over which alpha is fitted, counted from 1.
+        cap: How many of the largest eigenvalues RankMe uses, or None for all.
+        epsilon: What is added to each eigenvalue's share before the entropy is taken.
+        uncentred_singular_values: Whether RankMe uses the singular values of the uncentred features instead.
+        raw_cut: Whether a text is cut at its token limit even inside a character.
+    """
+
     window: tuple[int, int] = (12, 100)
     cap: int | None = None
     epsilon: float = 0.0
     uncentred_singular_values: bool = False
-    # Whether a text is cut at its token limit even inside a character.
     raw_cut: bool = False
 
     def entropy(self, eigenvalues: Floats) -> float:
-        """The logarithm of RankMe."""
+        """Return the entropy of the normalised eigenvalues, which is the logarithm of RankMe."""
         weights = eigenvalues[: self.cap]
         if self.uncentred_singular_values:
             weights = np.sqrt(weights)
@@ -37,7 +44,11 @@ CONVENTIONS = {
 }
 
 
-def convention_named(name: str) -> Convention:
+def get_convention(name: str) -> Convention:
+    """Return the convention with this name, or raise an `InputError` that lists the names."""
     if name not in CONVENTIONS:
         raise InputError(f"There is no convention {name!r}. Choose one of: {', '.join(CONVENTIONS)}.")
     return CONVENTIONS[name]
+
+
+convention_named = get_convention  # TEMP

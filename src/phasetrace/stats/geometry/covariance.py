@@ -1,19 +1,35 @@
-"""A covariance that is filled in pieces and merged."""
+"""Accumulate a covariance from features that arrive in pieces."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
-from array_api_compat import array_namespace
 from numpy.typing import ArrayLike
 
 from phasetrace.errors import InputError, warn
-from phasetrace.stats.geometry.arrays import Array, beside, in_float64, to_host, zeros_beside
+from phasetrace.stats.arrays import Array, as_matrix, on_device_of, to_host, zeros_on_device_of
 from phasetrace.stats.geometry.eigen import Wanted
-from phasetrace.stats.geometry.spectrum import ROWS_AT_ONCE, Spectrum, as_matrix, from_scatter, on_host, sample_limit
+from phasetrace.stats.geometry.spectrum import (
+    Spectrum,
+    add_to_scatter,
+    eigendecompose_scatter,
+    small_sample_warning,
+    with_eigenvectors,
+)
 
 
 class Covariance:
-    """Accumulates in float64 about the running mean, so that a large mean costs no precision."""
+    """A covariance that is filled in pieces and can be merged, for features that do not fit in memory at once.
+
+    It accumulates in float64 about the running mean, so that a large mean costs no precision.
+
+    Args:
+        width: The number of dimensions of each sample.
+
+    Attributes:
+        n: The number of samples so far.
+        mean: Their mean, of shape (width,).
+        scatter: Their covariance times `n`, of shape (width, width).
+    """
 
     def __init__(self, width: int) -> None:
         self.n = 0
@@ -21,70 +37,80 @@ class Covariance:
         self.scatter: Array = np.zeros((width, width))
 
     @classmethod
-    def _beside(cls, array: Array, width: int) -> "Covariance":
-        """An empty one on the device of an array."""
+    def on_device_of(cls, array: Array, width: int) -> "Covariance":
+        """Return an empty accumulator in the library and on the device that `array` has."""
         empty = cls(0)
-        empty.mean, empty.scatter = zeros_beside(array, width), zeros_beside(array, width, width)
+        empty.mean, empty.scatter = zeros_on_device_of(array, width), zeros_on_device_of(array, width, width)
         return empty
 
     def update(self, features: ArrayLike) -> "Covariance":
-        """Add samples, one a row."""
-        return self._update(as_matrix(features))
+        """Add samples, and return this accumulator.
+
+        Args:
+            features: An array, a tensor or nested lists, of shape (samples, width).
+        """
+        return self.add_rows(as_matrix(features))
 
     def merge(self, other: "Covariance") -> "Covariance":
-        """Add the samples that another accumulator has seen."""
+        """Add the samples that another accumulator has seen, and return this one.
+
+        Args:
+            other: An accumulator of the same width, which is left unchanged.
+        """
         if other.n:
             self._check_width(len(other.mean))
-            self.scatter += beside(self.mean, other.scatter)
-            self._shift(other.n, beside(self.mean, other.mean))
+            self.scatter += on_device_of(self.mean, other.scatter)
+            self._shift(other.n, on_device_of(self.mean, other.mean))
         return self
 
     def spectrum(self) -> Spectrum:
-        spectrum = on_host(*self._leading(len))
-        if message := sample_limit(self.n, len(self.mean)):
+        """Return the `Spectrum` of the samples so far, with its eigenvectors."""
+        spectrum = with_eigenvectors(*self.eigendecompose(len))
+        if message := small_sample_warning(self.n, len(self.mean)):
             warn(message)
         return spectrum
 
-    def _update(self, matrix: Array) -> "Covariance":
-        """From a checked matrix on the same device."""
+    def add_rows(self, matrix: Array) -> "Covariance":
+        """Add the rows of a matrix that is known to be valid and on this accumulator's device. Return `self`."""
         self._check_width(matrix.shape[1])
-        for start in range(0, len(matrix), ROWS_AT_ONCE):
-            rows = in_float64(matrix[start : start + ROWS_AT_ONCE])
-            mean = array_namespace(rows).mean(rows, axis=0)
-            # Rows about this point have their own scatter and what the shift of the mean adds, in one product.
-            rows -= mean + (self.n / (self.n + len(rows))) ** 0.5 * (self.mean - mean)
-            self.scatter += rows.T @ rows
-            self.n += len(rows)
-            self.mean = self.mean + (mean - self.mean) * (len(rows) / self.n)
+        self.mean = add_to_scatter(self.scatter, self.n, self.mean, matrix)
+        self.n += len(matrix)
         return self
 
-    def _leading(self, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
-        return from_scatter(self.scatter, self.n, self.mean, wanted)
+    def eigendecompose(self, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
+        """Return the spectrum, and on this accumulator's device the eigenvectors that are `wanted`, if any."""
+        return eigendecompose_scatter(self.scatter, self.n, self.mean, wanted)
 
-    def _on_host(self) -> "Covariance":
+    def to_host(self) -> "Covariance":
+        """Return this accumulator with its arrays in main memory, so that it can be sent to another process."""
         copy = Covariance(0)
         copy.n, copy.mean, copy.scatter = self.n, to_host(self.mean), to_host(self.scatter)
         return copy
+
+    def subtract(self, other: "Covariance") -> "Covariance":
+        """Take out the samples of another accumulator on this device, which must have been added. Return `self`."""
+        self.scatter -= other.scatter
+        self._shift(-other.n, other.mean)
+        return self
 
     def _check_width(self, width: int) -> None:
         if width != len(self.mean):
             raise InputError(f"Features of width {width} cannot join a covariance of width {len(self.mean)}.")
 
     def _shift(self, n: int, mean: Array) -> None:
-        """Allow for `n` more samples, or fewer, whose scatter about their own mean has been added."""
+        """Move the mean for `n` more samples, whose scatter about their own `mean` has just been added.
+
+        A negative `n` stands for samples that have been taken out.
+        """
         total, shift = self.n + n, mean - self.mean
         self.scatter += shift[:, None] * (shift * (self.n * n / total))
         self.mean = self.mean + shift * (n / total)
         self.n = total
 
 
-def pooled(parts: Iterable[Covariance], without: Covariance | None = None) -> Covariance:
-    """Several accumulators together, less the samples of `without`."""
-    parts = list(parts)
-    total = Covariance._beside(parts[0].mean, len(parts[0].mean))
+def merge_all(parts: Sequence[Covariance]) -> Covariance:
+    """Return a new accumulator with the samples of all the parts, on the first one's device."""
+    total = Covariance.on_device_of(parts[0].mean, len(parts[0].mean))
     for part in parts:
         total.merge(part)
-    if without is not None:
-        total.scatter -= without.scatter
-        total._shift(-without.n, without.mean)
     return total

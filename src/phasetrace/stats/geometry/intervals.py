@@ -1,4 +1,4 @@
-"""95% intervals for a spectrum's metrics, by Fay's reweighted half-samples.
+"""Compute 95% intervals for a spectrum's metrics, by Fay's reweighted half-samples.
 
 A bootstrap repeats some texts and drops others, which lowers the rank. Here each replicate keeps every text: one half
 weighs 1.8 and the other 0.2, then the reverse. The lowered rank is common to the two and cancels in their difference.
@@ -6,7 +6,7 @@ The halves depend only on the number of texts, so replicates of two checkpoints 
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,38 +14,44 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from phasetrace.stats.geometry.arrays import Array
-from phasetrace.stats.geometry.conventions import Floats
+from phasetrace.stats.arrays import Array, Floats
 from phasetrace.stats.geometry.eigen import eigenvalues_of
-from phasetrace.stats.geometry.samples import FeatureSample
+from phasetrace.stats.geometry.feature_samples import FeatureSample
 from phasetrace.stats.geometry.spectrum import Spectrum
-from phasetrace.stats.geometry.threads import side_by_side
+from phasetrace.stats.geometry.threads import run_in_threads
 
 SPLITS = 64
-FEWEST_UNITS = 8
+MIN_UNITS = 8
+# One half of a split weighs 1 plus this, and the other 1 minus this.
 _TILT = 0.8
 # Replicates are diagonalised in this many top directions; the others contribute their variances alone.
-_HEAD = 256
+_MIN_HEAD_SIZE = 256
 _NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
 class Spread:
-    """One draw of a metric's sampling error for each split, and the degrees of freedom behind them."""
+    """A metric's sampling error, from which its interval follows.
+
+    Attributes:
+        errors: One draw of the error for each split of the texts into halves.
+        freedom: The degrees of freedom of their variance.
+    """
 
     errors: Floats
     freedom: int
 
     def margin(self) -> float:
+        """Return half the width of the 95% interval."""
         return float(stdtrit(self.freedom, 0.975) * np.sqrt(np.mean(self.errors**2)))
 
     def __sub__(self, other: "Spread") -> "Spread":
-        """The spread of a difference between two measurements on the same texts."""
+        """Return the sampling error of the paired difference between two measurements on the same texts."""
         return Spread(self.errors - other.errors, min(self.freedom, other.freedom))
 
 
 def directions_needed(eigenvalues: Floats, top: int) -> int:
-    """How many eigenvectors the replicates need, to be reliable rank by rank down to `top`, and in their entropy.
+    """Return how many eigenvectors make the replicates reliable at each rank to `top`, and in their entropy.
 
     The other directions are reweighted together. That misses how variance moves among them, so they must be too small
     or too alike for it to matter: for normal samples, under a thousandth of the entropy's sampling variance.
@@ -54,53 +60,61 @@ def directions_needed(eigenvalues: Floats, top: int) -> int:
     logs = np.log(shares.clip(1e-300))
 
     def variance(start: int) -> float:
-        own, own_logs = shares[start:], logs[start:]
-        return float(np.sum((own * (own_logs - own @ own_logs / max(own.sum(), 1e-300))) ** 2))
+        tail, tail_logs = shares[start:], logs[start:]
+        return float(np.sum((tail * (tail_logs - tail @ tail_logs / max(tail.sum(), 1e-300))) ** 2))
 
-    count = _head(top)
+    count = _head_size(top)
     while count < len(shares) and variance(count) > _NEGLIGIBLE * variance(0):
         count *= 2
     return min(count, len(shares))
 
 
-def replicates_of(
+def prepare_replicates(
     sample: FeatureSample, spectrum: Spectrum, basis: Array, *, centred: bool = True, top: int = 0
 ) -> Callable[[], Floats]:
-    """Takes what it needs of the sample. The rest, on the host, gives eigenvalues of shape (splits, 2, size)."""
-    assert spectrum.mean is not None
-    head, rest = min(basis.shape[1], _head(top)), spectrum.eigenvalues[basis.shape[1] :]
-    sums = sample.moments(spectrum.mean, basis, np.vstack([_halves(sample.units), np.ones(sample.units, bool)]), head)
-    tilts = [(half, tilt) for half in range(SPLITS) for tilt in (_TILT, -_TILT)]
+    """Return a function that computes the reweighted samples' eigenvalues, of shape (splits, 2, size).
 
-    def tilted(part: Floats, half: int, tilt: float) -> Floats:
-        """A mean over the reweighted samples."""
+    The features are read now, on their device. The function needs only the CPU, so it can run while a GPU goes on.
+    `basis` has the spectrum's leading eigenvectors, and `top` is the last rank that must be reliable by itself.
+    """
+    assert spectrum.mean is not None
+    head, rest = min(basis.shape[1], _head_size(top)), spectrum.eigenvalues[basis.shape[1] :]
+    subsets = np.vstack([_half_samples(sample.units), np.ones(sample.units, bool)])
+    sums = sample.moments(spectrum.mean, basis, subsets, head)
+    weightings = [(half, tilt) for half in range(SPLITS) for tilt in (_TILT, -_TILT)]
+
+    def reweighted_mean(part: Floats, half: int, tilt: float) -> Floats:
+        """Turn a moment's sums by subset into its mean, with one half weighted 1 + tilt."""
         weights = np.array([2 * tilt, 1 - tilt]) / (2 * tilt * sums.count[half] + (1 - tilt) * sums.count[-1])
-        mean: Floats = weights[0] * part[half] + weights[1] * part[-1]
-        return mean
+        return np.asarray(weights[0] * part[half] + weights[1] * part[-1])
 
     def top_eigenvalues(half: int, tilt: float) -> Floats:
-        mean = tilted(sums.first, half, tilt)[:head] * centred
-        return eigenvalues_of(tilted(sums.head, half, tilt) - np.outer(mean, mean))
+        mean = reweighted_mean(sums.first, half, tilt)[:head] * centred
+        return eigenvalues_of(reweighted_mean(sums.head, half, tilt) - np.outer(mean, mean))
 
     def variances(half: int, tilt: float) -> Floats:
-        squares = tilted(sums.diagonal, half, tilt)
-        others = (tilted(sums.energy, half, tilt) - squares.sum()) * rest / max(rest.sum(), 1e-300)
-        return np.concatenate([(squares - tilted(sums.first, half, tilt) ** 2 * centred)[head:], others])
+        squares = reweighted_mean(sums.diagonal, half, tilt)
+        others = (reweighted_mean(sums.energy, half, tilt) - squares.sum()) * rest / max(rest.sum(), 1e-300)
+        return np.concatenate([(squares - reweighted_mean(sums.first, half, tilt) ** 2 * centred)[head:], others])
 
-    def finish() -> Floats:
-        tops = side_by_side([partial(top_eigenvalues, *one) for one in tilts], head)
-        found = np.hstack([tops, [variances(*one) for one in tilts]]).clip(1e-16 * spectrum.eigenvalues[0])
-        return found.reshape(SPLITS, 2, -1)
+    def compute_replicates() -> Floats:
+        heads = run_in_threads([partial(top_eigenvalues, *weighting) for weighting in weightings], head)
+        replicates = np.hstack([heads, [variances(*weighting) for weighting in weightings]])
+        return replicates.clip(1e-16 * spectrum.eigenvalues[0]).reshape(SPLITS, 2, -1)
 
-    return finish
+    return compute_replicates
 
 
-def _head(top: int) -> int:
-    return max(_HEAD, 2 * top)
+def _head_size(top: int) -> int:
+    """Return the number of top directions in which replicates are diagonalised, to be reliable to rank `top`."""
+    return max(_MIN_HEAD_SIZE, 2 * top)
 
 
 def spread_of(metric: Callable[[Floats], float], replicates: Floats, units: int, *, smooth: bool) -> Spread:
-    """`smooth` says that the metric sums over the whole spectrum, as an entropy does, rather than over some ranks."""
+    """Return a metric's sampling error, from its values on the replicates' eigenvalues.
+
+    `smooth` says that the metric sums over the whole spectrum, as an entropy does, rather than over some ranks.
+    """
     values = np.array([[metric(eigenvalues) for eigenvalues in pair] for pair in replicates])
     errors = (values[:, 0] - values[:, 1]) / (2 * _TILT)
     variance = np.mean(errors**2)
@@ -112,9 +126,9 @@ def spread_of(metric: Callable[[Floats], float], replicates: Floats, units: int,
     return Spread(errors, min(SPLITS, units - 1))
 
 
-def _halves(units: int) -> NDArray[np.bool_]:
+def _half_samples(units: int) -> NDArray[np.bool_]:
+    """Return a mask of shape (splits, units) that marks one half of the units for each split."""
     # A hash, because stored replicates must pair with those of later releases, and NumPy's streams may change.
-    draws: Sequence[bytes] = [hashlib.shake_128(b"half %d" % split).digest(8 * units) for split in range(SPLITS)]
+    draws = [hashlib.shake_128(b"half %d" % split).digest(8 * units) for split in range(SPLITS)]
     keys = np.array([np.frombuffer(draw, "<u8") for draw in draws])
-    halves: NDArray[np.bool_] = np.argsort(keys, axis=1, kind="stable") % 2 == 0
-    return halves
+    return np.asarray(np.argsort(keys, axis=1, kind="stable") % 2 == 0)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phasetrace.stats.geometry.conventions import CONVENTIONS, Floats
+from phasetrace.stats.arrays import Floats
+from phasetrace.stats.geometry.conventions import CONVENTIONS
 
 # How many of the largest eigenvalues the tail leaves out.
 HEAD = 10
@@ -59,5 +60,6 @@ SPECTRUM_METRICS = {
 
 def compute_metrics(eigenvalues: Floats, skip: Collection[str] = ()) -> dict[str, float]:
     """Return by name each metric of the table that is not in `skip` and is defined for these eigenvalues."""
-    values = {name: metric.compute(eigenvalues) for name, metric in SPECTRUM_METRICS.items() if name not in skip}
+    # Each function gets a copy, so that one which works in place cannot change what the next one sees.
+    values = {name: metric.compute(eigenvalues.copy()) for name, metric in SPECTRUM_METRICS.items() if name not in skip}
     return {name: float(value) for name, value in values.items() if value is not None and math.isfinite(value)}

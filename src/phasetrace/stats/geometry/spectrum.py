@@ -1,26 +1,31 @@
-"""The eigenvalues of a feature covariance, and the numbers read from them."""
+"""The eigenvalues of a feature covariance, and how they are computed from features."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from phasetrace.errors import InputError, warn
 from phasetrace.settings import MAX_WIDTH
+from phasetrace.stats.arrays import ROWS_AT_ONCE, Array, Floats, as_matrix, float64_copy, to_host, zeros_on_device_of
 from phasetrace.stats.geometry import metrics
-from phasetrace.stats.geometry.arrays import Array, to_host, zeros_beside
-from phasetrace.stats.geometry.conventions import Floats, convention_named
+from phasetrace.stats.geometry.conventions import get_convention
 from phasetrace.stats.geometry.eigen import Wanted, eigenvalues_of, leading_eigenvectors
 from phasetrace.stats.geometry.powerlaw import MIN_RANKS, PowerLaw, Window, check_window, fit_power_law, fitting_window
-
-ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """Eigenvalues, largest first, of the covariance of `n` samples. `eigenvectors` has one column for each."""
+    """The eigenvalues of a feature covariance, with methods for the metrics that are read from them. It is immutable.
+
+    Attributes:
+        eigenvalues: The variances along the principal directions. They may be given in any order, and are kept largest
+            first.
+        n: The number of samples behind the covariance, if that is known.
+        mean: The samples' mean, of shape (width,), if that is known.
+        eigenvectors: The principal directions, one column for each eigenvalue, if they are known.
+    """
 
     eigenvalues: Floats
     n: int | None = None
@@ -46,28 +51,49 @@ class Spectrum:
 
     @classmethod
     def from_features(cls, features: ArrayLike) -> "Spectrum":
-        """The spectrum of a matrix with one row a sample: centred, divided by the row count, in float64."""
+        """Return the spectrum of the features' covariance: centred, divided by their number, in float64.
+
+        It warns if there are no more samples than dimensions, since the samples then limit the rank.
+
+        Args:
+            features: An array, a tensor or nested lists, of shape (samples, width).
+        """
         matrix = as_matrix(features)
         spectrum = decompose(matrix, vectors=True)
-        if message := sample_limit(*matrix.shape):
+        if message := small_sample_warning(*matrix.shape):
             warn(message)
         return spectrum
 
     def rankme(self, convention: str = "default") -> float:
-        """The effective rank: exp of the entropy of the normalised eigenvalues."""
-        rules = convention_named(convention)
-        spectrum = about_origin(self) if rules.uncentred_singular_values else self
+        """Return RankMe, the effective rank: exp of the entropy of the normalised eigenvalues.
+
+        Args:
+            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+        """
+        rules = get_convention(convention)
+        spectrum = uncentred_spectrum(self) if rules.uncentred_singular_values else self
         return float(np.exp(rules.entropy(spectrum.eigenvalues)))
 
     def alpha(self, convention: str = "default", *, window: Window | None = None) -> float:
-        """Alpha-ReQ: the exponent of λᵢ ∝ i^-alpha."""
+        """Return alpha-ReQ, the exponent of the power law λᵢ ∝ i^-alpha that fits the eigenvalues.
+
+        Args:
+            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+            window: The first and the last rank to fit, counted from 1. By default they are the convention's, scaled
+                down for a short spectrum.
+        """
         return self.power_law(convention, window=window).alpha
 
     def power_law(self, convention: str = "default", *, window: Window | None = None) -> PowerLaw:
-        """The fit behind alpha, with its window and R²."""
+        """Return the whole fit behind `alpha`, as a record of `alpha`, `intercept`, `r2` and `window`.
+
+        Args:
+            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+            window: The first and the last rank to fit, as for `alpha`.
+        """
         nonzero = int((self.eigenvalues > metrics.ZERO_SHARE * self.eigenvalues[0]).sum())
         if window is None:
-            usual = convention_named(convention).window
+            usual = get_convention(convention).window
             # The shape decides first, so that the window is the same for every checkpoint of a series.
             window = fitting_window(usual, min(len(self.eigenvalues), self.n - 1 if self.n else MAX_WIDTH))
             if window[1] > nonzero:
@@ -80,42 +106,26 @@ class Spectrum:
         return fit_power_law(self.eigenvalues, window)
 
     def top_share(self) -> float:
-        """The share of the variance along the first direction."""
+        """Return the share of the variance that lies along the first direction: λ₁ / Σλ."""
         return metrics.top_share(self.eigenvalues)
 
     def participation_ratio(self) -> float:
-        """(Σλ)² / Σλ²: an effective rank that weighs the head more than RankMe does."""
+        """Return (Σλ)² / Σλ², an effective rank that weighs large eigenvalues more than RankMe does."""
         return metrics.participation_ratio(self.eigenvalues)
 
     def tail_rankme(self, head: int = metrics.HEAD) -> float:
-        """RankMe without the `head` largest eigenvalues."""
+        """Return RankMe without the largest eigenvalues.
+
+        Args:
+            head: How many of the largest eigenvalues to leave out.
+        """
         if (value := metrics.tail_rankme(self.eigenvalues, head)) is None:
             raise InputError(f"No variance is left without the top {head} directions.")
         return value
 
 
-def as_matrix(features: Any) -> NDArray[Any]:
-    """A checked, finite, two-dimensional array of real numbers, not copied if it already is one."""
-    if hasattr(features, "detach"):
-        features = features.detach().cpu().double()
-    try:
-        matrix = np.asarray(features)
-    except ValueError:
-        raise InputError("The rows of the feature matrix differ in length.") from None
-    if matrix.ndim != 2 or matrix.dtype.kind not in "fiub" or not matrix.shape[1]:
-        raise InputError(
-            f"Features must be real numbers with one row a sample, not {matrix.dtype} of shape {matrix.shape}."
-        )
-    if matrix.shape[1] > MAX_WIDTH:
-        raise InputError(f"Features of width {matrix.shape[1]:,} exceed the limit of {MAX_WIDTH:,}. Transposed?")
-    for start in range(0, len(matrix), ROWS_AT_ONCE):
-        finite = np.isfinite(matrix[start : start + ROWS_AT_ONCE]).all(axis=1)
-        if not finite.all():
-            raise InputError(f"Row {start + int(finite.argmin()) + 1} of the features holds NaN or infinity.")
-    return matrix
-
-
-def sample_limit(samples: int, width: int) -> str | None:
+def small_sample_warning(samples: int, width: int) -> str | None:
+    """Return a warning if there are too few samples to span all `width` dimensions, and otherwise None."""
     if samples > width:
         return None
     return (
@@ -125,33 +135,54 @@ def sample_limit(samples: int, width: int) -> str | None:
 
 
 def decompose(matrix: Array, *, vectors: bool) -> Spectrum:
-    """The spectrum of a checked matrix, on whichever device that is."""
-    return on_host(*leading(matrix, len if vectors else None))
+    """Return the spectrum of a valid (samples, width) matrix on any device, with `vectors` its eigenvectors too."""
+    return with_eigenvectors(*eigendecompose(matrix, len if vectors else None))
 
 
-def on_host(spectrum: Spectrum, basis: Array | None) -> Spectrum:
+def with_eigenvectors(spectrum: Spectrum, basis: Array | None) -> Spectrum:
+    """Return the spectrum with the columns of `basis`, if any, copied to main memory as its eigenvectors."""
     return spectrum if basis is None else replace(spectrum, eigenvectors=to_host(basis))
 
 
-def leading(matrix: Array, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
-    """The spectrum and the first eigenvectors, from the smaller of a matrix's two Gram matrices."""
+def eigendecompose(matrix: Array, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
+    """Return the spectrum of a (samples, width) matrix, and on its device the eigenvectors that are `wanted`, if any.
+
+    It decomposes the smaller of the matrix's two Gram matrices.
+    """
     n, width = matrix.shape
     xp = array_namespace(matrix)
-    mean = xp.sum(matrix, axis=0, dtype=xp.float64) / max(n, 1)
     if n > width:
-        scatter = zeros_beside(matrix, width, width)
-        for start in range(0, n, ROWS_AT_ONCE):
-            centred = matrix[start : start + ROWS_AT_ONCE] - mean
-            scatter += centred.T @ centred
-        return from_scatter(scatter, n, mean, wanted)
+        scatter = zeros_on_device_of(matrix, width, width)
+        mean = add_to_scatter(scatter, 0, zeros_on_device_of(matrix, width), matrix)
+        return eigendecompose_scatter(scatter, n, mean, wanted)
+    mean = xp.sum(matrix, axis=0, dtype=xp.float64) / max(n, 1)
     centred = matrix - mean
-    spectrum, dual = from_scatter(centred @ centred.T, n, mean, wanted)
+    spectrum, sample_vectors = eigendecompose_scatter(centred @ centred.T, n, mean, wanted)
     # QR rather than a division by √λ, so that directions of no variance stay orthonormal too.
-    return spectrum, None if dual is None else xp.linalg.qr(centred.T @ dual)[0]
+    return spectrum, None if sample_vectors is None else xp.linalg.qr(centred.T @ sample_vectors)[0]
 
 
-def from_scatter(scatter: Array, n: int, mean: Array, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
-    """The spectrum is on the host. The eigenvectors that are `wanted` stay on the device of the scatter matrix."""
+def add_to_scatter(scatter: Array, n: int, mean: Array, matrix: Array) -> Array:
+    """Add a matrix's rows, in place, to the scatter matrix of `n` samples with this mean. Return the new mean.
+
+    The scatter matrix is Σ (x - mean)(x - mean)ᵀ over the samples x, or their covariance times their number.
+    """
+    for start in range(0, len(matrix), ROWS_AT_ONCE):
+        rows = float64_copy(matrix[start : start + ROWS_AT_ONCE])
+        rows_mean = array_namespace(rows).mean(rows, axis=0)
+        # Centred on this point, the rows give their own scatter and what the shift of the mean adds, in one product.
+        rows -= rows_mean + (n / (n + len(rows))) ** 0.5 * (mean - rows_mean)
+        scatter += rows.T @ rows
+        n += len(rows)
+        mean = mean + (rows_mean - mean) * (len(rows) / n)
+    return mean
+
+
+def eigendecompose_scatter(scatter: Array, n: int, mean: Array, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
+    """Return the spectrum of the scatter matrix of `n` samples, and the eigenvectors that are `wanted`, if any.
+
+    The spectrum is in main memory. The eigenvectors stay on the scatter matrix's device.
+    """
     if n < 2:
         raise InputError(f"A spectrum needs at least two samples, not {n}.")
     xp = array_namespace(scatter)
@@ -171,8 +202,8 @@ def from_scatter(scatter: Array, n: int, mean: Array, wanted: Wanted | None) -> 
     return Spectrum(variances(values), n, mean), basis
 
 
-def about_origin(spectrum: Spectrum) -> Spectrum:
-    """The spectrum of the uncentred second moment."""
+def uncentred_spectrum(spectrum: Spectrum) -> Spectrum:
+    """Return the spectrum of the features' second moment about the origin, as Garrido's RankMe needs it."""
     if spectrum.mean is None or spectrum.eigenvectors is None:
         raise InputError("Garrido's RankMe needs the mean and eigenvectors: use Spectrum.from_features.")
     factor = np.vstack([(spectrum.eigenvectors * np.sqrt(spectrum.eigenvalues)).T, spectrum.mean])

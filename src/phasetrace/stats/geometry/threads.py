@@ -1,4 +1,4 @@
-"""The host's threads for linear algebra."""
+"""Control the CPU threads that linear algebra uses."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +10,22 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 
 # On matrices smaller than this, starting a thread costs more than it saves.
-_WORTH_A_THREAD = 128
+_MIN_SIZE_FOR_THREADS = 128
 
 
 @cache
 def blas() -> ThreadpoolController:
+    """Return the controller for the thread counts of the BLAS libraries that are loaded."""
     return ThreadpoolController().select(user_api="blas")
 
 
-def side_by_side(jobs: Sequence[Callable[[], T]], size: int) -> list[T]:
-    """Work on small matrices of this size, a thread each: one alone cannot keep a second thread busy."""
-    if size < _WORTH_A_THREAD or (threads := max((one["num_threads"] for one in blas().info()), default=1)) == 1:
+def run_in_threads(jobs: Sequence[Callable[[], T]], size: int) -> list[T]:
+    """Run jobs on small matrices of this `size` in parallel, one BLAS thread each, and return their results.
+
+    This is faster than running them in turn, since one small matrix cannot keep a second thread busy.
+    """
+    libraries = blas().info() if size >= _MIN_SIZE_FOR_THREADS else []
+    if (threads := max((library["num_threads"] for library in libraries), default=1)) == 1:
         return [job() for job in jobs]
     with blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda job: job(), jobs))

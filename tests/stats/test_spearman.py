@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from phasetrace.stats.rank_agreement import correlation_estimate, resampled_spearman
+from phasetrace.stats.spearman import correlation_estimate, resampled_spearman
 
 
 def answers(generator, size, shared):
@@ -32,10 +32,10 @@ def test_the_interval_covers_the_true_value(controlled):
 
     def estimate(size):
         first, second, lengths = answers(generator, size, 1)
-        return correlation_estimate(*resampled_spearman(first, second, [lengths] * controlled), size)
+        return correlation_estimate(*resampled_spearman(first, second, [lengths] if controlled else []), size)
 
     truth = estimate(20_000)["value"]
-    assert 0.88 <= np.mean([(one := estimate(200))["low"] <= truth <= one["high"] for _ in range(100)]) < 1
+    assert 0.88 <= np.mean([(row := estimate(200))["low"] <= truth <= row["high"] for _ in range(100)]) < 1
 
 
 def test_what_does_not_vary_has_no_correlation():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import PhasetraceError, pass_at_k
-from phasetrace.stats.means import paired_estimate
+from phasetrace.stats.mean_intervals import paired_estimate
 from phasetrace.stats.pass_at_k import pass_curves
 from phasetrace.tasks.scores import measurement_of
 
@@ -50,20 +50,22 @@ def test_the_intervals_of_pass_at_k_and_of_its_change_cover(k):
     for _ in range(200):
         chances = rng.beta(0.3, 1.5, 40)
         right = rng.random((40, 16)) < chances[:, None]
-        samples = [{"variant": "s", "problem": at, "correct": one} for at, row in enumerate(right) for one in row]
+        samples = [
+            {"variant": "s", "problem": index, "correct": correct} for index, row in enumerate(right) for correct in row
+        ]
         row = next(row for row in measurement_of(samples).rows if row["metric"] == f"pass@{k}")
-        found = paired_estimate(
+        estimate = paired_estimate(
             *(pass_curves([16] * 40, c, k)[:, -1] for c in (right.sum(1), rng.binomial(16, chances**0.8)))
         )
         alone.append(row["low"] <= truth <= row["high"])
-        paired.append(found["low"] <= change <= found["high"])
+        paired.append(estimate["low"] <= change <= estimate["high"])
     assert 0.9 <= np.mean(alone) <= 0.99 and 0.9 <= np.mean(paired) <= 0.995
 
 
 def test_no_change_among_few_problems_is_not_certain():
     for scores in (np.zeros(10), np.arange(10) % 2):
-        found = paired_estimate(scores, scores)
-        assert found["value"] == 0 and found["low"] < -0.1 and found["high"] > 0.1
+        estimate = paired_estimate(scores, scores)
+        assert estimate["value"] == 0 and estimate["low"] < -0.1 and estimate["high"] > 0.1
 
 
 def test_the_majority_ignores_blanks_and_ties_share_the_credit():
@@ -74,8 +76,8 @@ def test_the_majority_ignores_blanks_and_ties_share_the_credit():
         [None] * 6,
     ]
     samples = [
-        {"variant": "s", "problem": at, "given": one, "correct": one == "7"}
-        for at, row in enumerate(votes)
-        for one in row
+        {"variant": "s", "problem": index, "given": vote, "correct": vote == "7"}
+        for index, row in enumerate(votes)
+        for vote in row
     ]
     assert next(row["value"] for row in measurement_of(samples).rows if row["metric"] == "majority@6") == (1 + 0.5) / 4

@@ -62,7 +62,7 @@ def template(tmp_path_factory):
         (home / name).mkdir()
     (home / "data/a.jsonl").write_text(json.dumps({"question": "w1", "answer": "1", "completion": "1"}) + "\n")
     (home / "train.toml").write_text(TOML)
-    for name in [*(one for one in OTHERS if "link" not in one), "foreign-index/phasetrace.json"]:
+    for name in [*(other for other in OTHERS if "link" not in other), "foreign-index/phasetrace.json"]:
         (home / name).write_text('{"mine": 1}\n')
     links = {"to-manifest.json": "run/run.json", "to-mine.csv": "mine.csv", "to-probe.json": "probe.jsonl"}
     for name, real in links.items():
@@ -85,7 +85,7 @@ def contents():
     }
 
 
-def found(pattern):
+def first_match(pattern):
     return next(Path().glob(pattern)) if "*" in pattern else Path(pattern)
 
 
@@ -93,10 +93,10 @@ def found(pattern):
 def test_no_command_writes_over_anything(home, cli, command):
     before, is_file = contents(), command in FILE_WRITERS
     never = [*PARTS, *FOLDERS, *([INPUTS[command]] if command in INPUTS else [])]
-    attempts = [(one, flags) for one in never for flags in ([[], ["--force"]] if is_file else [[]])]
+    attempts = [(target, flags) for target in never for flags in ([[], ["--force"]] if is_file else [[]])]
     wrong_kind = [] if is_file else ["run" if command == "index" else "index"]
-    for target, flags in [*attempts, *((one, []) for one in [*OTHERS, *wrong_kind])]:
-        done = cli(*(FILE_WRITERS | FOLDER_WRITERS)[command], "--out", found(target), *flags)
+    for target, flags in [*attempts, *((target, []) for target in [*OTHERS, *wrong_kind])]:
+        done = cli(*(FILE_WRITERS | FOLDER_WRITERS)[command], "--out", first_match(target), *flags)
         assert done.status == 2 and "elete" not in done.err, (target, flags, done.err)
         assert target.split("/")[0] in done.err or "format" in done.err or target.startswith("link"), done.err
         assert contents() == before, (target, flags)
@@ -124,17 +124,17 @@ def test_a_file_is_replaced_only_by_its_own_command_or_by_force(home, cli, steps
             owners = dict.fromkeys(owners, "user")
             continue
         before, may = contents(), force or owners.get(path, kind) == kind
-        done = cli(*FILE_WRITERS[command], "--out", f"{prefix}{path}", *["--force"] * force)
+        done = cli(*FILE_WRITERS[command], "--out", f"{prefix}{path}", *(["--force"] if force else []))
         assert done.status == (0 if may else 2) and (may or "--force" in done.err), done.err
         after = contents()
-        assert {one for one in after if after[one] != before.get(one)} <= ({path} if may else set())
+        assert {file for file in after if after[file] != before.get(file)} <= ({path} if may else set())
         owners[path] = kind if may else owners[path]
 
 
 def test_an_output_from_another_machine_is_known_by_its_content(home, cli, monkeypatch, tmp_path):
     calls = [
-        [*FILE_WRITERS[one], "--out", f"{one}.{end}"]
-        for one in ("export", "grade")
+        [*FILE_WRITERS[command], "--out", f"{command}.{end}"]
+        for command in ("export", "grade")
         for end in ("csv", "json", "parquet")
     ]
     for cache in ("here", "there"):
