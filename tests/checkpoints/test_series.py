@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import Checkpoint, PhasetraceError, PhasetraceWarning, checkpoints
-from phasetrace.checkpoints.names import stage_and_step
 from phasetrace.checkpoints.series import log_spaced
+from phasetrace.checkpoints.step_names import stage_and_step
 
 PYTHIA_STEPS = [0, *(2**power for power in range(10)), *range(1000, 143_001, 1000)]
 
@@ -65,16 +65,26 @@ def test_a_trainers_final_model_is_left_out_aloud_and_can_be_named(tmp_path):
     (root / "model.safetensors").touch()
     (root / "checkpoint-5" / "trainer_state.json").write_text(json.dumps({"num_input_tokens_seen": 640}))
     with pytest.warns(PhasetraceWarning, match="the model at its top"):
-        assert [(one.step, one.tokens) for one in checkpoints(root)] == [(5, 640)]
+        assert [(checkpoint.step, checkpoint.tokens) for checkpoint in checkpoints(root)] == [(5, 640)]
     assert checkpoints(root / "config.json")[0].source == str(root.resolve())
 
 
 def test_pythia_by_short_name_has_tokens_and_thins_on_a_log_axis(hub):
     branches(hub, "EleutherAI/pythia-1b", *(f"step{step}" for step in PYTHIA_STEPS))
     series = checkpoints("pythia-1b")
-    assert [(one.step, one.tokens) for one in series] == [(step, step * 2_097_152) for step in PYTHIA_STEPS]
-    assert [one.step for one in checkpoints("pythia-1b", count=7)] == [0, 4, 32, 256, 2000, 17_000, 143_000]
-    assert [one.step for one in checkpoints("EleutherAI/pythia-1b@step8,step2")] == [8, 2]
+    assert [(checkpoint.step, checkpoint.tokens) for checkpoint in series] == [
+        (step, step * 2_097_152) for step in PYTHIA_STEPS
+    ]
+    assert [checkpoint.step for checkpoint in checkpoints("pythia-1b", count=7)] == [
+        0,
+        4,
+        32,
+        256,
+        2000,
+        17_000,
+        143_000,
+    ]
+    assert [checkpoint.step for checkpoint in checkpoints("EleutherAI/pythia-1b@step8,step2")] == [8, 2]
     assert checkpoints("EleutherAI/pythia-1b") == [Checkpoint("EleutherAI/pythia-1b", stage="pythia-1b")]
 
 
@@ -83,11 +93,16 @@ def test_olmo_counters_restart_and_ingredients_are_parallel(hub):
     names += [f"stage2-ingredient{k}-step{step}-tokens3B" for k in (1, 2) for step in (1000, 11_000)]
     branches(hub, "allenai/OLMo-2-0425-1B", *names)
     series = checkpoints("olmo-2-1b")
-    assert [one.revision for one in series] == names
+    assert [checkpoint.revision for checkpoint in series] == names
     assert series[0].tokens == 300 * 2_097_152
     assert series[2].tokens == series[4].tokens == (1_907_359 + 1000) * 2_097_152
     assert (series[2].stage, series[4].stage) == ("stage2-ingredient1", "stage2-ingredient2")
-    assert [one.revision for one in checkpoints("olmo-2-1b", count=4)] == [names[0], names[1], names[3], names[5]]
+    assert [checkpoint.revision for checkpoint in checkpoints("olmo-2-1b", count=4)] == [
+        names[0],
+        names[1],
+        names[3],
+        names[5],
+    ]
 
 
 def test_tulu_and_smollm(hub):
@@ -108,7 +123,11 @@ def test_thinning_gives_the_count_in_order_with_both_ends(steps, count):
     series = [Checkpoint("a/b", f"step{step}", "s", step) for step in sorted(steps)]
     chosen = log_spaced(series, count)
     assert len(set(chosen)) == min(count, len(series))
-    assert (chosen[0], chosen[-1], chosen) == (series[0], series[-1], sorted(chosen, key=lambda one: one.step))
+    assert (chosen[0], chosen[-1], chosen) == (
+        series[0],
+        series[-1],
+        sorted(chosen, key=lambda checkpoint: checkpoint.step),
+    )
 
 
 def test_what_is_no_model_is_refused(tmp_path, hub):
@@ -123,8 +142,12 @@ def test_a_link_to_a_checkpoint_is_no_second_one_and_a_shells_list_is_thinned(tm
     (tmp_path / "checkpoint-100" / "trainer_state.json").write_text('{"global_step": 100}')
     (tmp_path / "last").symlink_to("checkpoint-100")
     with pytest.warns(PhasetraceWarning, match="no step of their own: last"):
-        assert [one.step for one in checkpoints(tmp_path)] == [1, 10, 20, 100]
-    assert [one.step for one in checkpoints(sorted(tmp_path.glob("checkpoint-*")), count=3)] == [1, 10, 100]
+        assert [checkpoint.step for checkpoint in checkpoints(tmp_path)] == [1, 10, 20, 100]
+    assert [checkpoint.step for checkpoint in checkpoints(sorted(tmp_path.glob("checkpoint-*")), count=3)] == [
+        1,
+        10,
+        100,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +178,7 @@ def test_a_step_is_read_only_from_a_number_that_is_one(name, step):
 def test_two_trainings_in_one_folder_are_two_stages_and_a_resumed_one_is_one(tmp_path):
     def save(step, loss):
         state = folders(tmp_path / "sft", f"checkpoint-{step}") / f"checkpoint-{step}" / "trainer_state.json"
-        log = [{"step": at, "loss": loss / at} for at in range(1, step + 1)]
+        log = [{"step": logged, "loss": loss / logged} for logged in range(1, step + 1)]
         state.write_text(json.dumps({"global_step": step, "max_steps": 2 * step, "log_history": log}))
         os.utime(state, (100 * loss + step,) * 2)
 

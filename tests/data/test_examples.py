@@ -8,7 +8,7 @@ import datasets
 import pytest
 
 from phasetrace import Examples, PhasetraceError, PhasetraceWarning
-from phasetrace.data import examples
+from phasetrace.data import sources
 
 ASKED, SAID, OTHER = ({"role": r, "content": c} for r, c in (("user", "Q"), ("assistant", "A"), ("assistant", "B")))
 
@@ -43,7 +43,7 @@ def test_shapes(row, expected):
 
 
 def test_every_format_gives_the_same_rows(tmp_path):
-    rows = [{"messages": [ASKED, {"role": "assistant", "content": f"é\u2028{at}"}]} for at in range(3)]
+    rows = [{"messages": [ASKED, {"role": "assistant", "content": f"é\u2028{index}"}]} for index in range(3)]
     lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     (tmp_path / "a.jsonl").write_bytes(lines.encode("utf-16"))
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(lines.encode("utf-8-sig")))
@@ -79,14 +79,16 @@ def test_columns_are_renamed_and_empty_rows_counted():
 
 
 def test_an_endless_stream_needs_a_limit(monkeypatch):
-    monkeypatch.setattr(examples, "MAX_ROWS", 50)
+    monkeypatch.setattr(sources, "MAX_ROWS", 50)
     assert len(Examples(iter(lambda: "text", None), limit=7)) == 7
     with pytest.raises(PhasetraceError, match="more rows than the limit of 50"):
         Examples(iter(lambda: "text", None))
 
 
 def test_held_out_rows_share_no_prompt_with_the_rest():
-    training, held = Examples([{"prompt": f"Q{at % 20}", "completion": f"A{at}"} for at in range(60)]).split(10)
+    training, held = Examples([{"prompt": f"Q{index % 20}", "completion": f"A{index}"} for index in range(60)]).split(
+        10
+    )
     assert (len(training), len(held)) == (48, 12)
     assert not {row.prompt for row in training.rows} & {row.prompt for row in held.rows}
 

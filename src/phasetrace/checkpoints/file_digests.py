@@ -1,4 +1,4 @@
-"""One file of a model, on this disk or on the hub, and the digest of its content."""
+"""Describe one file of a model, on this disk or on the hub, with a digest of its content."""
 
 import hashlib
 import os
@@ -21,6 +21,12 @@ _SETTLED_NS = 2 * 10**9
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file in a hub repository, as the hub's metadata describes it.
+
+    `digest` is the hub's SHA-256 for a large file, and git's blob id for a small one. `commit` is what the branch or
+    tag `revision` pointed to when the files were listed.
+    """
+
     name: str
     size: int
     digest: str
@@ -29,51 +35,62 @@ class HubFile:
     revision: str | None
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
+        """A string that is equal for two records of the same file."""
         return f"{self.repo}@{self.commit}/{self.name}"
 
 
 class LocalFile:
+    """A file on this disk. `name` is its path within the model's folder."""
+
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self.size = path.stat().st_size
-        self._stamp = _stamp(path)
+        self._metadata = _metadata(path)
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
+        """A string that is equal for two records of the same file."""
         return str(self.path.parent.resolve() / self.path.name)
 
-    def changed(self) -> bool:
-        return not self.path.exists() or _stamp(self.path) != self._stamp
+    def has_changed(self) -> bool:
+        """Return whether the file was changed or deleted since this object was made."""
+        return not self.path.exists() or _metadata(self.path) != self._metadata
+
+    changed = has_changed  # TEMP
 
     @cached_property
     def digest(self) -> str:
-        """SHA-256 of the whole content, remembered for large files until their metadata changes."""
-        if self.size < _WORTH_REMEMBERING or time.time_ns() - self._stamp[-1] < _SETTLED_NS:
+        """The SHA-256 of the content. For a large file it is cached on disk until the file's metadata changes."""
+        if self.size < _WORTH_REMEMBERING or time.time_ns() - self._metadata[-1] < _SETTLED_NS:
             return sha256_of(self.path)
-        memo = cache_folder() / "digests" / digest([os.path.realpath(self.path), *self._stamp])
+        cache_file = cache_folder() / "digests" / digest([os.path.realpath(self.path), *self._metadata])
         with suppress(OSError):
-            return memo.read_text()
-        found = sha256_of(self.path)
+            return cache_file.read_text()
+        checksum = sha256_of(self.path)
         with suppress(PhasetraceError):
-            write_file(memo, found.encode())
-        return found
+            write_file(cache_file, checksum.encode())
+        return checksum
 
 
 StoredFile = HubFile | LocalFile
 
 
 def cache_folder() -> Path:
-    """Beside the hub's cache, which users have already put on a disk with room."""
+    """Return the folder for downloads and cached digests, which is `$HF_HOME/phasetrace`.
+
+    Users have already put `HF_HOME` on a disk with room.
+    """
     return Path(constants.HF_HOME) / "phasetrace"
 
 
 def sha256_of(path: Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _metadata(path: Path) -> tuple[int, ...]:
     # ctime moves even when a copy preserves mtime.
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -1,12 +1,13 @@
-"""Every call to the Hugging Face hub, with retries for what is transient."""
+"""List and download files on the Hugging Face hub, retrying after transient errors and rate limits."""
 
+import math
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, try_to_load_from_cache
+from tenacity import Retrying, retry_if_exception
 from tqdm.auto import tqdm
 
 from phasetrace.checkpoints.file_digests import HubFile, sha256_of
@@ -15,7 +16,8 @@ from phasetrace.errors import CheckpointError, first_line, is_disk_full, warn
 
 RETRY_SECONDS: tuple[float, ...] = (1, 4, 15, 40)
 # The hub counts requests in windows of five minutes. Many workers on one account may use up several.
-_WINDOW_SECONDS, _WINDOWS = 300, 4
+_WINDOW_SECONDS = 300
+_MAX_WAIT, _MAX_RETRIES = 4 * _WINDOW_SECONDS, 28
 _UNREACHABLE = "could not be fetched"
 _TRANSIENT_STATUS = (408, 425, 429, 500, 502, 503, 504)
 
@@ -23,24 +25,28 @@ T = TypeVar("T")
 
 
 class NotOnHubError(CheckpointError):
-    """The hub answered that it has no such repository or revision, or will not give it."""
+    """The hub answered that the repository or revision does not exist, or that it will not serve it."""
 
 
 class HubUnreachableError(CheckpointError):
-    """The hub did not answer."""
+    """The hub did not answer, or answered with an error that may be transient."""
 
 
 def list_revisions(repo: str) -> list[str]:
-    refs = _patiently(f"The revisions of {repo}", lambda: HfApi().list_repo_refs(repo))
+    """Return the names of a repository's branches and tags."""
+    refs = _with_retries(f"The revisions of {repo}", lambda: HfApi().list_repo_refs(repo))
     return list(dict.fromkeys(ref.name for ref in [*refs.branches, *refs.tags]))
 
 
 def list_files(repo: str, revision: str | None) -> dict[str, HubFile]:
-    """The files at the commit that `revision` names now, from metadata alone; from the cache if the hub is away."""
+    """Return the files of a revision by name, without downloading any.
+
+    If the hub cannot be reached, they are listed from the user's cache, with a warning.
+    """
     address = f"{repo}@{revision}" if revision else repo
     cached = _cached_files(repo, revision)
     try:
-        return _patiently(address, lambda: _listed_files(repo, revision), retry=not cached)
+        return _with_retries(address, lambda: _request_files(repo, revision), retry=not cached)
     except HubUnreachableError:
         if not cached:
             raise
@@ -49,15 +55,16 @@ def list_files(repo: str, revision: str | None) -> dict[str, HubFile]:
 
 
 def cached_path(file: HubFile) -> Path | None:
-    found = try_to_load_from_cache(file.repo, file.name, revision=file.commit)
-    return Path(found) if isinstance(found, str) else None
+    """Return the file's path in the user's Hugging Face cache, or None if it is not there."""
+    cached_file = try_to_load_from_cache(file.repo, file.name, revision=file.commit)
+    return Path(cached_file) if isinstance(cached_file, str) else None
 
 
 def download(file: HubFile, cache: Path | None = None) -> Path:
-    """Fetch into the cache folder given, or else the user's own."""
+    """Download a file into the folder `cache`, or else the user's cache, check its checksum, and return its path."""
 
     def fetch() -> Path:
-        options: dict[str, Any] = {"cache_dir": cache, "tqdm_class": _NoBar}
+        options: dict[str, Any] = {"cache_dir": cache, "tqdm_class": _HiddenProgressBar}
         path = Path(hf_hub_download(file.repo, file.name, revision=file.commit, **options))
         if cache is None and file.name.endswith("config.json"):
             # Asking by name makes the cache note which commit that is, so that it can be found offline.
@@ -68,17 +75,17 @@ def download(file: HubFile, cache: Path | None = None) -> Path:
             raise ConnectionError("the download does not match the hub's checksum")
         return path
 
-    return _patiently(f"{file.name} of {file.repo}", fetch)
+    return _with_retries(f"{file.name} of {file.repo}", fetch)
 
 
-class _NoBar(tqdm):  # type: ignore[misc]
-    """Downloads run behind the measuring, whose progress line they would overwrite."""
+class _HiddenProgressBar(tqdm):  # type: ignore[misc]
+    """Downloads run in the background, and their bars would overwrite the sweep's progress line."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "disable": True})
 
 
-def _listed_files(repo: str, revision: str | None) -> dict[str, HubFile]:
+def _request_files(repo: str, revision: str | None) -> dict[str, HubFile]:
     api = HfApi()
     info = api.model_info(repo, revision=revision, files_metadata=True)
     assert info.sha is not None
@@ -95,9 +102,10 @@ def _listed_files(repo: str, revision: str | None) -> dict[str, HubFile]:
 
 
 def _cached_files(repo: str, revision: str | None) -> dict[str, HubFile]:
+    """List a revision's files from the user's cache. The result is empty if its config is not there."""
     for marker in ("config.json", "adapter_config.json"):
-        if isinstance(found := try_to_load_from_cache(repo, marker, revision=revision), str):
-            snapshot = Path(found).parent
+        if isinstance(cached_file := try_to_load_from_cache(repo, marker, revision=revision), str):
+            snapshot = Path(cached_file).parent
             paths = {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
             # The cache names each blob by the hub's digest, so fingerprints stay what they are online.
             return {
@@ -111,50 +119,65 @@ def _blob_digest(path: Path) -> str:
     return path.readlink().name if path.is_symlink() else sha256_of(path)
 
 
-def may_pass(reason: str) -> bool:
-    """Whether a recorded failure was the hub's, so that another worker may well succeed."""
-    return _UNREACHABLE in reason
+def is_hub_outage(failure: str) -> bool:
+    """Return whether a checkpoint's stored failure message is a `HubUnreachableError`'s, so that a retry may succeed.
+
+    Workers share failures through run.json, which keeps an error's text and not its type.
+    """
+    return _UNREACHABLE in failure
 
 
-def _patiently(subject: str, call: Callable[[], T], *, retry: bool = True) -> T:
-    waits, patience = list(RETRY_SECONDS) if retry else [], float(_WINDOWS * _WINDOW_SECONDS * retry)
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            if is_disk_full(error):
-                raise
-            failure, asked = _explained(subject, error), _seconds_asked(error)
-            if not isinstance(failure, HubUnreachableError) or _is_offline(error):
-                raise failure from error
-            if asked is not None and patience > 0:
-                # A sixth of a window at least is counted, so that a limit which never lifts is not asked for ever.
-                pause, patience = asked, patience - max(asked, _WINDOW_SECONDS / 6)
-            elif asked is None and waits:
-                pause = waits.pop(0)
-            else:
-                raise failure from error
-            log.info("%s Trying again in %g s.", failure, pause)
-            time.sleep(pause)
+may_pass = is_hub_outage  # TEMP
 
 
-def _seconds_asked(error: BaseException | None) -> float | None:
-    """Until the hub's rate limit lifts, or None for any other fault. A download wraps the refusal in another error."""
-    while error is not None and getattr(response := getattr(error, "response", None), "status_code", None) != 429:
-        error = error.__cause__
-    if error is None:
+def _with_retries(subject: str, call: Callable[[], T], *, retry: bool = True) -> T:
+    """Call the hub, and raise its errors as `CheckpointError`s whose messages start with `subject`.
+
+    A rate limit is waited out for as long as the hub asks, and uses up none of the pauses for other errors.
+    """
+    pauses = iter(RETRY_SECONDS if retry else ())
+
+    def next_pause(state: Any) -> float:
+        return (retry and _rate_limit_seconds(state.outcome.exception())) or next(pauses, math.inf)
+
+    def should_stop(state: Any) -> bool:
+        return math.isinf(state.upcoming_sleep) or state.idle_for >= _MAX_WAIT or state.attempt_number > _MAX_RETRIES
+
+    def log_retry(state: Any) -> None:
+        log.info("%s Trying again in %g s.", _user_error(subject, state.outcome.exception()), state.upcoming_sleep)
+
+    transient = retry_if_exception(_is_transient)
+    try:
+        return Retrying(retry=transient, wait=next_pause, stop=should_stop, before_sleep=log_retry, reraise=True)(call)
+    except Exception as error:
+        if is_disk_full(error):
+            raise
+        raise _user_error(subject, error) from error
+
+
+def _rate_limit_seconds(error: BaseException) -> float | None:
+    """Return the seconds until the hub's rate limit lifts, or None if the error is not a rate limit."""
+    responses: list[Any] = [getattr(cause, "response", None) for cause in _causes(error)]
+    headers = next((reply.headers for reply in responses if getattr(reply, "status_code", None) == 429), None)
+    if headers is None:
         return None
-    headers: Any = getattr(response, "headers", {})
-    said = [*re.findall(r"\br=0;\s*t=(\d{1,9})", headers.get("RateLimit", "")), headers.get("Retry-After", "")]
-    seconds = max((int(one) + 1 for one in said if one.isdecimal()), default=_WINDOW_SECONDS / 5)
+    stated = [*re.findall(r"\br=0;\s*t=(\d{1,9})", headers.get("RateLimit", "")), headers.get("Retry-After", "")]
+    seconds = max((int(text) + 1 for text in stated if text.isdecimal()), default=_WINDOW_SECONDS / 5)
     return min(seconds, _WINDOW_SECONDS + 1)
 
 
-def _is_offline(error: BaseException) -> bool:
-    return isinstance(error, errors.OfflineModeIsEnabled) or isinstance(error.__cause__, errors.OfflineModeIsEnabled)
+def _is_transient(error: BaseException) -> bool:
+    is_offline = any(isinstance(cause, errors.OfflineModeIsEnabled) for cause in _causes(error))
+    is_outage = isinstance(error, Exception) and isinstance(_user_error("", error), HubUnreachableError)
+    return is_outage and not is_offline and not is_disk_full(error)
 
 
-def _explained(subject: str, error: Exception) -> CheckpointError:
+def _causes(error: BaseException | None) -> list[BaseException]:
+    """Return the error and those that it was raised from. A download wraps the hub's answer in another error."""
+    return [] if error is None else [error, *_causes(error.__cause__)]
+
+
+def _user_error(subject: str, error: Exception) -> CheckpointError:
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(f"{subject} is gated. Accept its terms on the hub, then run `hf auth login`.")
     if isinstance(error, errors.RevisionNotFoundError):

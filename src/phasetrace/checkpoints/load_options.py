@@ -1,4 +1,4 @@
-"""How checkpoints are loaded."""
+"""The options for loading a checkpoint: its device and precision, which files to take, and what may run."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,20 @@ LAYOUTS = ("safetensors", "safetensors-sharded", "bin", "bin-sharded")
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """The options for loading a checkpoint, which `LM.load`, `trace` and `train` take as keywords.
+
+    Attributes:
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        dtype: One of `DTYPES`.
+        tokenizer: A folder or hub name to take the tokenizer from, in place of the checkpoint's.
+        base: The model that an adapter applies to, in place of the one that its config names.
+        weights: Which of `LAYOUTS` to load, if the checkpoint has several.
+        trust_remote_code: Whether the checkpoint's own Python code may run.
+        allow_pickle: Whether to open a pickle that holds more than tensors, which can run code.
+        batch_tokens: The most tokens in one forward pass. The default depends on the device.
+        memory: The most host memory to use, in bytes or as a size such as `8GB`.
+    """
+
     device: str = "auto"
     dtype: str = "auto"
     tokenizer: str | None = None
@@ -24,11 +38,12 @@ class LoadOptions:
 
     @property
     def weights_dtype(self) -> str:
-        """tf32 is a way to multiply float32 weights."""
+        """The name of the torch dtype that the weights load in. tf32 only changes how float32 weights multiply."""
         return "float32" if self.dtype in ("auto", "tf32") else self.dtype
 
     @property
     def memory_bytes(self) -> int | None:
+        """The `memory` option in bytes, or None if there is no limit."""
         return None if self.memory is None else parse_size(self.memory)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Which files make up a checkpoint: one set of weights, its config, a tokenizer and perhaps an adapter."""
+"""Choose the files that a checkpoint loads from: one set of weights, its config, a tokenizer and any adapter."""
 
 import re
 import tempfile
@@ -10,10 +10,10 @@ from typing import Any
 
 from phasetrace.checkpoints import hub
 from phasetrace.checkpoints.file_digests import HubFile, LocalFile, StoredFile
-from phasetrace.checkpoints.load_options import LAYOUTS, LoadOptions
+from phasetrace.checkpoints.load_options import LoadOptions
+from phasetrace.checkpoints.merge_advice import how_to_merge
 from phasetrace.checkpoints.published_series import published_series_of
 from phasetrace.checkpoints.series import one_checkpoint
-from phasetrace.checkpoints.sharded import how_to_merge
 from phasetrace.console import listed
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.runs.records import Checkpoint, Weights, digest
@@ -24,9 +24,11 @@ HOW_TO_CHOOSE = (
     "To measure the whole weights alone, move the adapter out of the folder."
 )
 
-Listing = Mapping[str, StoredFile]
+# A model's files, by their paths within its folder or repository.
+FilesByName = dict[str, StoredFile]
 
-_SINGLE = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
+# In the order in which transformers looks for them.
+_SINGLE_FILES = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/]+\.(model|tiktoken)")
@@ -41,78 +43,92 @@ _CODE = re.compile(r"[^/]+\.py")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """`files` maps a path under `model/`, `tokenizer/` or `adapter/` to its content, and nothing else is loaded.
+    """The exact files that one checkpoint loads from. Nothing else is loaded.
 
-    Two more folders hold what the weights are checked against. `shards/` has those that lie beside a single file.
-    `original/` has the base of an adapter that lies beside whole weights, or only a config if it names no other base.
-    `lora/` has the settings of LoRA's factors, where the whole weights hold those.
-    `corrected` gives another fingerprint, where results are stored from a load that dropped some of the tensors.
+    Attributes:
+        files: Each file by its path in the folder that transformers is shown. `model/`, `tokenizer/` and `adapter/` are
+            loaded. `shards/` has shards that lie beside a single weight file and must equal it. `original/` has the
+            base of an adapter that lies beside whole weights, or only a config if it names no other base. `lora/` has
+            the settings of LoRA factors that are saved among the whole weights.
+        notes: Remarks for the user about the choice of files.
+        corrected: Whether to use a second fingerprint, because results under the first are from a load that dropped
+            some of the tensors.
     """
 
-    files: dict[str, StoredFile]
+    files: FilesByName
     notes: list[str] = field(default_factory=list)
     corrected: bool = False
 
     @property
     def adapted(self) -> bool:
+        """Whether the checkpoint is an adapter on a base model."""
         return any(path.startswith("adapter/") for path in self.files)
 
     def without_weights(self) -> "ModelFiles":
+        """Return the same files less the weights, which leaves the configs and the tokenizer."""
         kept = {path: file for path, file in self.files.items() if not path.endswith(_WEIGHT_SUFFIXES)}
         return replace(self, files=kept)
 
     def hub_files(self) -> list[HubFile]:
+        """Return the files that are on the hub, with one entry for each distinct content."""
         return list({file.digest: file for file in self.files.values() if isinstance(file, HubFile)}.values())
 
     def weights(self) -> Weights:
-        """Reads every local file whose digest is not remembered."""
+        """Return the fingerprint of all the files, with the digest of each weight file.
+
+        This reads every local file whose digest is not cached.
+        """
         digests = {path: file.digest for path, file in self.files.items()}
         part = "adapter/" if self.adapted else "model/"
-        own = {
+        weight_digests = {
             path.removeprefix(part): value
             for path, value in digests.items()
             if path.startswith(part) and path.endswith(_WEIGHT_SUFFIXES)
         }
-        return Weights(digest([digests] if self.corrected else digests), own, self.adapted, self.notes)
+        return Weights(digest([digests] if self.corrected else digests), weight_digests, self.adapted, self.notes)
 
 
 def locate(checkpoint: Checkpoint, options: LoadOptions) -> ModelFiles:
-    """Downloads no weights, and at most a small JSON file."""
-    own = _listing(checkpoint)
+    """Choose the files to load for a checkpoint, or raise `CheckpointError` if some are missing.
+
+    This downloads no weights, and at most a small JSON file.
+    """
+    saved = _list_files(checkpoint)
     notes: list[str] = []
-    adapter_folder = next((at for at in ("", "lora_adapter/") if f"{at}adapter_config.json" in own), None)
-    base, adapter, original = own, {}, {}
+    adapter_folder = next((prefix for prefix in ("", "lora_adapter/") if f"{prefix}adapter_config.json" in saved), None)
+    base, adapter, original = saved, {}, {}
     if adapter_folder is not None:
-        adapter = _adapter(own, adapter_folder)
-        if options.base or not _layouts(own):
+        adapter = _adapter_files(saved, adapter_folder)
+        if options.base or not _layouts(saved):
             try:
                 base = _base_listing(adapter["adapter_config.json"], options)
             except CheckpointError:
                 # verl's `hf_model` holds the base and the adapter in one.
                 whole = replace(checkpoint, source=str(Path(checkpoint.source) / "huggingface"))
-                if options.base or not (Path(whole.source).is_dir() and _layouts(_listing(whole))):
+                if options.base or not (Path(whole.source).is_dir() and _layouts(_list_files(whole))):
                     raise
                 return locate(whole, options)
-        elif "config.json" in own:
-            original = _original(own, adapter_folder, options, notes)
+        elif "config.json" in saved:
+            original = _original_files(saved, adapter_folder, options, notes)
     if not _layouts(base) and (advice := how_to_merge(Path(checkpoint.source))):
         raise CheckpointError(advice)
     if "config.json" not in base:
         raise CheckpointError("It has no config.json, so it is not a Hugging Face model.")
-    weights, shards = _weights(base, options.weights, notes)
-    model = {"config.json": base["config.json"], **weights, **_code(base, options)}
+    weights, shards = _weight_files(base, options.weights, notes)
+    model = {"config.json": base["config.json"], **weights, **_code_files(base, options)}
     # Many chat models declare the token that ends a turn only here.
-    model |= _matching({**base, **own}, [_GENERATION])
-    tokenizer = {"config.json": base["config.json"], **_tokenizer(checkpoint, own, base, options)}
+    model |= _matching({**base, **saved}, _GENERATION)
+    tokenizer = {"config.json": base["config.json"], **_tokenizer_files(checkpoint, saved, base, options)}
     parts = {"model": model, "tokenizer": tokenizer, "adapter": adapter, "shards": shards, "original": original}
     parts["lora"] = {} if adapter else _lora_settings(checkpoint)
     return ModelFiles({f"{part}/{name}": file for part, files in parts.items() for name, file in files.items()}, notes)
 
 
-def _listing(checkpoint: Checkpoint) -> Listing:
+def _list_files(checkpoint: Checkpoint) -> FilesByName:
+    """Return the files of a local folder or a hub revision, by name."""
     folder = Path(checkpoint.source)
     if not folder.is_absolute() and (checkpoint.revision or not folder.is_dir()):
-        return hub.list_files(checkpoint.source, checkpoint.revision)
+        return dict(hub.list_files(checkpoint.source, checkpoint.revision))
     try:
         paths = [*folder.iterdir(), *folder.glob("lora_adapter/*"), *folder.glob("additional_chat_templates/*")]
         files = [LocalFile(path, path.relative_to(folder).as_posix()) for path in paths if path.is_file()]
@@ -121,17 +137,18 @@ def _listing(checkpoint: Checkpoint) -> Listing:
     return {file.name: file for file in files}
 
 
-def _lora_settings(checkpoint: Checkpoint) -> dict[str, StoredFile]:
-    """verl saves them beside its `huggingface` folder, whose weights then hold LoRA's factors."""
+def _lora_settings(checkpoint: Checkpoint) -> FilesByName:
+    """Find the LoRA settings that verl saves beside a `huggingface` folder whose weights hold LoRA's factors."""
     folder = Path(checkpoint.source)
-    places = [folder / _LORA_META]
+    candidates = [folder / _LORA_META]
     if folder.name == "huggingface":
-        places += [folder.parent / _LORA_META, folder.parent / "lora_adapter" / "adapter_config.json"]
-    found = next((path for path in places if folder.is_absolute() and path.is_file()), None)
-    return {"settings.json": LocalFile(found, found.name)} if found else {}
+        candidates += [folder.parent / _LORA_META, folder.parent / "lora_adapter" / "adapter_config.json"]
+    path = next((path for path in candidates if folder.is_absolute() and path.is_file()), None)
+    return {"settings.json": LocalFile(path, path.name)} if path else {}
 
 
 def small_json(file: StoredFile) -> dict[str, Any]:
+    """Return the JSON object in a local or hub file. A download is not kept."""
     with tempfile.TemporaryDirectory() as scratch:
         path = file.path if isinstance(file, LocalFile) else hub.cached_path(file) or hub.download(file, Path(scratch))
         content = read_json(path)
@@ -140,14 +157,15 @@ def small_json(file: StoredFile) -> dict[str, Any]:
     return content
 
 
-def _adapter(own: Listing, folder: str) -> dict[str, StoredFile]:
+def _adapter_files(saved: FilesByName, folder: str) -> FilesByName:
     for name in _ADAPTER_WEIGHTS:
-        if folder + name in own:
-            return {"adapter_config.json": own[f"{folder}adapter_config.json"], name: own[folder + name]}
+        if folder + name in saved:
+            return {"adapter_config.json": saved[f"{folder}adapter_config.json"], name: saved[folder + name]}
     raise CheckpointError(f"It has {folder}adapter_config.json but no adapter_model.safetensors beside it.")
 
 
-def _base_listing(config_file: StoredFile, options: LoadOptions) -> Listing:
+def _base_listing(config_file: StoredFile, options: LoadOptions) -> FilesByName:
+    """Return the files of the base model that the adapter with this config applies to."""
     config = small_json(config_file)
     try:
         listing = _named_base(config, options)
@@ -158,26 +176,31 @@ def _base_listing(config_file: StoredFile, options: LoadOptions) -> Listing:
     return listing
 
 
-def _named_base(config: Mapping[str, Any], options: LoadOptions) -> Listing:
+def _named_base(config: Mapping[str, Any], options: LoadOptions) -> FilesByName:
+    """Return the files of the model that `--base` names, or else the one that the adapter's config names."""
     name = options.base or config.get("base_model_name_or_path")
     if not isinstance(name, str) or not name:
         raise CheckpointError("adapter_config.json names none.")
     base = one_checkpoint(name)
     if not options.base and config.get("revision") and not Path(base.source).is_absolute():
         base = replace(base, revision=config["revision"])
-    return _listing(base)
+    return _list_files(base)
 
 
-def _original(own: Listing, adapter_folder: str, options: LoadOptions, notes: list[str]) -> dict[str, StoredFile]:
-    """The base that an adapter names, which shows whether the whole weights beside it have it merged in."""
-    config = small_json(own[f"{adapter_folder}adapter_config.json"])
+def _original_files(saved: FilesByName, adapter_folder: str, options: LoadOptions, notes: list[str]) -> FilesByName:
+    """Return the files of an adapter's base, which show whether the weights beside the adapter have it merged in."""
+    config = small_json(saved[f"{adapter_folder}adapter_config.json"])
     try:
         # verl names none: it saves the base itself, with the adapter in a subfolder.
-        base = own if adapter_folder and not config.get("base_model_name_or_path") else _named_base(config, options)
+        base = saved if adapter_folder and not config.get("base_model_name_or_path") else _named_base(config, options)
         if "config.json" not in base:
             raise CheckpointError("It has no config.json.")
-        if base["config.json"].place != own["config.json"].place:
-            return {"config.json": base["config.json"], **_weights(base, None, [])[0], **_code(base, options)}
+        if base["config.json"].location != saved["config.json"].location:
+            return {
+                "config.json": base["config.json"],
+                **_weight_files(base, None, [])[0],
+                **_code_files(base, options),
+            }
     except (CheckpointError, InputError) as error:
         raise CheckpointError(
             "It holds whole weights and an adapter. Only the adapter's base can show whether they have it merged "
@@ -187,33 +210,31 @@ def _original(own: Listing, adapter_folder: str, options: LoadOptions, notes: li
         "It holds whole weights and an adapter, which is applied on top of them, as it names no other base. "
         "If those weights already include it, give the original model with --base."
     )
-    return {"config.json": own["config.json"]}
+    return {"config.json": saved["config.json"]}
 
 
-def _layouts(listing: Listing) -> dict[str, list[str]]:
-    """The weight files present, by layout."""
-    found = {}
-    for kind, single in _SINGLE.items():
+def _layouts(listing: FilesByName) -> dict[str, list[str]]:
+    """Return the names of the weight files for each layout that is present, such as `safetensors-sharded`."""
+    present = {}
+    for kind, single in _SINGLE_FILES.items():
         stem = re.escape(single.removesuffix(f".{kind}"))
         shards = sorted(name for name in listing if re.fullmatch(rf"{stem}.*-\d+-of-\d+\.{kind}", name))
-        found[kind] = [single] * (single in listing)
-        found[f"{kind}-sharded"] = [name for name in [f"{single}.index.json"] if name in listing] + shards
+        present[kind] = [single] if single in listing else []
+        present[f"{kind}-sharded"] = [index, *shards] if (index := f"{single}.index.json") in listing else shards
     # An index with no shards beside it is a leftover, unless it is all there is to go by.
-    usable = {layout: found[layout] for layout in LAYOUTS if len(found[layout]) > layout.endswith("sharded")}
-    return usable or {layout: names for layout, names in found.items() if names}
+    usable = {layout: names for layout, names in present.items() if names and names[-1].endswith(_WEIGHT_SUFFIXES)}
+    return usable or {layout: names for layout, names in present.items() if names}
 
 
-def _weights(
-    listing: Listing, wanted: str | None, notes: list[str]
-) -> tuple[dict[str, StoredFile], dict[str, StoredFile]]:
-    """The files to load, and the shards beside them that must hold the same weights."""
+def _weight_files(listing: FilesByName, wanted: str | None, notes: list[str]) -> tuple[FilesByName, FilesByName]:
+    """Return the weight files to load, and any shards beside them that must hold the same weights."""
     layouts = _layouts(listing)
     if not layouts:
         raise CheckpointError("It has a config but no weights (model.safetensors, pytorch_model.bin or their shards).")
     if wanted and wanted not in layouts:
         raise CheckpointError(f"It has no {wanted} weights, only {listed(list(layouts))}.")
     layout = wanted or next(iter(layouts))
-    sharded = next((one for one in layouts if one.endswith("sharded")), None)
+    sharded = next((name for name in layouts if name.endswith("sharded")), None)
     beside: list[str] = []
     if sharded and not wanted and layout != sharded:
         single = listing[layouts[layout][0]]
@@ -224,12 +245,13 @@ def _weights(
             beside = [name for name in layouts[sharded] if name.endswith(_WEIGHT_SUFFIXES)]
             # Shards that make no whole set still show that other weights were saved here.
             with suppress(CheckpointError):
-                beside = _shards(listing, layouts[sharded])
-    names = _shards(listing, layouts[layout]) if layout.endswith("sharded") else layouts[layout]
+                beside = _complete_shards(listing, layouts[sharded])
+    names = _complete_shards(listing, layouts[layout]) if layout.endswith("sharded") else layouts[layout]
     return {name: listing[name] for name in names}, {name: listing[name] for name in beside}
 
 
-def _shards(listing: Listing, names: list[str]) -> list[str]:
+def _complete_shards(listing: FilesByName, names: list[str]) -> list[str]:
+    """Return the names of one whole set of shards and its index, or raise `CheckpointError` if there is none."""
     index = [name for name in names if name.endswith(".index.json")]
     shards = names[len(index) :]
     whole_set = {int(name.rpartition("-of-")[2].partition(".")[0]) for name in shards} == {len(shards)}
@@ -243,32 +265,38 @@ def _shards(listing: Listing, names: list[str]) -> list[str]:
     return [*index, *shards]
 
 
-def _matching(listing: Listing, patterns: Iterable[re.Pattern[str]]) -> dict[str, StoredFile]:
+def _matching(listing: FilesByName, *patterns: re.Pattern[str]) -> FilesByName:
     return {name: file for pattern in patterns for name, file in listing.items() if pattern.fullmatch(name)}
 
 
-def _code(listing: Listing, options: LoadOptions) -> dict[str, StoredFile]:
-    return _matching(listing, [_CODE] * options.trust_remote_code)
+def _code_files(listing: FilesByName, options: LoadOptions) -> FilesByName:
+    return _matching(listing, _CODE) if options.trust_remote_code else {}
 
 
-def _tokenizer(checkpoint: Checkpoint, own: Listing, base: Listing, options: LoadOptions) -> dict[str, StoredFile]:
-    def candidates() -> Iterable[Listing]:
+def _tokenizer_files(
+    checkpoint: Checkpoint, saved: FilesByName, base: FilesByName, options: LoadOptions
+) -> FilesByName:
+    """Return the files of the first tokenizer found, starting with `--tokenizer` or the checkpoint's own."""
+
+    def candidates() -> Iterable[FilesByName]:
         if options.tokenizer:
             folder = Path(options.tokenizer).expanduser()
-            yield _listing(Checkpoint(str(folder.resolve())) if folder.is_dir() else one_checkpoint(options.tokenizer))
+            yield _list_files(
+                Checkpoint(str(folder.resolve())) if folder.is_dir() else one_checkpoint(options.tokenizer)
+            )
             return
-        yield own
+        yield saved
         # A Trainer that was given no tokenizer saves none in its checkpoints; users save one beside them.
         if Path(checkpoint.source).is_absolute() and checkpoint.step is not None:
-            yield _listing(Checkpoint(str(Path(checkpoint.source).parent)))
+            yield _list_files(Checkpoint(str(Path(checkpoint.source).parent)))
         yield base
         if checkpoint.revision:
-            yield _listing(Checkpoint(checkpoint.source))
+            yield _list_files(Checkpoint(checkpoint.source))
 
     for listing in candidates():
         # Without a vocabulary, transformers builds an empty tokenizer and says nothing.
-        if _matching(listing, [_VOCABULARY]):
-            return _matching(listing, [_VOCABULARY, _TOKENIZER_SETTINGS]) | _code(listing, options)
+        if _matching(listing, _VOCABULARY):
+            return _matching(listing, _VOCABULARY, _TOKENIZER_SETTINGS) | _code_files(listing, options)
     if options.tokenizer:
         raise CheckpointError(f"{options.tokenizer} has no tokenizer files.")
     raise CheckpointError("It has no tokenizer files. Name a model or folder that has them with --tokenizer.")

@@ -1,4 +1,4 @@
-"""Published series of checkpoints, by short name. Their revisions are listed from the hub, not from here."""
+"""The published model families that have a short name, such as `pythia-1b`. Their revisions come from the hub."""
 
 import re
 from dataclasses import dataclass
@@ -8,19 +8,26 @@ PYTHIA_SIZES = ("14m", "31m", "70m", "160m", "410m", "1b", "1.4b", "2.8b", "6.9b
 
 @dataclass(frozen=True)
 class PublishedSeries:
-    """`before` lists earlier stages that are repositories of their own. Stage 2 starts after `stage1_steps`.
+    """A hub repository whose revisions are the checkpoints of one training.
 
-    `prefers_shards` says that a single weight file beside shards is known to be the stale one.
+    Attributes:
+        repo: The repository's name, with its owner.
+        tokens_per_step: The tokens in one batch, or None if that is unknown.
+        stage: The stage of the revisions whose names give none.
+        stage1_steps: The length of stage 1, from whose end stage 2 counts its tokens.
+        earlier_stages: Pairs of a stage and its repository, for earlier stages that were published separately.
+        prefers_shards: Whether a single weight file beside shards is known to be a stale copy.
     """
 
     repo: str
     tokens_per_step: int | None
     stage: str | None = None
     stage1_steps: int | None = None
-    before: tuple[tuple[str, str], ...] = ()
+    earlier_stages: tuple[tuple[str, str], ...] = ()
     prefers_shards: bool = False
 
     def tokens(self, stage: str | None, step: int) -> int | None:
+        """Return the number of tokens trained on by a step of a stage, or None if that is unknown."""
         if self.tokens_per_step is None:
             return None
         if stage in (None, "stage1"):
@@ -43,7 +50,7 @@ FAMILIES = {
         "allenai/Llama-3.1-Tulu-3.1-8B",
         None,
         stage="rlvr",
-        before=(
+        earlier_stages=(
             ("base", "meta-llama/Llama-3.1-8B"),
             ("sft", "allenai/Llama-3.1-Tulu-3-8B-SFT"),
             ("dpo", "allenai/Llama-3.1-Tulu-3-8B-DPO"),
@@ -53,12 +60,12 @@ FAMILIES = {
 
 
 def published_series_named(name: str) -> PublishedSeries | None:
-    """By short name, or by the repository's name without its owner."""
+    """Return the family with this short name or repository name (without its owner), or None."""
     by_repo = {family.repo.partition("/")[2].lower(): family for family in FAMILIES.values()}
     return (FAMILIES | by_repo).get(name.lower())
 
 
 def published_series_of(repo: str) -> PublishedSeries:
-    return next(
-        (family for family in FAMILIES.values() if family.repo.lower() == repo.lower()), PublishedSeries(repo, None)
-    )
+    """Return the family of a repository. An unknown repository gets one with no token counts."""
+    by_repo = {family.repo.lower(): family for family in FAMILIES.values()}
+    return by_repo.get(repo.lower(), PublishedSeries(repo, None))

@@ -1,4 +1,4 @@
-"""From what a user names to an ordered list of checkpoints."""
+"""Turn the model names that a user gives, such as a folder or `pythia-1b`, into an ordered list of checkpoints."""
 
 import math
 import os
@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 
 from phasetrace.checkpoints import hub
-from phasetrace.checkpoints.names import stage_and_step, stage_order
 from phasetrace.checkpoints.published_series import PublishedSeries, published_series_named, published_series_of
-from phasetrace.checkpoints.trainer_restarts import apart_by_training
+from phasetrace.checkpoints.step_names import stage_and_step, stage_order
+from phasetrace.checkpoints.trainer_restarts import separate_restarts
 from phasetrace.console import listed
 from phasetrace.data.formats.score_tables import TRAINER_STATE
 from phasetrace.errors import CheckpointError, InputError, warn
@@ -21,9 +22,9 @@ from phasetrace.runs.records import Checkpoint
 from phasetrace.runs.run import Run, is_run
 from phasetrace.runs.storage.atomic_files import read_json
 
-Model = str | os.PathLike[str] | Checkpoint
+ModelSource = str | os.PathLike[str] | Checkpoint
 
-_MARKERS = ("config.json", "adapter_config.json", "lora_adapter/adapter_config.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json", "lora_adapter/adapter_config.json")
 # Where verl and similar trainers put the model inside a step's folder.
 _INSIDE_A_STEP = (
     "",
@@ -39,35 +40,45 @@ _INSIDE_A_STEP = (
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def checkpoints(*models: Model | Iterable[Model], count: int | None = None) -> list[Checkpoint]:
-    """The checkpoints of each model in turn. `count` thins each series to that many, evenly on a log axis.
+def checkpoints(*models: ModelSource | Iterable[ModelSource], count: int | None = None) -> list[Checkpoint]:
+    """List the checkpoints that some model names stand for, without downloading or loading any.
 
-    A model is a folder, a folder of checkpoints, a run, a family such as `pythia-1b`, or a hub name with an optional
-    `@revision`, `@first,second` or `@pattern*`. Put `stage=` before any of them to name its stage.
+    Args:
+        *models: Each is a model's folder, a folder of checkpoints, a run, a family such as `pythia-1b`, a hub name
+            with an optional `@revision`, `@first,second` or `@pattern*`, a `Checkpoint`, or a list of these. Put
+            `stage=` before a name to set its stage.
+        count: Keep only this many checkpoints of each series, evenly spaced on a log axis.
+
+    Returns:
+        The checkpoints of each model in the order given, with each series in training order.
     """
     if count is not None and count < 1:
         raise InputError(f"The number of checkpoints must be at least 1, not {count}.")
-    found: dict[str, Checkpoint] = {}
-    flat = [
-        one for model in models for one in ([model] if isinstance(model, str | os.PathLike | Checkpoint) else model)
-    ]
-    series = [[model] if isinstance(model, Checkpoint) else _named(os.fspath(model)) for model in flat]
+    all_series = []
+    for argument in models:
+        for model in [argument] if isinstance(argument, str | os.PathLike | Checkpoint) else argument:
+            all_series.append([model] if isinstance(model, Checkpoint) else _expand_name(os.fspath(model)))
     # Steps that are named one by one, as by a shell's `checkpoint-*`, are a series too.
-    steps = _in_order([one[0] for one in series if len(one) == 1 and one[0].step is not None])
+    steps = _training_order([series[0] for series in all_series if len(series) == 1 and series[0].step is not None])
     thinned_out = set(steps) - set(log_spaced(steps, count))
-    for each in series:
-        for checkpoint in [one for one in log_spaced(each, count) if len(each) > 1 or one not in thinned_out]:
-            if found.setdefault(checkpoint.address, checkpoint) is not checkpoint:
+    by_address: dict[str, Checkpoint] = {}
+    for series in all_series:
+        for checkpoint in log_spaced(series, count):
+            is_kept = len(series) > 1 or checkpoint not in thinned_out
+            if is_kept and by_address.setdefault(checkpoint.address, checkpoint) is not checkpoint:
                 warn(f"{checkpoint.address} is named more than once, and is measured once.")
-    if not found:
+    if not by_address:
         raise InputError("Name at least one model.")
-    return list(found.values())
+    return list(by_address.values())
 
 
-def one_checkpoint(model: Model) -> Checkpoint:
-    """The model itself, even where it is a folder with checkpoints inside."""
+def one_checkpoint(model: ModelSource) -> Checkpoint:
+    """Return the single checkpoint that a name stands for, or raise `InputError` if it is a series.
+
+    A folder that holds a model stands for that model, even if it also has checkpoints inside.
+    """
     if not isinstance(model, Checkpoint) and _is_model(folder := Path(model).expanduser()):
-        return _in_folder(folder)
+        return _local_checkpoint(folder)
     first, *others = checkpoints(model)
     if others:
         raise InputError(f"{model} is a series of {len(others) + 1} checkpoints, but one model is needed here.")
@@ -75,80 +86,88 @@ def one_checkpoint(model: Model) -> Checkpoint:
 
 
 def log_spaced(series: Sequence[Checkpoint], count: int | None) -> list[Checkpoint]:
-    """Keeps the first checkpoint and each stage's last, and shares the rest among stages by their logarithmic span."""
+    """Choose `count` checkpoints of a series, evenly spaced on a log axis of tokens or steps.
+
+    The first checkpoint and each stage's last are kept if `count` allows. The stages share the rest in proportion to
+    their length on that axis.
+    """
     if count is None or count >= len(series):
         return list(series)
-    stages = [[one for one in series if one.stage == stage] for stage in dict.fromkeys(one.stage for one in series)]
+    names = dict.fromkeys(checkpoint.stage for checkpoint in series)
+    stages = [[checkpoint for checkpoint in series if checkpoint.stage == name] for name in names]
     shares = [0] * len(stages)
-    for at in [0, *reversed(range(1, len(stages)))][:count]:
-        shares[at] = 1
+    for index in [0, *reversed(range(1, len(stages)))][:count]:
+        shares[index] = 1
     spans = [(positions := _log_positions(stage))[-1] - positions[0] for stage in stages]
     while sum(shares) < count:
-        with_room = [at for at, stage in enumerate(stages) if shares[at] < len(stage)]
-        shares[max(with_room, key=lambda at: spans[at] / shares[at])] += 1
-    chosen = {stage[at] for stage, share in zip(stages, shares, strict=True) for at in _spread(stage, share)}
+        with_room = [index for index, stage in enumerate(stages) if shares[index] < len(stage)]
+        shares[max(with_room, key=lambda index: spans[index] / shares[index])] += 1
+    chosen = set(chain.from_iterable(map(_thin_stage, stages, shares)))
     return [checkpoint for checkpoint in series if checkpoint in chosen]
 
 
 def _log_positions(stage: Sequence[Checkpoint]) -> list[float]:
-    values = [one.tokens if one.tokens is not None else one.step for one in stage]
+    """Return the logarithm of each checkpoint's tokens or step, or its index if those are missing or unordered."""
+    values = [checkpoint.tokens if checkpoint.tokens is not None else checkpoint.step for checkpoint in stage]
     if None in values or values != sorted(values, key=lambda value: value or 0):
-        return [float(at) for at in range(len(stage))]
+        return [float(index) for index in range(len(stage))]
     smallest = min(filter(None, values), default=1)
     return [math.log(value or smallest / 2) for value in values]
 
 
-def _spread(stage: Sequence[Checkpoint], count: int) -> list[int]:
+def _thin_stage(stage: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
+    """Choose `count` log-spaced checkpoints of one stage, ending with its last."""
     if count < 2:
-        return [len(stage) - 1] * count
+        return [stage[-1]] if count else []
     positions, chosen = _log_positions(stage), [0]
     # Spaced anew after each choice, so that a gap in the series costs no checkpoint.
     for left in range(count - 1, 1, -1):
         target = positions[chosen[-1]] + (positions[-1] - positions[chosen[-1]]) / left
-        chosen.append(min(range(chosen[-1] + 1, len(stage) - left + 1), key=lambda at: abs(positions[at] - target)))
-    return [*chosen, len(stage) - 1]
+        candidates = range(chosen[-1] + 1, len(stage) - left + 1)
+        chosen.append(min(candidates, key=lambda index: abs(positions[index] - target)))
+    return [stage[index] for index in [*chosen, -1]]
 
 
-def _named(name: str) -> list[Checkpoint]:
+def _expand_name(name: str) -> list[Checkpoint]:
     path = Path(name).expanduser()
     if name and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name
         try:
-            return _local(path)
+            return _expand_path(path)
         except OSError as error:
             raise InputError(f"{name} cannot be read: {error.strerror}.") from None
     stage, is_staged, model = name.partition("=")
     if is_staged and stage and "/" not in stage:
-        series = _named(model)
+        series = _expand_name(model)
         several = len({checkpoint.stage for checkpoint in series}) > 1
-        return [replace(one, stage=f"{stage}/{one.stage}" if several else stage) for one in series]
+        return [replace(checkpoint, stage=f"{stage}/{checkpoint.stage}" if several else stage) for checkpoint in series]
     repo, _, revisions = name.partition("@")
     if not _HUB_NAME.fullmatch(repo):
         raise InputError(f"There is no folder {name!r}, and it is not a hub name.")
     if family := published_series_named(repo):
-        earlier = [] if revisions else [Checkpoint(source, stage=stage) for stage, source in family.before]
-        return [*earlier, *_revisions(family, revisions or "*")]
+        earlier = [] if revisions else [Checkpoint(source, stage=stage) for stage, source in family.earlier_stages]
+        return [*earlier, *_expand_revisions(family, revisions or "*")]
     family = replace(published_series_of(repo), repo=repo)
-    return _revisions(family, revisions) if revisions else [_at_revision(family, None)]
+    return _expand_revisions(family, revisions) if revisions else [_hub_checkpoint(family, None)]
 
 
-def _revisions(family: PublishedSeries, patterns: str) -> list[Checkpoint]:
+def _expand_revisions(family: PublishedSeries, patterns: str) -> list[Checkpoint]:
     series = []
     for pattern in filter(None, patterns.split(",")):
         if not set(pattern) & set("*?["):
-            series.append(_at_revision(family, pattern))
+            series.append(_hub_checkpoint(family, pattern))
             continue
         try:
             names = [name for name in hub.list_revisions(family.repo) if fnmatchcase(name, pattern)]
         except CheckpointError as error:
             raise InputError(f"{error} To skip the listing, name revisions: {family.repo}@first,second.") from error
-        matching = [one for name in names if (one := _at_revision(family, name)).step is not None]
+        matching = [_hub_checkpoint(family, name) for name in names if stage_and_step(name)[1] is not None]
         if not matching:
             raise InputError(f"{family.repo} has no revision that matches {pattern!r} and has a step in its name.")
-        series += _in_order(matching)
+        series += _training_order(matching)
     return series
 
 
-def _at_revision(family: PublishedSeries, revision: str | None) -> Checkpoint:
+def _hub_checkpoint(family: PublishedSeries, revision: str | None) -> Checkpoint:
     stage, step = stage_and_step(revision or "")
     name = family.repo.rpartition("/")[2]
     if step is None:
@@ -156,35 +175,35 @@ def _at_revision(family: PublishedSeries, revision: str | None) -> Checkpoint:
     return Checkpoint(family.repo, revision, stage or family.stage or name, step, family.tokens(stage, step))
 
 
-def _in_order(series: list[Checkpoint]) -> list[Checkpoint]:
-    return sorted(series, key=lambda one: (stage_order(one.stage), math.inf if one.step is None else one.step))
+def _training_order(series: list[Checkpoint]) -> list[Checkpoint]:
+    return sorted(series, key=lambda item: (stage_order(item.stage), math.inf if item.step is None else item.step))
 
 
-def _local(path: Path) -> list[Checkpoint]:
+def _expand_path(path: Path) -> list[Checkpoint]:
     if path.is_file():
-        if path.name not in _MARKERS:
+        if path.name not in _CONFIG_FILES:
             raise InputError(f"{path} is a file. Name the folder that holds the model, or its config.json.")
-        return [_in_folder(path.parent)]
+        return [_local_checkpoint(path.parent)]
     if is_run(path):
-        if (
-            found := _local(path / "checkpoints")
-            if any(path.glob("checkpoints/[!.]*"))
-            else Run.open(path).checkpoints()
-        ):
-            return found
+        if any(path.glob("checkpoints/[!.]*")):
+            return _expand_path(path / "checkpoints")
+        if measured := Run.open(path).checkpoints():
+            return measured
         raise InputError(f"{path} is a run that has no saved checkpoints.")
-    if steps := _steps_in(path):
+    if steps := _step_checkpoints(path):
         others = [child.name for child in _subfolders(path) if _is_model(child) and not _in_series(child, steps)]
         if left_out := [*(["the model at its top"] if _has_weights(path) else []), *others]:
-            mend = "To add one, name its config.json."
-            warn(f"Left out of {path}, having no step of their own: {listed(left_out)}. {mend}")
+            advice = "To add one, name its config.json."
+            warn(f"Left out of {path}, having no step of their own: {listed(left_out)}. {advice}")
         return steps
-    if _is_model(path) or stage_and_step(path.name)[1] is not None:
-        return [_in_folder(path)]
-    stages = [_steps_in(child) or [_in_folder(child)] * _is_model(child) for child in _subfolders(path)]
-    if not any(stages):
+    if _is_model(path) or _names_step(path):
+        return [_local_checkpoint(path)]
+    series = []
+    for stage in _subfolders(path):
+        series += _step_checkpoints(stage) or ([_local_checkpoint(stage)] if _is_model(stage) else [])
+    if not series:
         raise InputError(f"{path} holds no model: no config.json, and no folders such as checkpoint-500 or step500.")
-    return _in_order([checkpoint for stage in stages for checkpoint in stage])
+    return _training_order(series)
 
 
 def _subfolders(path: Path) -> list[Path]:
@@ -192,22 +211,28 @@ def _subfolders(path: Path) -> list[Path]:
     return sorted(child for child in path.iterdir() if child.is_dir() and not child.name.startswith((".", "tmp-")))
 
 
-def _steps_in(path: Path) -> list[Checkpoint]:
+def _step_checkpoints(path: Path) -> list[Checkpoint]:
+    """Return the checkpoints in those subfolders that have a step, in training order."""
     # DeepSpeed keeps optimizer state in a global_stepN folder inside a checkpoint.
-    inside_a_checkpoint = _is_model(path) and stage_and_step(path.name)[1] is not None
-    found = {} if inside_a_checkpoint else {child: _in_folder(child) for child in _subfolders(path)}
-    named = {one.step for child, one in found.items() if stage_and_step(child.name)[1] is not None}
+    if _is_model(path) and _names_step(path):
+        return []
+    children = {child: _local_checkpoint(child) for child in _subfolders(path)}
+    named_steps = {checkpoint.step for child, checkpoint in children.items() if _names_step(child)}
     # A link or copy such as `best` has a step in its trainer state, which a numbered folder may have too.
-    own = [one for child, one in found.items() if stage_and_step(child.name)[1] is not None or one.step not in named]
-    return _in_order(apart_by_training([one for one in own if one.step is not None]))
+    distinct = [children[child] for child in children if _names_step(child) or children[child].step not in named_steps]
+    return _training_order(separate_restarts([checkpoint for checkpoint in distinct if checkpoint.step is not None]))
+
+
+def _names_step(folder: Path) -> bool:
+    return stage_and_step(folder.name)[1] is not None
 
 
 def _in_series(folder: Path, series: list[Checkpoint]) -> bool:
-    return any(Path(one.source).is_relative_to(_absolute(folder)) for one in series)
+    return any(Path(checkpoint.source).is_relative_to(_absolute(folder)) for checkpoint in series)
 
 
 def _is_model(folder: Path) -> bool:
-    return any(os.path.isfile(folder / marker) for marker in _MARKERS)  # noqa: PTH113
+    return any(os.path.isfile(folder / marker) for marker in _CONFIG_FILES)  # noqa: PTH113
 
 
 def _has_weights(folder: Path) -> bool:
@@ -219,7 +244,8 @@ def _absolute(path: Path) -> Path:
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
-def _in_folder(path: Path) -> Checkpoint:
+def _local_checkpoint(path: Path) -> Checkpoint:
+    """Return the checkpoint in a folder, with the stage, step and tokens that its name and state files give."""
     folder = _absolute(path)
     stage, step = stage_and_step(folder.name)
     inside = [folder / part for part in _INSIDE_A_STEP] if step is not None else []
@@ -232,7 +258,7 @@ def _in_folder(path: Path) -> Checkpoint:
         if folder.name.isdigit() and int(state.get("global_step")) != step:
             # The name is a seed or a job's number.
             step = None
-        elif step is None and any(stage_and_step(other.name)[1] is not None for other in _subfolders(folder.parent)):
+        elif step is None and any(map(_names_step, _subfolders(folder.parent))):
             step = int(state.get("global_step"))
     if step is None:
         return Checkpoint(str(source), stage=folder.name)
@@ -241,3 +267,6 @@ def _in_folder(path: Path) -> Checkpoint:
         stage, tokens = str(progress["stage"]), int(progress["tokens"])
     owner = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
     return Checkpoint(str(source), None, stage or owner.name, step, 0 if step == 0 else tokens)
+
+
+Model = ModelSource  # TEMP

@@ -1,1 +1,1 @@
-"""Readers for users' files: probes, feature matrices and tables of scores."""
+"""Read users' data from files, folders and the hub: probe texts, training examples, features and scores."""

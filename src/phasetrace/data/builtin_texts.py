@@ -1,4 +1,4 @@
-"""Real English with no download: the prose in the documentation strings of Python's standard library."""
+"""The `builtin` texts: English prose from the docstrings of Python's standard library, which needs no download."""
 
 import ast
 import hashlib
@@ -7,6 +7,8 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+BUILTIN = "builtin"
 
 _PACKAGES = (
     "asyncio",
@@ -24,12 +26,12 @@ _PACKAGES = (
     "xml",
     "xmlrpc",
 )
-_FEWEST_WORDS = 30
+_MIN_WORDS = 30
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def standard_library_prose() -> list[tuple[str, str]]:
-    """Pairs of a place and a text, distinct, in a fixed shuffled order so that any prefix is a fair sample."""
+    """Return distinct texts, each after its file and line. Their order is a fixed shuffle, so any prefix is fair."""
     root = Path(sysconfig.get_path("stdlib"))
     files = sorted([*root.glob("*.py"), *(file for name in _PACKAGES for file in (root / name).rglob("*.py"))])
     places = {
@@ -39,6 +41,7 @@ def standard_library_prose() -> list[tuple[str, str]]:
 
 
 def _prose(file: Path) -> Iterator[tuple[int, str]]:
+    """Yield the line and the prose of each docstring in a file that has enough of it."""
     # Parsed rather than imported: importing some modules has effects.
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -50,7 +53,7 @@ def _prose(file: Path) -> Iterator[tuple[int, str]]:
         nodes.extend(child for child in node.body if isinstance(child, _DOCUMENTED))
         paragraphs = re.split(r"\n\s*\n", ast.get_docstring(node) or "")
         words = [word for paragraph in paragraphs if _is_prose(paragraph) for word in paragraph.split()]
-        if len(words) >= _FEWEST_WORDS:
+        if len(words) >= _MIN_WORDS:
             yield node.body[0].lineno, " ".join(words)
 
 

@@ -42,11 +42,11 @@ def test_an_adapter_gives_what_peft_gives(tmp_path, name, tied):
     config, added = CONFIGS[name]
     base = tiny.save(tmp_path / "base", built=tiny.model("llama", tie_word_embeddings=tied))
     words, model = tiny.tokenizer(), LM.load(base).model
-    words.add_tokens([f"new{at}" for at in range(added)])
+    words.add_tokens([f"new{index}" for index in range(added)])
     model.resize_token_embeddings(len(words))
     adapted = peft.get_peft_model(model, config())
     with torch.no_grad():
-        for weight in (one for one in adapted.parameters() if one.requires_grad):
+        for weight in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
             weight.add_(torch.randn_like(weight) * 0.1)
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False if "alone" in name else "auto")
     words.save_pretrained(tmp_path / "adapter")
@@ -88,5 +88,5 @@ def test_verls_hf_model_of_a_lora_training(tmp_path, settings):
             LM.load(checkpoint)
         return
     run = train(checkpoint, SFT(training.answers(), batch_size=2), steps=1, learning_rate=1e-12, out=tmp_path / "run")
-    for one in (checkpoint, run.checkpoints()[-1]):
-        torch.testing.assert_close(logprobs(LM.load(one).model, 96), logprobs(adapted, 96), atol=1e-4, rtol=0)
+    for source in (checkpoint, run.checkpoints()[-1]):
+        torch.testing.assert_close(logprobs(LM.load(source).model, 96), logprobs(adapted, 96), atol=1e-4, rtol=0)

@@ -143,7 +143,7 @@ def save_both(folder, base, config, *, merge=True, inside="", stored=torch.float
     """Whole weights beside an adapter of `base`. Returns the adapted model."""
     torch.manual_seed(1)
     adapted = peft.get_peft_model(by_transformers(base), config)
-    for weight in (one for one in adapted.parameters() if one.requires_grad):
+    for weight in (tensor for tensor in adapted.parameters() if tensor.requires_grad):
         weight.data += 0.02 * torch.randn_like(weight)
     adapted.save_pretrained(folder / inside, save_embedding_layers=False)
     merged = adapted.merge_and_unload().eval()
@@ -200,7 +200,8 @@ def test_weights_that_cannot_be_placed_beside_an_adapter_fail_until_the_base_is_
 def test_weights_merged_at_an_earlier_step_fail(tmp_path):
     save_both(tmp_path / "both", tiny.save(tmp_path / "base"), peft.LoraConfig())
     edit_tensors(
-        tmp_path / "both" / "adapter_model.safetensors", lambda tensors: [one.mul_(1.05) for one in tensors.values()]
+        tmp_path / "both" / "adapter_model.safetensors",
+        lambda tensors: [tensor.mul_(1.05) for tensor in tensors.values()],
     )
     assert_fails(tmp_path / "both", "cannot be shown to be that base with the adapter merged in")
 
@@ -233,17 +234,17 @@ def save_fp8(folder, block, suffix="_scale", built=None):
     tiny.save(folder, built=built)
 
     def quantize(tensors):
-        for name in [one for one in tensors if one.endswith("_proj.weight")]:
+        for name in [tensor for tensor in tensors if tensor.endswith("_proj.weight")]:
             weight = built.get_parameter(name).data
             blocks = [rows.split(block[1], dim=1) for rows in weight.split(block[0])]
-            scales = torch.tensor([[one.abs().max() / 448 for one in row] for row in blocks])
+            scales = torch.tensor([[tensor.abs().max() / 448 for tensor in row] for row in blocks])
             rounded = [
-                [(one / scales[i, j]).to(torch.float8_e4m3fn) for j, one in enumerate(row)]
+                [(tensor / scales[i, j]).to(torch.float8_e4m3fn) for j, tensor in enumerate(row)]
                 for i, row in enumerate(blocks)
             ]
             for i, row in enumerate(blocks):
-                for j, one in enumerate(row):
-                    one.copy_(rounded[i][j].float() * scales[i, j])
+                for j, tensor in enumerate(row):
+                    tensor.copy_(rounded[i][j].float() * scales[i, j])
             tensors[name] = torch.cat([torch.cat(row, dim=1) for row in rounded])
             tensors[name + suffix], tensors[name.replace("weight", "input_scale")] = scales, torch.ones(1)
 
@@ -313,7 +314,7 @@ def assert_judges_as(built, folder):
     request, *answers = tiny.texts(3)
     with torch.no_grad():
         inputs = [tiny.tokenizer()([request], [answer], return_tensors="pt") for answer in answers]
-        expected = [float(built(**one).logits) for one in inputs]
+        expected = [float(built(**tensor).logits) for tensor in inputs]
     assert Judge(folder)._rewards([(request, *answers)])[0] == pytest.approx(expected, abs=1e-4)
 
 

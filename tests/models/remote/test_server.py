@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
 class LowStart(Problems):
     def grade(self, problem, completion):
-        right = completion.split()[:1] in [[f"w{at}"] for at in range(45)]
+        right = completion.split()[:1] in [[f"w{index}"] for index in range(45)]
         return Grade(right, right, "short" if len(completion.split()) == 1 else "long", completion)
 
 
@@ -56,22 +56,22 @@ def evaluated(tmp_path, server, out="run", task=None, **settings):
 
 
 def samples_of(run, variant):
-    found = [one for one in run.samples(run.checkpoints()[0]) if one["variant"] == variant]
-    return [(one["completion"].strip(), one["finished"], one["length"]) for one in found]
+    found = [sample for sample in run.samples(run.checkpoints()[0]) if sample["variant"] == variant]
+    return [(sample["completion"].strip(), sample["finished"], sample["length"]) for sample in found]
 
 
 def test_a_real_server_agrees_with_local_sampling_and_its_death_loses_no_sample(tmp_path, monkeypatch):
     # These would all but make it greedy, and are what a server uses unless told otherwise.
     saved(tmp_path / "model", do_sample=True, top_k=2, min_p=0.5, temperature=0.3, repetition_penalty=5.0)
     sizes = {"task": task_of(24), "samples": 16, "max_new_tokens": 4}
-    ask, asked, answered = Server._ask, itertools.count(), []
+    ask, asked, answered = Server.complete, itertools.count(), []
 
     def counted(self, question):
         if next(asked) == 200:
             kill()
         return ask(self, question)
 
-    monkeypatch.setattr(Server, "_ask", counted)
+    monkeypatch.setattr(Server, "complete", counted)
     monkeypatch.setattr(Server, "_post", _recording(Server._post, answered))
     dying = pytest.raises(PhasetraceError, match="Finished samples are kept")
     with transformers_serve(tmp_path / "model", tmp_path / "log") as (url, kill), dying:
@@ -84,7 +84,9 @@ def test_a_real_server_agrees_with_local_sampling_and_its_death_loses_no_sample(
     local = evaluated(tmp_path, None, "local", **sizes)
     assert samples_of(served, "greedy") == samples_of(local, "greedy")
     stopped_here = evaluated(tmp_path, None, "stopped here", task_of(24, (" ",)), temperatures=[0])
-    assert [one[:2] for one in samples_of(stopped, "greedy")] == [one[:2] for one in samples_of(stopped_here, "greedy")]
+    assert [sample[:2] for sample in samples_of(stopped, "greedy")] == [
+        sample[:2] for sample in samples_of(stopped_here, "greedy")
+    ]
     here, there = ({row["metric"]: row for row in run.rows() if row["variant"] == "sampled"} for run in (local, served))
     for metric in ("pass@1", "pass@2", "pass@4", "pass@8", "pass@16", "truncated", "length"):
         assert here[metric]["low"] <= there[metric]["value"] <= here[metric]["high"], metric
@@ -96,7 +98,8 @@ def test_a_real_server_agrees_with_local_sampling_and_its_death_loses_no_sample(
 def _recording(post, answered):
     def recorded(self, path, body, **how):
         reply = post(self, path, body, **how)
-        answered.extend([body] * (path == "completions"))
+        if path == "completions":
+            answered.append(body)
         return reply
 
     return recorded
@@ -105,13 +108,13 @@ def _recording(post, answered):
 @pytest.mark.parametrize("stop", [(), ("w4",), (" ",)])
 def test_greedy_answers_lengths_and_endings_are_the_local_ones(tmp_path, stand_in, stop):
     runs = [
-        evaluated(tmp_path, server, str(at), task_of(30, stop), temperatures=[0])
-        for at, server in enumerate([Server(stand_in.url), None])
+        evaluated(tmp_path, server, str(index), task_of(30, stop), temperatures=[0])
+        for index, server in enumerate([Server(stand_in.url), None])
     ]
     served, local = (samples_of(run, "greedy") for run in runs)
     if stop == (" ",):
         # A local answer runs to the token that the space belongs to.
-        served, local = ([one[:2] for one in found] for found in (served, local))
+        served, local = ([sample[:2] for sample in found] for found in (served, local))
     assert served == local and (stop or len({finished for _, finished, _ in local}) == 2)
 
 
@@ -143,7 +146,7 @@ def test_the_key_is_sent_and_never_stored_or_shown(cli, tmp_path, stand_in, monk
     monkeypatch.setenv("PHASETRACE_SERVER_KEY", "sk-private")
     (tmp_path / "qa.csv").write_text("question,answer\nw1,w2\nw3,w4\n")
     task = ["--task", "short-answer", "--data", tmp_path / "qa.csv", "--max-new-tokens", 3]
-    said = []
+    outputs = []
     for command, outcome, status in (
         ("evaluate", None, 0),
         ("forecast", (400, {"error": {"message": "Bad header Bearer sk-private"}}), 1),
@@ -152,14 +155,14 @@ def test_the_key_is_sent_and_never_stored_or_shown(cli, tmp_path, stand_in, monk
     ):
         stand_in.interfere = lambda _, outcome=outcome: outcome
         ended = cli(command, tmp_path / "model", *task, "--server", stand_in.url, "--out", tmp_path / "run")
-        said += [
+        outputs += [
             ended.out,
             ended.err,
-            *(one.read_text("latin-1") for one in (tmp_path / "run").rglob("*.*") if one.is_file()),
+            *(path.read_text("latin-1") for path in (tmp_path / "run").rglob("*.*") if path.is_file()),
         ]
         assert ended.status == status, ended.err
-    assert stand_in.keys == {"Bearer sk-private"} and "sk-private" not in "".join(said)
-    assert any("Quota spent. Check PHASETRACE_SERVER_KEY" in text for text in said)
+    assert stand_in.keys == {"Bearer sk-private"} and "sk-private" not in "".join(outputs)
+    assert any("Quota spent. Check PHASETRACE_SERVER_KEY" in text for text in outputs)
 
 
 def test_a_series_is_asked_for_by_its_names_and_no_weights_are_fetched(tmp_path, stand_in, hub):

@@ -59,8 +59,10 @@ def started(tmp_path):
 
 
 def running(tmp_path):
-    pids = {pid for one in started(tmp_path) for pid in one["pids"]}
-    return [one for one in psutil.process_iter(["status"]) if one.pid in pids and one.info["status"] != "zombie"]
+    pids = {pid for entry in started(tmp_path) for pid in entry["pids"]}
+    return [
+        entry for entry in psutil.process_iter(["status"]) if entry.pid in pids and entry.info["status"] != "zombie"
+    ]
 
 
 def measure(**settings):
@@ -68,13 +70,13 @@ def measure(**settings):
 
 
 def greedy(run):
-    return [[one["completion"].strip() for one in run.samples(checkpoint)] for checkpoint in run.checkpoints()]
+    return [[entry["completion"].strip() for entry in run.samples(checkpoint)] for checkpoint in run.checkpoints()]
 
 
 def test_each_checkpoint_gets_a_server_that_is_ended_even_if_it_fails(tmp_path, command):
     folders = tiny.save_series(tmp_path / "my $(models); {port}", [1, 13, 20])
     run = trace(folders[0].parent, measure(), tmp_path / "run", server=ServerCommand(f"{command} --api-key SECRET"))
-    assert [one["model"] for one in started(tmp_path)] == list(map(str, folders)) and not running(tmp_path)
+    assert [entry["model"] for entry in started(tmp_path)] == list(map(str, folders)) and not running(tmp_path)
     (reason,) = run.failures().values()
     assert "ended with status 1" in reason and "No room for the model" in reason
     assert {row["step"] for row in run.rows()} == {1, 20}
@@ -82,7 +84,7 @@ def test_each_checkpoint_gets_a_server_that_is_ended_even_if_it_fails(tmp_path, 
 
 
 def test_any_number_of_stop_strings_ends_an_answer(tmp_path, command):
-    stops = [f"w{at}" for at in range(10, 16)]
+    stops = [f"w{index}" for index in range(10, 16)]
     run = trace(tiny.save(tmp_path / "model"), measure(stop=stops), tmp_path / "run", server=ServerCommand(command))
     assert greedy(run) == [["w7"] * 4]
 
@@ -90,9 +92,9 @@ def test_any_number_of_stop_strings_ends_an_answer(tmp_path, command):
 def test_a_revision_on_the_hub_is_served_from_a_folder_that_is_deleted(tmp_path, command, hub):
     hub.publish("org/tiny", "step5", tiny.save(tmp_path / "model"))
     assert not trace("org/tiny@step5", measure(), tmp_path / "run", server=ServerCommand(command)).failures()
-    (one,) = started(tmp_path)
-    assert {"config.json", "model.safetensors", "tokenizer.json"} <= set(one["files"])
-    assert not (tmp_path / one["model"]).exists()
+    (entry,) = started(tmp_path)
+    assert {"config.json", "model.safetensors", "tokenizer.json"} <= set(entry["files"])
+    assert not (tmp_path / entry["model"]).exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")

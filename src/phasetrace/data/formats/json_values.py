@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, each under either extension. Lines, and the items of an outermost list, are streamed."""
+"""Read JSON and JSON Lines under either extension, streaming the lines or the items of an outermost list."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.data.formats import text_files
-from phasetrace.data.formats.text_files import checked, read_lines, read_text
+from phasetrace.data.formats.text_files import checked_text, read_lines, read_text
 from phasetrace.errors import InputError
 
 MAX_DEPTH = 200
@@ -22,9 +22,9 @@ _AHEAD = 2**16
 
 
 def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each outermost value, or each of its items if it is a list, with its place: `line 3` or `item 3`."""
+    """Yield each outermost value, or each of its items if it is a list, after its place: `line 3` or `item 3`."""
     if not is_json_lines(path):
-        yield from _Document(path).values()
+        yield from _JsonStream(path).values()
         return
     for number, line in enumerate(read_lines(path), 1):
         if not line.isspace():
@@ -33,7 +33,7 @@ def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def is_json_lines(path: Path) -> bool:
-    """Whether the first line is a whole value, and no list."""
+    """Return whether a file's first line is a whole JSON value that is not a list."""
     if next((start for piece in read_text(path) if (start := piece.lstrip())), "").startswith("["):
         return False
     line = next((line for line in read_lines(path) if not line.isspace()), "null")
@@ -46,56 +46,56 @@ def is_json_lines(path: Path) -> bool:
 
 
 def json_value(path: Path, place: str, line: str) -> Any:
-    """The value on one line of JSON Lines."""
+    """Parse one line of JSON Lines. `path` and `place` are for messages."""
     _check_size(path, place, line)
     try:
         value = _DECODER.decode(line.strip())
     except (ValueError, RecursionError) as error:
         raise _invalid(path, place, error) from None
-    if len(line) > 2 * MAX_DEPTH and _is_too_deep(value):
+    if len(line) > 2 * MAX_DEPTH and is_too_deep(value):
         raise _invalid(path, place, RecursionError())
     return value
 
 
-class _Document:
-    """Holds one value's text at a time."""
+class _JsonStream:
+    """Parses a JSON document one outermost value or list item at a time, holding only that one's text."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._pieces = path, read_text(path)
-        self._text, self._at, self._lines_before, self._has_ended = "", 0, 0, False
+        self._text, self._offset, self._lines_before, self._has_ended = "", 0, 0, False
 
     def values(self) -> Iterator[tuple[str, Any]]:
         items = 0
-        while mark := self._next_mark():
+        while mark := self._peek():
             if mark != "[":
-                yield self._line(self._at), self._value()
+                yield self._line(self._offset), self._value()
                 continue
-            self._at += 1
-            mark = "]" if self._next_mark() == "]" else ","
-            self._at += mark == "]"
+            self._offset += 1
+            mark = "]" if self._peek() == "]" else ","
+            self._offset += 1 if mark == "]" else 0
             while mark == ",":
                 items += 1
                 yield f"item {items}", self._value()
-                if comma := _COMMA.match(self._text, self._at):
-                    self._at = comma.end()
+                if comma := _COMMA.match(self._text, self._offset):
+                    self._offset = comma.end()
                     continue
-                if (mark := self._next_mark()) not in (",", "]"):
-                    raise _invalid(self._path, self._line(self._at), ValueError("Expecting ',' or ']'"))
-                self._at += 1
-                self._next_mark()
+                if (mark := self._peek()) not in (",", "]"):
+                    raise _invalid(self._path, self._line(self._offset), ValueError("Expecting ',' or ']'"))
+                self._offset += 1
+                self._peek()
 
-    def _next_mark(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+    def _peek(self) -> str:
+        """Skip white space and return the next character, or an empty string at the end of the file."""
         while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or self._has_ended:
-                return self._text[self._at : self._at + 1]
-            self._read_on()
+            self._offset = _SPACE.match(self._text, self._offset).end()  # type: ignore[union-attr]
+            if self._offset < len(self._text) or self._has_ended:
+                return self._text[self._offset : self._offset + 1]
+            self._read_more()
 
     def _value(self) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._offset)
                 # A number at the end of what has been read may go on.
                 if self._has_ended or end < len(self._text) - 4:
                     break
@@ -104,35 +104,34 @@ class _Document:
                 if self._has_ended or not is_cut:
                     raise _invalid(self._path, self._line(error.pos), error) from None
             except (ValueError, RecursionError) as error:
-                raise _invalid(self._path, self._line(self._at), error) from None
-            self._read_on()
-        if end - self._at > 2 * MAX_DEPTH and _is_too_deep(value):
-            raise _invalid(self._path, self._line(self._at), RecursionError())
-        self._at = end
+                raise _invalid(self._path, self._line(self._offset), error) from None
+            self._read_more()
+        if end - self._offset > 2 * MAX_DEPTH and is_too_deep(value):
+            raise _invalid(self._path, self._line(self._offset), RecursionError())
+        self._offset = end
         return value
 
-    def _read_on(self) -> None:
-        """Up to four times as much, so that a long value is not parsed many times."""
-        place, held = self._line(self._at), self._text[self._at :]
-        self._lines_before += self._text.count("\n", 0, self._at)
+    def _read_more(self) -> None:
+        """Hold up to four times as much text, so that a long value is not parsed many times."""
+        place, held = self._line(self._offset), self._text[self._offset :]
+        self._lines_before += self._text.count("\n", 0, self._offset)
         if len(held) > text_files.MAX_LINE:
             raise InputError(
-                f"{self._path}, {place}: one JSON value is longer than the limit of "
-                f"{text_files.MAX_LINE:,} characters. "
-                "Use JSON Lines, or a list of rows."
+                f"{self._path}, {place}: one JSON value is longer than the limit of {text_files.MAX_LINE:,} "
+                "characters. Use JSON Lines, or a list of rows."
             )
         pieces, wanted = [held], min(3 * len(held), text_files.MAX_LINE - len(held)) + _AHEAD
-        self._text, self._at = "", 0
+        self._text, self._offset = "", 0
         for piece in chain(self._pieces, [None]):
             self._has_ended = piece is None
             pieces.append(piece or "")
             if (wanted := wanted - len(pieces[-1])) <= 0:
                 break
-        self._text = checked(self._path, f"{place} or after", "".join(pieces))
+        self._text = checked_text(self._path, f"{place} or after", "".join(pieces))
         _check_size(self._path, place, self._text)
 
-    def _line(self, at: int) -> str:
-        return f"line {self._lines_before + self._text.count(chr(10), 0, at) + 1}"
+    def _line(self, offset: int) -> str:
+        return f"line {self._lines_before + self._text.count(chr(10), 0, offset) + 1}"
 
 
 def _check_size(path: Path, place: str, text: str) -> None:
@@ -143,9 +142,10 @@ def _check_size(path: Path, place: str, text: str) -> None:
         )
 
 
-def _is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
+    """Return whether lists and dicts are nested more than `depth` levels deep in a parsed value."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(depth + 1):
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
         if not nested:
             return False

@@ -1,4 +1,4 @@
-"""Numbers over training that were made elsewhere: a table of scores, or a Trainer's log."""
+"""Read scores over training that another program logged: a table, or a transformers Trainer's state."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,14 @@ from pathlib import Path
 
 from phasetrace.console import listed
 from phasetrace.data.formats.json_values import read_json_values
-from phasetrace.data.formats.numbers import decimal_mark, is_missing, looks_numeric, mark_beside_grouping, parse_number
-from phasetrace.data.records import Record, files_of, records_in
+from phasetrace.data.formats.number_parsing import (
+    decimal_mark,
+    is_missing,
+    looks_numeric,
+    mark_beside_grouping,
+    parse_number,
+)
+from phasetrace.data.records import Record, files_of, quoted_columns, records_in
 from phasetrace.data.size_limits import check_size
 from phasetrace.errors import InputError, warn
 
@@ -20,13 +26,15 @@ _SPELLINGS = {
     "rankme": ("rankme", "rank_me"),
     "alpha": ("alpha", "alpha_req", "alphareq", "α", "α_req"),
 }
-_USUAL = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+_ALIASES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 _AXES = ("step", "tokens")
 BOOKKEEPING = ("epoch", "learning_rate", "runtime", "per_second", "total_flos", "train_loss", "_time")
 
 
 @dataclass(frozen=True)
 class ScoreRow:
+    """The scores at one step or token count, by name. `place` is where the row is in its file."""
+
     place: str
     stage: str | None
     step: float | None
@@ -35,13 +43,16 @@ class ScoreRow:
 
 
 def read_table(path: Path, *, required: tuple[str, ...] = ()) -> list[ScoreRow]:
-    """Rows with a step or tokens column and any numeric columns. Empty cells are left out of `values`."""
+    """Read a table with a step or tokens column, the `required` columns, and any other numeric ones.
+
+    Empty cells are left out of each row's `values`.
+    """
     records = _records(path)
-    found = list(dict.fromkeys(key for record in records for key in record.value))
-    if not any(axis in found for axis in _AXES) or any(name not in found for name in required):
+    columns = list(dict.fromkeys(key for record in records for key in record.value))
+    if not any(axis in columns for axis in _AXES) or any(name not in columns for name in required):
         needs = listed(["a step or tokens column", *(f"a {name} column" for name in required)])
-        raise InputError(f"{path} needs {needs}. It has {listed([repr(key[:40]) for key in found], 12) or 'no rows'}.")
-    numeric = [key for key in found if key in _SPELLINGS or (key != "stage" and _mostly_numbers(records, key))]
+        raise InputError(f"{path} needs {needs}. It has {quoted_columns(columns) or 'no rows'}.")
+    numeric = [key for key in columns if key in _SPELLINGS or (key != "stage" and _mostly_numbers(records, key))]
     if "rankme" in required:
         numeric = [key for key in numeric if key in _SPELLINGS]
     shared = decimal_mark(record.value.get(key) for record in records for key in numeric)
@@ -54,26 +65,27 @@ def read_table(path: Path, *, required: tuple[str, ...] = ()) -> list[ScoreRow]:
 
 
 def read_trainer_state(path: Path) -> list[ScoreRow]:
-    """The losses and scores in the log of a transformers Trainer, without its timings and schedule."""
+    """Read the losses and scores in a Trainer's trainer_state.json, without its timings and schedule."""
     state = next((value for _, value in read_json_values(path)), None)
     history = state.get("log_history") if isinstance(state, dict) else None
     if not isinstance(history, list):
         raise InputError(f"{path} has no log_history, so it is not a Trainer's state.")
     rows = []
-    for at, entry in enumerate(history, 1):
-        numbers = {
-            _USUAL.get(str(key), str(key)): float(value)
+    for number, entry in enumerate(history, 1):
+        values = {
+            _ALIASES.get(str(key), str(key)): float(value)
             for key, value in (entry.items() if isinstance(entry, dict) else ())
             if type(value) in (int, float) and math.isfinite(value) and not key.endswith(BOOKKEEPING)
         }
-        if "step" in numbers:
-            rows.append(ScoreRow(f"entry {at}", None, numbers.pop("step"), numbers.pop("tokens", 0) or None, numbers))
+        if "step" in values:
+            rows.append(ScoreRow(f"entry {number}", None, values.pop("step"), values.pop("tokens", 0) or None, values))
     if history and not rows:
         raise InputError(f"{path}: no entry of its log_history has a number for its step.")
     return rows
 
 
 def read_scores(path: Path) -> list[ScoreRow]:
+    """Read a Trainer's state or a table of scores, according to the file's name."""
     return read_trainer_state(path) if "trainer_state" in path.name else read_table(path)
 
 
@@ -82,12 +94,12 @@ def _records(path: Path) -> list[Record]:
         raise InputError(f"There is no file {path}.")
     records: list[Record] = []
     files = files_of(str(path), "corpus", needs_columns=True)
-    check_size(files, _USUAL, MAX_ROWS, "Keep fewer steps.")
-    for record in records_in(files, _USUAL):
+    check_size(files, _ALIASES, MAX_ROWS, "Keep fewer steps.")
+    for record in records_in(files, _ALIASES):
         if not isinstance(record.value, dict):
             raise InputError(f"{record.where}: expected named columns. Use CSV, JSON, JSONL or Parquet.")
-        usual = {_USUAL.get(key, key): record.value.get(_USUAL.get(key), cell) for key, cell in record.value.items()}
-        records.append(Record(record.source, record.place, usual))
+        row = {_ALIASES.get(key, key): record.value.get(_ALIASES.get(key), cell) for key, cell in record.value.items()}
+        records.append(Record(record.source, record.place, row))
     return records
 
 
@@ -97,6 +109,7 @@ def _mostly_numbers(records: list[Record], key: str) -> bool:
 
 
 def _row(record: Record, marks: dict[str, str | None]) -> ScoreRow | None:
+    """Parse the columns in `marks`, each with its decimal mark. Return None, with a warning, if there is no step."""
     cells = {key: record.value[key] for key in marks if not is_missing(record.value.get(key))}
     position = "".join(str(cells.get(axis, "")) for axis in _AXES)
     if not any(character.isdigit() for character in position) or (len(cells) == 1 and not looks_numeric(position)):

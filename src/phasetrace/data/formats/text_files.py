@@ -1,4 +1,4 @@
-"""Bytes on disk to lines of text, whatever compression, encoding and line endings they came with."""
+"""Read a file as text, whatever its compression, encoding and line endings."""
 
 import codecs
 import io
@@ -31,13 +31,14 @@ _ENCODINGS = (
     *("gb18030", "big5hkscs", "mac-roman"),
 )
 _BLOCK, _EVIDENCE = 2**13, 2**16
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # xopen picks one of these for gzip, by what is installed.
 _GZIP_ERRORS = tuple(getattr(module, "error") for module in map(sys.modules.get, ("zlib", "isal.isal_zlib")) if module)  # noqa: B009
 
 
 class ReadingMeter:
-    """How far the reading of some files, one after another, has come."""
+    """Tracks how much of some files has been read, for a progress line. They must be read in the order given."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         sizes = [file.stat().st_size for file in files]
@@ -47,6 +48,7 @@ class ReadingMeter:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Inside the block, watch the files that `open_bytes` opens."""
         token = _meter.set(self)
         try:
             yield
@@ -54,11 +56,12 @@ class ReadingMeter:
             _meter.reset(token)
 
     def opened(self, path: Path, stream: IO[bytes]) -> None:
+        """Note that `path` is now being read through `stream`."""
         if path in self._starts:
             self._start, self._stream = self._starts[path], stream
 
     def share(self) -> float | None:
-        """None where the size of the whole is unknown."""
+        """Return the fraction of the bytes that has been read, or None if that is unknown."""
         if not (self._total and self._stream):
             return None
         return 1.0 if self._stream.closed else min(1.0, (self._start + self._stream.tell()) / self._total)
@@ -68,20 +71,20 @@ _meter: ContextVar[ReadingMeter | None] = ContextVar("meter", default=None)
 
 
 class _SmallReads(io.BufferedReader):
-    """A decompressor would read half a megabyte ahead, even for a look at a file's first line."""
+    """Limits each read. A decompressor would otherwise read half a megabyte ahead for a file's first line."""
 
     def readinto(self, buffer: Any) -> int:
         return super().readinto(memoryview(buffer)[: 2**14])
 
 
 def file_format(path: Path) -> str:
-    """The extension, in lower case and without that of a compression."""
+    """Return a file's extension in lower case, ignoring that of a compression: `.jsonl` for `a.JSONL.gz`."""
     return Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A failure to read becomes an error that names the file."""
+    """Turn a failure to read or decompress inside the block into an `InputError` that names the file."""
     try:
         yield
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zstd.ZstdError, *_GZIP_ERRORS) as error:
@@ -99,41 +102,42 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def decompressed(raw: io.BufferedReader) -> IO[bytes]:
+    """Return a stream that decompresses `raw`, or `raw` itself if its content is not compressed."""
     return cast(IO[bytes], xopen.xopen(raw, "rb", threads=0))
 
 
 def is_compressed(path: Path) -> bool:
+    """Return whether a file's content is compressed, whatever its name says."""
     with open_bytes(path) as stream:
         return not isinstance(stream, _SmallReads)
 
 
 def start_of(path: Path, size: int = _EVIDENCE) -> bytes:
-    """A file's first bytes, once decompressed. Looking at them is no progress in reading it."""
+    """Return a file's first bytes after decompression. This does not count as progress for a `ReadingMeter`."""
     with ReadingMeter([]).running(), open_bytes(path) as stream:
         return stream.read(size)
 
 
 def encoding_of(content: bytes) -> str | None:
-    """None if it is not text."""
+    """Return the encoding that chardet finds for some bytes, or None if they are not text."""
     return chardet.detect(content, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
 
 
 def has_plain_lines(path: Path) -> bool:
-    """Whether a line can be read from any byte on: the file is not compressed, and begins as UTF-8."""
-    return not is_compressed(path) and (
-        _is_ascii(start := start_of(path)) or encoding_of(start) in ("utf-8", "utf-8-sig")
-    )
+    """Return whether lines can be read from any byte offset: the file is uncompressed, and starts as UTF-8."""
+    start = start_of(path)
+    return not is_compressed(path) and (_is_ascii(start) or encoding_of(start) in ("utf-8", "utf-8-sig"))
 
 
 def read_text(path: Path) -> Iterator[str]:
-    """The text in pieces, with `\\n` for every line ending. Bytes that cannot be decoded are left for `checked`."""
+    """Yield a file's text in pieces, with LF for every line ending. `checked_text` finds any undecodable bytes."""
     endings = io.IncrementalNewlineDecoder(None, translate=True)
     with open_bytes(path) as stream:
         # ASCII reads the same in every encoding, so it cannot tell chardet which one a file is in.
         while (block := stream.read(_BLOCK)) and _is_ascii(block):
             yield endings.decode(block.decode())
         block += stream.read(_EVIDENCE)
-        decoder = codecs.getincrementaldecoder(_announced_encoding(path, block))("surrogateescape")
+        decoder = codecs.getincrementaldecoder(_choose_encoding(path, block))("surrogateescape")
         while block:
             yield endings.decode(decoder.decode(block))
             block = stream.read(_EVIDENCE)
@@ -141,7 +145,7 @@ def read_text(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Lines with their `\\n`. Only CR and LF end one: U+2028 and U+0085 are text."""
+    """Yield a file's lines, with their line feeds. Only CR and LF end a line; U+2028 and U+0085 are text."""
     number, unfinished, size = 1, list[str](), 0
     for piece in read_text(path):
         *ended, rest = piece.split("\n")
@@ -151,14 +155,17 @@ def read_lines(path: Path) -> Iterator[str]:
             ended[0], unfinished, size = "".join([*unfinished, ended[0]]), [], len(rest)
         unfinished.append(rest)
         for line in ended:
-            yield (line if line.isascii() and "\x00" not in line else checked(path, f"line {number}", line)) + "\n"
+            yield (line if line.isascii() and "\x00" not in line else checked_text(path, f"line {number}", line)) + "\n"
             number += 1
     if size:
-        yield checked(path, f"line {number}", "".join(unfinished))
+        yield checked_text(path, f"line {number}", "".join(unfinished))
 
 
-def checked(path: Path, place: str, text: str) -> str:
-    """Without the byte-order mark that joining two files leaves at the start of a line."""
+def checked_text(path: Path, place: str, text: str) -> str:
+    """Refuse text with a NUL or undecodable bytes, and return it without a byte-order mark at its start.
+
+    Joining two files leaves such a mark at the start of a line.
+    """
     if "\x00" in text:
         raise InputError(f"{path}, {place}: holds a NUL byte, so this is not a text file.")
     if not text.isascii() and _UNDECODED.search(text):
@@ -166,11 +173,17 @@ def checked(path: Path, place: str, text: str) -> str:
     return text.removeprefix("\ufeff")
 
 
+def replace_surrogates(text: str) -> str:
+    """Replace lone surrogates, which a careless cut leaves in JSON and tokenizers reject, with U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def _is_ascii(block: bytes) -> bool:
     return block.isascii() and b"\x00" not in block
 
 
-def _announced_encoding(path: Path, evidence: bytes) -> str:
+def _choose_encoding(path: Path, evidence: bytes) -> str:
+    """Return the encoding of a file from some of its bytes, with a warning if it is a code page, which is a guess."""
     if b"\x00" not in evidence:
         # A few words of Russian would count for nothing among pages of ASCII.
         evidence = b"".join(line for line in evidence.splitlines(keepends=True) if not line.isascii())
@@ -184,7 +197,5 @@ def _announced_encoding(path: Path, evidence: bytes) -> str:
         raise InputError(f"{path} mixes UTF-8 with other bytes. Save the whole file as UTF-8.")
     example = re.search(r"\S{0,20}[^\x00-\x7f]\S{0,20}", evidence.decode(encoding, "replace"))
     if example:
-        warn(
-            f"{path} is read as {encoding}, which gives words like {example[0]!r}. If that is wrong, save it as UTF-8."
-        )
+        warn(f"{path} is read as {encoding}, giving words like {example[0]!r}. If that is wrong, save it as UTF-8.")
     return encoding

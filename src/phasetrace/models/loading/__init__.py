@@ -1,1 +1,1 @@
-"""From a checkpoint's files to a model on its devices."""
+"""Load a model from a checkpoint's files, check its weights, and place it on devices."""

@@ -1,4 +1,4 @@
-"""Applying a stored adapter to its base model, with every tensor accounted for."""
+"""Apply a saved peft adapter to its base model, checking that every saved tensor is used, and merge adapters."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,23 +20,28 @@ _KEEPS_EMBEDDINGS = "_keeps_embeddings"
 
 
 def keep_embeddings(adapted: Any) -> None:
-    """Mark an adapter whose embeddings are not its base's, so that its checkpoints hold them."""
+    """Mark a peft model whose embeddings differ from its base's, so that its checkpoints save them too."""
     vars(adapted)[_KEEPS_EMBEDDINGS] = True
 
 
 def keeps_embeddings(adapted: Any) -> bool:
+    """Return whether `keep_embeddings` has marked this peft model."""
     return _KEEPS_EMBEDDINGS in vars(adapted)
 
 
-def merged(adapted: Any) -> Any:
-    """The whole model. Tied embeddings are parted first, so that neither takes the other's update."""
+def merge_adapter(adapted: Any) -> Any:
+    """Merge a peft model's adapter into its base, and return the plain model.
+
+    Tied embeddings are untied first, so that neither takes the other's update. Raises `InputError` if the merge changes
+    the model's output.
+    """
     model = adapted.get_base_model()
-    ends = _ends(model)
-    if any(type(end).__module__.startswith("peft") for end in ends):
-        shared = {id(weight) for weight in ends[0].parameters()}
-        for module in ends[1].modules():
-            if id(weight := module._parameters.get("weight")) in shared:
-                module.weight = torch.nn.Parameter(weight.detach().clone())
+    embeddings, head = _embedding_layers(model)
+    if any(type(layer).__module__.startswith("peft") for layer in (embeddings, head)):
+        shared = {id(weight) for weight in embeddings.parameters()}
+        for module in head.modules():
+            if id(dict(module.named_parameters(recurse=False)).get("weight")) in shared:
+                module.weight = torch.nn.Parameter(module.weight.detach().clone())
     ids = torch.tensor(trial_ids(model.config.get_text_config().vocab_size, [8]), device=model.device)
     with restoring_model_state(adapted), float32_products(tf32=False):
         before = adapted(input_ids=ids).logits.float()
@@ -52,7 +57,10 @@ def merged(adapted: Any) -> Any:
 
 
 def declare_untied(model: Any) -> None:
-    """transformers keeps a saved head that the config calls tied, but would overwrite it at the next `tie_weights`."""
+    """Set `tie_word_embeddings` to False in the config if the head does not share the input embeddings.
+
+    transformers loads a saved head that the config calls tied, but would overwrite it at the next `tie_weights`.
+    """
     head = model.get_output_embeddings()
     if not hasattr(head, "weight") or head.weight is model.get_input_embeddings().weight:
         return
@@ -61,12 +69,17 @@ def declare_untied(model: Any) -> None:
             config.tie_word_embeddings = False
 
 
-def _ends(model: Any) -> list[Any]:
+def _embedding_layers(model: Any) -> list[Any]:
+    """Return the input embeddings and the LM head, which is None in a reward model."""
     return [model.get_input_embeddings(), model.get_output_embeddings()]
 
 
-def with_adapter(model: Any, folder: Path, to_train: bool) -> tuple[Any, list[str]]:
-    """The adapted model, and notes for the user."""
+def apply_adapter(model: Any, folder: Path, to_train: bool) -> tuple[Any, list[str]]:
+    """Apply the adapter in `folder` to a base model, and return the adapted model and notes for the user.
+
+    With `to_train` the result is a peft model whose adapter is trainable. Otherwise it is a transformers model, with
+    the adapter merged in where that is exact.
+    """
     import peft
 
     config = peft.PeftConfig.from_pretrained(str(folder))
@@ -80,12 +93,10 @@ def with_adapter(model: Any, folder: Path, to_train: bool) -> tuple[Any, list[st
             "Write the value there that it was trained with."
         )
     stored = peft.load_peft_weights(str(folder), device="cpu")
-    _grow_vocabulary(model, stored)
-    _grow_for_trained_tokens(model, getattr(config, "trainable_token_indices", None) or [])
+    _resize_embeddings(model, stored, getattr(config, "trainable_token_indices", None) or [])
     base = (config.base_model_name_or_path, config.revision)
     config.inference_mode = not to_train
-    away = [name for name, weight in model.named_parameters() if weight.is_meta]
-    _require_plain_lora(config, stored, away)
+    _require_plain_lora(config, stored, [name for name, weight in model.named_parameters() if weight.is_meta])
     adapted = peft.get_peft_model(model, config)
     for name, module in adapted.named_modules():
         # peft puts an adapter's weights where its base layer's are, which for an offloaded layer is nowhere.
@@ -100,24 +111,28 @@ def with_adapter(model: Any, folder: Path, to_train: bool) -> tuple[Any, list[st
     if dropped := sorted(name for name in unplaced if not (is_harmless(name) or _is_second_copy(name, stored))):
         raise CheckpointError(f"The adapter has {listed(dropped, 2)}, for which its base model has no place.")
     if to_train:
-        names = [f"{name}.weight" for name, module in model.named_modules() if module in _ends(model)]
-        if any(_unwrapped(key).endswith(tuple(names)) and key not in expected for key in stored):
+        names = [f"{name}.weight" for name, module in model.named_modules() if module in _embedding_layers(model)]
+        if any(_base_name(key).endswith(tuple(names)) and key not in expected for key in stored):
             keep_embeddings(adapted)
         return adapted, left_out(unplaced)
     # Merging would round small updates away in half precision, and would change both of two tied embeddings.
     is_plain = config.peft_type == "LORA" and not any(getattr(config, name, None) for name in _BEYOND_PLAIN_LORA)
-    ends = any(hasattr(end, "base_layer") for end in _ends(model))
-    apart = ends or not is_plain or model.dtype.itemsize < 4 or is_offloaded(model)
-    return adapted.get_base_model() if apart else adapted.merge_and_unload(), left_out(unplaced)
+    adapts_embeddings = any(hasattr(layer, "base_layer") for layer in _embedding_layers(model))
+    can_merge = is_plain and not adapts_embeddings and model.dtype.itemsize >= 4 and not is_offloaded(model)
+    return adapted.merge_and_unload() if can_merge else adapted.get_base_model(), left_out(unplaced)
 
 
-def _unwrapped(name: str) -> str:
-    """The name that a weight has in the base model."""
+def _base_name(name: str) -> str:
+    """Return the name that a tensor of the adapter's file has in the base model."""
     return name.replace(".token_adapter", "").replace(".base_layer", "")
 
 
 def _is_second_copy(name: str, stored: dict[str, torch.Tensor]) -> bool:
-    """peft saves enlarged embeddings that are among the `modules_to_save` under two names, and a tied head's tokens."""
+    """Return whether a tensor only repeats another in the adapter's file.
+
+    peft saves enlarged embeddings that are among the `modules_to_save` under two names, and also saves the trainable
+    tokens of a tied head.
+    """
     if name.endswith("trainable_tokens_delta") and name in stored:
         return any(key != name and torch.equal(tensor, stored[name]) for key, tensor in stored.items())
     plain = name.replace(".modules_to_save.", ".")
@@ -125,7 +140,10 @@ def _is_second_copy(name: str, stored: dict[str, torch.Tensor]) -> bool:
 
 
 def _require_plain_lora(config: Any, stored: Iterable[str], offloaded: list[str]) -> None:
-    """Any other kind reads or replaces a base layer's weights, which an offloaded layer has only during its turn."""
+    """Refuse any adapter but plain LoRA on offloaded layers.
+
+    Other kinds read or replace a base layer's weights, which an offloaded layer has only while it runs.
+    """
     layers = tuple(name.rpartition(".")[0] + "." for name in offloaded)
     touching = [key for key in stored if key.removeprefix("base_model.model.").startswith(layers)]
     is_plain = getattr(config, "init_lora_weights", None) in (True, False, "gaussian")
@@ -134,35 +152,31 @@ def _require_plain_lora(config: Any, stored: Iterable[str], offloaded: list[str]
         raise CheckpointError("Only plain LoRA can be applied to an offloaded model. Merge this adapter first.")
 
 
-def _grow_vocabulary(model: Any, adapter: dict[str, torch.Tensor]) -> None:
-    """Make room where the adapter brings whole embeddings with added tokens."""
-    embeddings, head = _ends(model)
-    names = {module: f"{name}.weight" for name, module in model.named_modules()}
-    size = next((len(one) for key, one in adapter.items() if _unwrapped(key).endswith(names[embeddings])), None)
-    if size in (None, len(embeddings.weight)):
-        return
-    is_apart = head is not None and head.weight is not embeddings.weight and size > len(head.weight)
-    if is_apart and not any(_unwrapped(key).endswith(names[head]) for key in adapter):
-        raise CheckpointError(
-            f"The adapter was trained with added tokens, but holds no {names[head]} for them. "
-            "Give the enlarged model as --base, or save the adapter with save_embedding_layers=True."
-        )
-    model.resize_token_embeddings(size, mean_resizing=False)
+def _resize_embeddings(model: Any, stored: dict[str, torch.Tensor], trained: list[int] | dict[str, list[int]]) -> None:
+    """Resize the base model's embeddings and head to the vocabulary that the adapter was trained with.
 
-
-def _grow_for_trained_tokens(model: Any, indices: list[int] | dict[str, list[int]]) -> None:
-    """With `trainable_token_indices`, peft may save those rows alone. Any other added row was random, and is lost."""
-    embeddings, head = _ends(model)
+    peft saves an added token's rows in a whole matrix, or alone if the token is among the `trained` ones, which are its
+    `trainable_token_indices`. Any other added row was random and is lost, so that is an error.
+    """
+    embeddings, head = _embedding_layers(model)
     names = {module: name for name, module in model.named_modules()}
-    by_layer = indices if isinstance(indices, dict) else {names[embeddings]: indices}
-    size = max((token + 1 for own in by_layer.values() for token in own), default=0)
-    if size <= len(embeddings.weight):
+    by_layer = trained if isinstance(trained, dict) else {names[embeddings]: trained}
+
+    def whole_rows(layer: Any) -> int:
+        matrices = (tensor for key, tensor in stored.items() if _base_name(key).endswith(f"{names[layer]}.weight"))
+        return len(next(matrices, layer.weight))
+
+    size = max([whole_rows(embeddings), *(token + 1 for tokens in by_layer.values() for token in tokens)])
+    if size == len(embeddings.weight):
         return
-    for end in [embeddings] if head.weight is embeddings.weight else [embeddings, head]:
-        saved = {token for layer, own in by_layer.items() if names[end].endswith(layer) for token in own}
-        if not saved >= set(range(len(embeddings.weight), size)):
+    for layer in [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]:
+        saved_alone = {token for name, tokens in by_layer.items() if names[layer].endswith(name) for token in tokens}
+        if not saved_alone.issuperset(range(whole_rows(layer), size)):
             raise CheckpointError(
-                f"The adapter was trained with added tokens, but holds no row of {names[end]} for some of them. "
+                f"The adapter was trained with added tokens, but holds no row of {names[layer]} for some of them. "
                 "Give the enlarged model as --base, or save the adapter with save_embedding_layers=True."
             )
     model.resize_token_embeddings(size, mean_resizing=False)
+
+
+merged = merge_adapter  # TEMP

@@ -1,8 +1,9 @@
-"""Whether the whole weights beside an adapter are its base, or have it merged in already."""
+"""Decide whether the whole weights saved beside an adapter are its base, or already have it merged in."""
 
 import math
 import re
 from collections.abc import Mapping
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -18,17 +19,21 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.weight)?")
 
 
 class _Adapter:
-    """What an adapter does to each weight, by the weight's name in the model."""
+    """A saved adapter's effect on each weight, by the weight's name in the model.
+
+    `first_factors` maps each weight that LoRA adapts to the name of its factor A. `replacements` holds the tensors that
+    take a weight's place.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._config = read_json(folder / "adapter_config.json")
-        tensors = {name.removeprefix("base_model.model."): one for name, one in StoredTensors(folder).items()}
+        tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in StoredTensors(folder).items()}
         self._tensors = tensors
-        self.first_factors = {f"{found[1]}.weight": name for name in tensors if (found := _FACTOR.fullmatch(name))}
-        self.replacing = {name.replace(".base_layer", ""): one for name, one in tensors.items() if ".lora_" not in name}
+        self.first_factors = {f"{match[1]}.weight": name for name in tensors if (match := _FACTOR.fullmatch(name))}
+        self.replacements = {name.replace(".base_layer", ""): tensors[name] for name in tensors if ".lora_" not in name}
 
     def update(self, name: str, shape: torch.Size) -> Tensor | None:
-        """LoRA's scaled product, or None if it does not fit a weight of this shape."""
+        """Return LoRA's update to a weight, B @ A * alpha / rank, or None if it does not fit this shape."""
         module, key = name.removesuffix(".weight"), self.first_factors[name]
         second_key = module + key.removeprefix(module).replace("_A", "_B")
         if second_key not in self._tensors or self._tensors[key].ndim != 2:
@@ -43,8 +48,8 @@ class _Adapter:
         update = update.T if flipped or update.shape != shape else update
         return update if update.shape == shape else None
 
-    def gives(self, name: str, base: Tensor, saved: Tensor) -> bool:
-        """Whether merging turns `base` into `saved`, but for rounding."""
+    def merges_to(self, name: str, base: Tensor, saved: Tensor) -> bool:
+        """Return whether merging the adapter turns the weight `base` into `saved`, up to rounding."""
         if (update := self.update(name, base.shape)) is None or saved.shape != base.shape:
             return False
         merged = base.float() + update
@@ -56,18 +61,22 @@ class _Adapter:
         return bool(((saved.float() - merged).abs() <= rounding + 0.02 * update.abs().max()).all())
 
 
-def includes_adapter(whole: Path, original: Path, adapter_folder: Path, prefix: str) -> bool:
-    """`original` holds the base that the adapter names, if that is another. Weights that are neither are an error."""
-    saved, base, adapter = StoredTensors(whole), StoredTensors(original), _Adapter(adapter_folder)
+def includes_adapter(saved: StoredTensors, original: Path, adapter_folder: Path, prefix: str) -> bool:
+    """Return True if the `saved` weights have the adapter merged in, and False if they are its base.
+
+    `original` holds the weights of the base that the adapter names, or none if it names no other model. `prefix` is the
+    model's `base_model_prefix`. Weights that are neither raise `CheckpointError`.
+    """
+    base, adapter = StoredTensors(original), _Adapter(adapter_folder)
     if not base:
-        _require_no_trace(saved, adapter, prefix)
+        _require_unmerged(saved, adapter, prefix)
         return False
     is_base = is_merged = True
-    for name in (one for one in saved if not is_harmless(one)):
+    for name in filterfalse(is_harmless, saved):
         tensor, in_base = saved[name], counterpart(name, base, prefix)
-        replaced, adapted = (counterpart(name, part, prefix) for part in (adapter.replacing, adapter.first_factors))
+        replaced, adapted = (counterpart(name, part, prefix) for part in (adapter.replacements, adapter.first_factors))
         if replaced:
-            before = adapter.replacing[replaced]
+            before = adapter.replacements[replaced]
         elif in_base:
             # Rows for added tokens have nothing to be compared with.
             rows = min(len(tensor), len(before := base[in_base])) if tensor.ndim else None
@@ -75,24 +84,27 @@ def includes_adapter(whole: Path, original: Path, adapter_folder: Path, prefix: 
         elif is_tied_copy(name, saved):
             continue
         else:
-            raise _neither(name)
+            raise _mismatch_error(name)
         unchanged = same_values(tensor, before)
         is_base &= unchanged or bool(replaced)
-        is_merged = is_merged and (adapter.gives(adapted, before, tensor) if adapted else unchanged)
+        is_merged = is_merged and (adapter.merges_to(adapted, before, tensor) if adapted else unchanged)
         if not (is_base or is_merged):
-            raise _neither(name)
+            raise _mismatch_error(name)
     return not is_base
 
 
-def _neither(name: str) -> CheckpointError:
+def _mismatch_error(name: str) -> CheckpointError:
     return CheckpointError(
         "It holds whole weights and an adapter. Those weights are not the adapter's base, and cannot be shown to "
         f"be that base with the adapter merged in: see {name}. {HOW_TO_CHOOSE}"
     )
 
 
-def _require_no_trace(saved: Mapping[str, Tensor], adapter: _Adapter, prefix: str) -> None:
-    """Regresses the weights on the adapter's updates. The slope is near 1 if they were merged in, and else near 0."""
+def _require_unmerged(saved: Mapping[str, Tensor], adapter: _Adapter, prefix: str) -> None:
+    """Refuse weights that seem to contain the adapter's updates, where there is no base to compare them with.
+
+    The weights are regressed on the updates. The slope is near 1 if those were merged in, and else near 0.
+    """
     products = update_squares = variance = 0.0
     for name in adapter.first_factors:
         if (key := counterpart(name, saved, prefix)) is None:

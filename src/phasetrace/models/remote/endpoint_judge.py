@@ -1,4 +1,4 @@
-"""Verdicts from an OpenAI-compatible chat endpoint. They are paid for, so each is kept as it arrives."""
+"""Ask an OpenAI-compatible chat endpoint which of two answers is better, caching each verdict as it arrives."""
 
 import os
 import re
@@ -7,18 +7,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import StatusLine, log
+from phasetrace.console import StatusLine
 from phasetrace.credentials import public_address
-from phasetrace.data.http import Refused, as_they_arrive, error_in, post_json, split_url
-from phasetrace.errors import InputError, PhasetraceError
+from phasetrace.data.http import (
+    RequestRefusedError,
+    ServiceUnavailableError,
+    error_in,
+    post_json,
+    split_url,
+)
+from phasetrace.errors import InputError
 from phasetrace.grading.reasoning import after_reasoning
+from phasetrace.models.remote.reply_cache import fill_cache
 from phasetrace.models.remote.server import ServerError
 from phasetrace.runs.records import digest
 from phasetrace.runs.storage.atomic_files import user_cache
 from phasetrace.runs.storage.cache import Cache
 
 KEY_VARIABLE = "PHASETRACE_JUDGE_KEY"
-_REQUESTS_AT_ONCE = 4
+_CONCURRENCY = 4
 _NAME = r"[\s*_`\"'(\[]*(?:(?:answer|response|assistant) )?[*_(]*(?-i:([AB])|([Tt]ie))\b[\s*_`\"')\]]*"
 # A whole line, or the last sentence, that says nothing but which is better. A remark on one answer is no vote for it.
 _VERDICT = re.compile(
@@ -32,88 +39,80 @@ _SCORES = {"A": 1.0, "B": 0.0, "tie": 0.5, _NO_VERDICT: None}
 
 
 def verdict_in(reply: str) -> str:
-    """`A`, `B` or `tie`, from the reply's end or else its first line. Two that differ are none."""
+    """Return `A`, `B` or `tie` from a judge's reply, or `none` if it gives no verdict or two that differ.
+
+    Lines that start with "Verdict" come first, then the last sentence, then a first line that is a bare letter.
+    """
     lines = [line for line in (after_reasoning(reply) or "").split("\n") if line.strip()] or [""]
     # A letter on a line of its own finishes the sentence before it, which may be about the worse answer.
     ending = " ".join(lines[-2:]) if len(lines) > 1 and lines[-2].rstrip(" *_").endswith(":") else lines[-1]
     last_sentence = re.split(r"(?<=[.!]) +", ending.strip())[-1]
     stated = [line for line in lines if re.match(r"\W*(final )?verdict", line, re.IGNORECASE)]
     # `A:` and `Answer A.` may head a discussion, but a first line that is the bare letter does not.
-    bare = (
-        [lines[0]]
-        if lines[0].strip(" *") in ("A", "B") and not any(one.strip(" *:") in ("A", "B") for one in lines[1:])
-        else []
-    )
-    for candidates in (stated, [last_sentence], bare):
-        found = {one[1] or "tie" for text in candidates if len(text) < 200 and (one := _VERDICT.fullmatch(text))}
-        if found:
-            return found.pop() if len(found) == 1 else _NO_VERDICT
+    is_bare = lines[0].strip(" *") in ("A", "B") and not any(line.strip(" *:") in ("A", "B") for line in lines[1:])
+    for candidates in (stated, [last_sentence], lines[:1] if is_bare else []):
+        named = {match[1] or "tie" for text in candidates if len(text) < 200 and (match := _VERDICT.fullmatch(text))}
+        if named:
+            return named.pop() if len(named) == 1 else _NO_VERDICT
     return _NO_VERDICT
 
 
 class EndpointJudge:
+    """A judge that is the chat model `model` at `url`. `address` is that URL without its secrets."""
+
     def __init__(self, url: str, model: str) -> None:
         parts = split_url(url, "The judge's")
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         self._url, self._model = parts._replace(path=f"{path}/chat/completions").geturl(), model
         self.address = public_address(url)
-        self._kept: Cache | None = None
-        self._passing: list[Cache] | None = None
+        self._run_cache: Cache | None = None
+        self._temporary_caches: list[Cache] | None = None
 
-    def keep_in(self, folder: Path) -> None:
-        """For good, as a run does."""
-        self._kept = Cache(folder)
+    def cache_in(self, folder: Path) -> None:
+        """Keep verdicts permanently in `folder`, which belongs to a run."""
+        self._run_cache = Cache(folder)
 
     @contextmanager
-    def until_all_arrive(self) -> Iterator[None]:
-        """With no run, verdicts wait in the user's cache until this block has ended well.
+    def temporary_cache(self) -> Iterator[None]:
+        """With no run, keep verdicts in the user's cache until this block ends without an error.
 
         They are not kept for longer, since another model may later answer under the same name.
         """
-        if self._passing is not None:
+        if self._temporary_caches is not None:
             yield
             return
-        self._passing = caches = list[Cache]()
+        self._temporary_caches = caches = list[Cache]()
         try:
             yield
         finally:
-            self._passing = None
+            self._temporary_caches = None
         for cache in caches:
             cache.discard()
 
     def __call__(self, questions: Sequence[str]) -> list[float | None]:
-        """For each, 1 if the reply names answer A, 0 if it names B, 0.5 for a tie, and None if it has no verdict."""
+        """Return for each question 1 if the judge prefers A, 0 for B, 0.5 for a tie, and None for no verdict."""
         keys = [digest([self.address, self._model, question]) for question in questions]
-        with self.until_all_arrive():
-            assert self._passing is not None
+        with self.temporary_cache():
+            assert self._temporary_caches is not None
             # By the first question, which a second attempt begins with even under another limit.
-            cache = self._kept or Cache(user_cache() / "verdicts" / "".join(keys[:1]))
-            self._passing += [cache] * (cache is not self._kept and bool(keys))
-            self._fetch(
-                {key: one for key, one in zip(keys, questions, strict=True) if cache.get(key) is None},
-                len(set(keys)),
-                cache,
-            )
+            cache = self._run_cache or Cache(user_cache() / "verdicts" / "".join(keys[:1]))
+            if keys and cache is not self._run_cache:
+                self._temporary_caches.append(cache)
+            self._fetch(dict(zip(keys, questions, strict=True)), cache)
             verdicts = [_SCORES[cache.get(key)] for key in keys]
             if all(verdict is None for verdict in verdicts):
                 # The judge is set up wrongly, and must be asked again once that is mended.
                 cache.put_all(dict.fromkeys(keys))
             return verdicts
 
-    def _fetch(self, missing: dict[str, str], total: int, cache: Cache) -> None:
-        keys, status = list(missing), StatusLine()
-        if done := total - len(missing):
-            log.info("  %s of %s verdicts are kept from before.", f"{done:,}", f"{total:,}")
+    def _fetch(self, questions: dict[str, str], cache: Cache) -> None:
+        status, done = StatusLine(), 0
         try:
-            for replies in as_they_arrive(self._ask, list(missing.values()), _REQUESTS_AT_ONCE):
-                cache.put_all({keys[at]: verdict for at, verdict in replies.items()})
-                status.show(f"  {(done := done + len(replies)):,} of {total:,} verdicts")
-        except PhasetraceError as error:
-            if type(error) is PhasetraceError:
-                raise ServerError(
-                    f"{error} {done:,} of {total:,} verdicts are kept: run the same command again."
-                ) from None
-            raise
+            for done in fill_cache(cache, questions, self._ask, _CONCURRENCY):
+                status.show(f"  {done:,} of {len(questions):,} verdicts")
+        except ServiceUnavailableError as error:
+            kept = f"{done:,} of {len(questions):,} verdicts are kept"
+            raise ServerError(f"{error} {kept}: run the same command again.") from None
         finally:
             status.show("")
 
@@ -122,11 +121,9 @@ class EndpointJudge:
         try:
             reply = post_json(self._url, body, "The judge", key=os.environ.get(KEY_VARIABLE), fault_in=_fault_in)
             text = _text_of(reply["choices"][0]["message"])
-        except Refused as refusal:
-            mend = f"Check {KEY_VARIABLE}." if refusal.status in (401, 403) else "Check its URL and --judge-model."
-            raise InputError(
-                f"The judge refused the request with status {refusal.status}: {refusal.reason}. {mend}"
-            ) from None
+        except RequestRefusedError as refusal:
+            advice = f"Check {KEY_VARIABLE}." if refusal.status in (401, 403) else "Check its URL and --judge-model."
+            raise InputError(f"The judge refused with status {refusal.status}: {refusal.reason}. {advice}") from None
         except (KeyError, IndexError, TypeError, AttributeError):
             raise InputError("The judge's reply is not that of an OpenAI-compatible endpoint. Check its URL.") from None
         # A reply that was cut off may end on any remark.
@@ -139,6 +136,7 @@ def _text_of(message: dict[str, Any]) -> str:
 
 
 def _fault_in(reply: Any) -> str | None:
+    """Return what is wrong with a reply that should be asked for again, or else None."""
     if (error := error_in(reply)) or not (isinstance(reply, dict) and "choices" in reply):
         return error
     choice = next(iter(reply["choices"] or ()), None) or {}

@@ -1,4 +1,4 @@
-"""A server that is started for each checkpoint, and ended afterwards."""
+"""Start a server for each checkpoint with the user's command, and stop it afterwards."""
 
 import os
 import re
@@ -6,7 +6,6 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
 import time
@@ -14,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import IO, Annotated, Any
 
 import psutil
@@ -25,16 +25,21 @@ from phasetrace.models.remote.server import Server, ServerError
 from phasetrace.runs.records import digest
 from phasetrace.settings import ValidatedSettings
 
-_SECONDS_TO_END = 30
+_SHUTDOWN_SECONDS = 30
 _LINES_SHOWN = 5
+# The value of `--api-key VALUE` or `--api-key=VALUE`, among arguments that each follow a NUL.
+_SECRET_OPTION = re.compile(r"\0--[\w-]*(?:key|token|secret|password)(?=[=\0]([^\0]+))")
 
 
 @dataclass(eq=False)
 class ServerCommand(ValidatedSettings):
-    """`command` is such as `vllm serve {model} --port {port}`. It is split into arguments first, and no shell runs it.
+    """A command that starts an OpenAI-compatible server for each checkpoint. Give it to `trace` as `server`.
 
-    `model` is the server's name for the checkpoint, if that is not its folder. `timeout` is the seconds it may take to
-    start.
+    Args:
+        command: A string such as `vllm serve {model} --port {port}`, or a list of arguments. No shell runs it.
+        model: The server's name for the checkpoint, if that is not the path that `{model}` stands for.
+        concurrency: The most requests to send at once.
+        timeout: The seconds that the server may take to start.
     """
 
     command: str | Sequence[str] = field(repr=False)
@@ -46,129 +51,128 @@ class ServerCommand(ValidatedSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         try:
-            self._words = shlex.split(self.command) if isinstance(self.command, str) else list(self.command)
+            self._arguments = shlex.split(self.command) if isinstance(self.command, str) else list(self.command)
         except ValueError as error:
             raise InputError(f"The server's command cannot be split into arguments: {error}.") from None
-        if not all(any(place in word for word in self._words) for place in ("{model}", "{port}")):
+        if not all(placeholder in " ".join(self._arguments) for placeholder in ("{model}", "{port}")):
             raise InputError("The server's command needs {model} and {port}: 'vllm serve {model} --port {port}'.")
-        if not shutil.which(self._words[0]):
+        if not shutil.which(self._arguments[0]):
             raise InputError(
-                f"There is no program {self._words[0].partition('=')[0]!r:.60}. No shell runs the server's command, so "
-                "set variables before phasetrace."
+                f"There is no program {self._arguments[0].partition('=')[0]!r:.60}. No shell runs the server's "
+                "command, so set variables before phasetrace."
             )
 
     @property
-    def _label(self) -> str:
-        """Its arguments may hold a key, so a run keeps only their digest."""
-        return f"{Path(self._words[0]).name} (command {digest(self._words)[:8]})"
+    def label(self) -> str:
+        """The program's name and a digest of the command. A run stores only this, since arguments may hold a key."""
+        return f"{Path(self._arguments[0]).name} (command {digest(self._arguments)[:8]})"
+
+    _label = label  # TEMP
 
     @contextmanager
-    def _running(self, folder: Path) -> Iterator[tuple[Server, str]]:
-        """The server once it answers, and its name for the model in the folder."""
+    def running(self, folder: Path) -> Iterator[tuple[Server, str]]:
+        """Start the server on the model in `folder`. Once it answers, yield it and its name for the model."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
 
-        def filled(word: str) -> str:
-            return re.sub(r"\{(model|port)\}", lambda found: str(folder if found[1] == "model" else port), word)
+        def filled(argument: str) -> str:
+            return re.sub(r"\{(model|port)\}", lambda match: str(folder if match[1] == "model" else port), argument)
 
-        log.info("  Starting %s.", Path(self._words[0]).name)
-        with tempfile.TemporaryFile() as output, _ending_on_signals() as is_ending:
+        log.info("  Starting %s.", Path(self._arguments[0]).name)
+        with tempfile.TemporaryFile() as output, _interrupt_on_signals() as is_stopping:
             # In a session of its own, so that Ctrl-C reaches us first, and all of its workers can be found.
-            how: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen(list(map(filled, self._words)), start_new_session=True, **how)
+            command = list(map(filled, self._arguments))
+            process = Popen(command, stdin=DEVNULL, stdout=output, stderr=output, start_new_session=True)
             try:
                 server = Server(f"http://127.0.0.1:{port}/v1", concurrency=self.concurrency)
-                listed = self._wait(server, process, output)
+                names = self._wait_until_up(server, process, output)
                 # It was given one model, whatever it calls that.
-                is_renamed = len(listed) == 1 and str(folder) not in listed and not server._loads_by_name(str(folder))
-                yield server, filled(self.model or (listed[0] if is_renamed else "{model}"))
+                is_renamed = len(names) == 1 and str(folder) not in names and not server.loads_by_name(str(folder))
+                yield server, filled(self.model or (names[0] if is_renamed else "{model}"))
             except ServerError as error:
                 # The next checkpoint gets a new one.
-                raise CheckpointError(f"{error} {self._last_words(output)}") from error
+                raise CheckpointError(f"{error} {self._output_tail(output)}") from error
             finally:
-                is_ending.set()
-                _end(process)
+                is_stopping.set()
+                _stop_server(process)
 
-    def _wait(self, server: Server, process: subprocess.Popen[bytes], output: IO[bytes]) -> list[str]:
+    def _wait_until_up(self, server: Server, process: Popen[bytes], output: IO[bytes]) -> list[str]:
         deadline = time.monotonic() + self.timeout
         while process.poll() is None and time.monotonic() < deadline:
-            if (names := server._models_if_up()) is not None:
-                return names
+            with suppress(ServerError):
+                if (names := server.list_models()) is not None:
+                    return names
             time.sleep(0.25)
         late = f"did not answer within {self.timeout:g} s"
         fault = late if process.returncode is None else f"ended with status {process.returncode}"
-        raise CheckpointError(f"Its server {fault}. {self._last_words(output)}")
+        raise CheckpointError(f"Its server {fault}. {self._output_tail(output)}")
 
-    def _last_words(self, output: IO[bytes]) -> str:
+    def _output_tail(self, output: IO[bytes]) -> str:
+        """Return a sentence with the server's last lines of output, and no secret from its arguments."""
         output.seek(max(0, os.fstat(output.fileno()).st_size - 2000))
-        said = " | ".join(output.read().decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
+        tail = " | ".join(output.read().decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
         # Servers repeat their arguments as they start.
-        for word in (one.partition("=")[2] or self._words[at + 1] for at, one in _secret_options(self._words)):
-            said = said.replace(word, "…")
-        return f"It said last: {said or 'nothing'}"
+        for secret in _SECRET_OPTION.findall("\0" + "\0".join(self._arguments)):
+            tail = tail.replace(secret, "…")
+        return f"It said last: {tail or 'nothing'}"
 
 
-def _secret_options(words: list[str]) -> list[tuple[int, str]]:
-    named = [(at, one) for at, one in enumerate(words) if re.match(r"--[\w-]*(key|token|secret|password)(=.|$)", one)]
-    return [(at, one) for at, one in named if "=" in one or at + 1 < len(words)]
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """With its workers, which hold the GPU's memory that the next checkpoint needs."""
-    family = []
-    for one in psutil.process_iter():
+def _stop_server(server: Popen[bytes]) -> None:
+    """Stop a server and its workers, which hold the GPU memory that the next checkpoint needs."""
+    processes = set()
+    for process in psutil.process_iter():
+        # Windows has no sessions.
         with suppress(OSError, AttributeError):
-            family += [one] * (os.getsid(one.pid) == process.pid)
-    if process.poll() is None:
+            if os.getsid(process.pid) == server.pid:
+                processes.add(process)
+    if server.poll() is None:
         with suppress(psutil.Error):
-            family += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+            processes |= {psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)}
     try:
-        for one in set(family):
+        for process in processes:
             with suppress(psutil.Error):
-                one.terminate()
-        _wait_for(family, _SECONDS_TO_END)
+                process.terminate()
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+            time.sleep(0.05)
     finally:
-        for one in set(family):
+        for process in processes:
             with suppress(psutil.Error):
-                one.kill()
-        process.wait()
+                process.kill()
+        server.wait()
 
 
-def _wait_for(family: list[psutil.Process], seconds: float) -> None:
-    """An orphan that has ended stays a zombie where nothing adopts it, as in many containers."""
-
-    def is_alive(one: psutil.Process) -> bool:
-        with suppress(psutil.Error):
-            return bool(one.is_running() and one.status() != psutil.STATUS_ZOMBIE)
-        return False
-
-    deadline = time.monotonic() + seconds
-    while any(map(is_alive, family)) and time.monotonic() < deadline:
-        time.sleep(0.05)
+def _is_alive(process: psutil.Process) -> bool:
+    """Return whether a process runs. In many containers an ended orphan stays a zombie, which psutil would wait for."""
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 @contextmanager
-def _ending_on_signals() -> Iterator[threading.Event]:
-    """A scheduler's SIGTERM or a closed terminal would otherwise end this process and leave the server running.
+def _interrupt_on_signals() -> Iterator[threading.Event]:
+    """Turn SIGTERM and SIGHUP into `KeyboardInterrupt`, so that they do not leave the server running.
 
-    Once the event is set, by the first signal or by the caller, further ones wait until the server has been ended.
+    Once the yielded event is set, by the first signal or by the caller, further signals wait until the block has ended.
     """
-    is_ending, held = threading.Event(), list[int]()
+    is_stopping, deferred = threading.Event(), list[int]()
 
-    def handle(kind: int, _: Any) -> None:
-        if is_ending.is_set():
-            held.append(kind)
+    def handle(number: int, _: Any) -> None:
+        if is_stopping.is_set():
+            deferred.append(number)
             return
-        is_ending.set()
+        is_stopping.set()
         raise KeyboardInterrupt
 
-    kinds = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     is_main, usual = threading.current_thread() is threading.main_thread(), (signal.SIG_DFL, signal.default_int_handler)
-    before = {kind: signal.signal(kind, handle) for kind in kinds if is_main and signal.getsignal(kind) in usual}
+    before = {
+        number: signal.signal(number, handle) for number in numbers if is_main and signal.getsignal(number) in usual
+    }
     try:
-        yield is_ending
+        yield is_stopping
     finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
-    if held:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if deferred:
         raise KeyboardInterrupt

@@ -1,9 +1,9 @@
-"""What a checkpoint's name says about its place in training."""
+"""Read the training stage and step from the name of a checkpoint's folder or revision."""
 
 import re
 from typing import Any
 
-from phasetrace.data.folders import natural_order
+from phasetrace.data.folder_files import natural_order
 
 _DATE = r"(?:19|20)\d\d-?(?:0[1-9]|1[0-2])-?(?:0[1-9]|[12]\d|3[01])(?:\d{4}|\d{6})?(?!\d)|1[5-9]\d{8}(?:\d{3})?(?!\d)"
 # Settings that a folder is named after, as in max_steps500.
@@ -23,7 +23,10 @@ _STAGE_ORDER = (r"base|pre-?train.*", r"stage\d.*", r"mid-?train.*|anneal.*", r"
 
 
 def stage_and_step(name: str) -> tuple[str | None, int | None]:
-    """`stage2-ingredient1-step500-tokens3B` is step 500 of `stage2-ingredient1`; `checkpoint-30` has no stage."""
+    """Return the stage and the step in a checkpoint's name, each None if the name has none.
+
+    `stage2-ingredient1-step500-tokens3B` is step 500 of `stage2-ingredient1`. `checkpoint-30` has no stage.
+    """
     if name.isascii() and name.isdigit():
         return None, None if re.fullmatch(_DATE, name) else int(name)
     match = _STEP.match(name)
@@ -38,6 +41,6 @@ def stage_and_step(name: str) -> tuple[str | None, int | None]:
 
 
 def stage_order(stage: str | None) -> tuple[int, list[Any]]:
-    """The usual stages in the order in which they are trained, and then any others by name."""
-    ranks = (rank for rank, pattern in enumerate(_STAGE_ORDER) if re.fullmatch(pattern, stage or "base", re.I))
-    return next(ranks, len(_STAGE_ORDER)), natural_order(stage or "")
+    """Return a sort key that puts the usual stages in training order, and any others after them by name."""
+    positions = (index for index, pattern in enumerate(_STAGE_ORDER) if re.fullmatch(pattern, stage or "base", re.I))
+    return next(positions, len(_STAGE_ORDER)), natural_order(stage or "")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from phasetrace import LM, Geometry, Measurement, PhasetraceError, plan_trace, trace, train
 from phasetrace.checkpoints.load_options import LoadOptions
-from phasetrace.models.loading import loader
-from phasetrace.models.loading.device_map import ModelShape, Placement, place
+from phasetrace.models.loading import device_map
+from phasetrace.models.loading.device_map import ModelShape, Placement, plan_placement
 
 from support import tiny
 from support import training as small
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
 GB = 10**9
 # Pythia-12B in float32.
-LARGE = ModelShape({f"layers.{at}": 1258 * 10**6 for at in range(36)}, 2076 * 10**6, 5120, 20480, 4)
+LARGE = ModelShape({f"layers.{index}": 1258 * 10**6 for index in range(36)}, 2076 * 10**6, 5120, 20480, 4)
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def offloading(monkeypatch, hub):
     """A call that leaves room for one block, since a tiny model fits any budget that the libraries do."""
 
     def one_block(shape, main, *_):
-        return Placement(shape, main, {name: "disk" if at else "cpu" for at, name in enumerate(shape.blocks)})
+        return Placement(shape, main, {name: "disk" if index else "cpu" for index, name in enumerate(shape.blocks)})
 
-    return lambda: monkeypatch.setattr(loader, "place", one_block)
+    return lambda: monkeypatch.setattr(device_map, "plan_placement", one_block)
 
 
 def everything(lm):
@@ -95,11 +95,11 @@ def test_an_offloaded_model_does_not_train(tmp_path, offloading):
 
 @given(st.lists(st.integers(12, 80), min_size=1, max_size=4))
 def test_blocks_fill_the_gpus_in_order_and_none_is_overfilled(sizes):
-    gpus = {at: size * GB for at, size in enumerate(sizes)}
-    placement = place(LARGE, torch.device("cuda", 0), gpus, LoadOptions())
-    order = [[*gpus, "cpu", "disk"].index(at) for at in placement.devices.values()]
+    gpus = {device: size * GB for device, size in enumerate(sizes)}
+    placement = plan_placement(LARGE, torch.device("cuda", 0), gpus, LoadOptions())
+    order = [[*gpus, "cpu", "disk"].index(device) for device in placement.devices.values()]
     assert order == sorted(order) and sum(map(placement.bytes_on, [*gpus, "cpu", "disk"])) == LARGE.weights
-    assert all(placement.bytes_on(at) < free for at, free in gpus.items())
+    assert all(placement.bytes_on(device) < free for device, free in gpus.items())
     assert not placement.devices or sizes[0] < 64
 
 
@@ -115,11 +115,11 @@ def test_the_dry_run_plans_all_layers_of_a_12b_model_within_its_budget(tmp_path,
     config = tiny.model().config
     config.update({"hidden_size": 5120, "intermediate_size": 20480, "num_hidden_layers": 36, "vocab_size": 50688})
     config.save_pretrained(folder)
-    for module in ("models.placing", "measures.footprint"):
+    for module in ("models.loading.device_map", "sweep.memory_estimate"):
         monkeypatch.setattr(f"phasetrace.{module}.own_memory", lambda: GB // 2)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 100 * GB}))
     small_plan, whole = (
-        plan_trace(folder, Geometry(layers="all"), tmp_path / "run", memory=one) for one in ("8GB", None)
+        plan_trace(folder, Geometry(layers="all"), tmp_path / "run", memory=memory) for memory in ("8GB", None)
     )
     assert 6 * GB < small_plan.memory_bytes <= 8 * GB and small_plan.scratch_bytes == 37 * 15_000 * 5120 * 4
     assert "read from disk" in str(small_plan) and not whole.placement and not whole.scratch_bytes

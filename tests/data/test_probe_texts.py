@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 from phasetrace import PhasetraceError, PhasetraceWarning
 from phasetrace.data.formats import json_values, text_files
-from phasetrace.data.probes import FINEWEB, read_probe
-from phasetrace.data.sampling import in_random_order
+from phasetrace.data.probe_texts import FINEWEB, read_probe
+from phasetrace.data.seeded_random import in_random_order
 
 TEXTS = ("Café, “quoted”; and more", 'a "b" c', "line\u2028separator and\x85next", "007")
 PROBE = tuple(in_random_order(TEXTS))
-ROWS = [{"id": at, "text": text} for at, text in enumerate(TEXTS)]
+ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 
 
 def as_csv(texts=TEXTS, header=("id", "text"), **dialect):
@@ -142,7 +142,7 @@ def test_the_content_says_how_a_file_is_compressed(tmp_path, name, compress):
 @pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: data[:12] + b"\xff" * 40 + data[52:]])
 def test_a_damaged_compressed_file_is_named(tmp_path, compress, damage):
     with pytest.raises(PhasetraceError, match=r"a\.txt"):
-        probe_from(tmp_path, "a.txt", damage(compress("".join(f"line {at}\n" for at in range(500)).encode())))
+        probe_from(tmp_path, "a.txt", damage(compress("".join(f"line {index}\n" for index in range(500)).encode())))
 
 
 JSON_VALUES = st.recursive(

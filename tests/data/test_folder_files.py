@@ -10,7 +10,7 @@ import pytest
 
 from phasetrace import Examples, PhasetraceError, PhasetraceWarning, Problems, load_task
 from phasetrace.data.examples import held_out_examples
-from phasetrace.data.probes import read_probe
+from phasetrace.data.probe_texts import read_probe
 from phasetrace.ngram.corpus import Corpus
 
 DATA = [
@@ -51,8 +51,8 @@ def test_all_data_is_read_once_and_the_rest_is_listed(tmp_path, reader, caplog):
     (folder / "again.txt").symlink_to(folder / "a.txt")
     with caplog.at_level(logging.INFO, "phasetrace"):
         assert sorted(READERS[reader](folder)) == sorted(f"from {name}" for name in [*DATA, "far.txt"])
-    (said,) = caplog.messages
-    read, skipped = said.split("Skipped: ")
+    (message,) = caplog.messages
+    read, skipped = message.split("Skipped: ")
     assert "14 files" in read and all(name in read for name in DATA)
     assert all(name.split("/")[0] in skipped for name in [*NOT_DATA, "again.txt"])
 
@@ -83,11 +83,11 @@ def test_a_corpus_of_code_is_read_with_its_indentation(tmp_path):
 )
 def test_splits_are_never_pooled(tmp_path, names, tested, trained):
     fill(tmp_path, names, rows)
-    assert [one.question for one in load_task("math-answer", tmp_path).test_problems] == tested
-    assert [one.prompt for one in held_out_examples(tmp_path).rows] == tested
+    assert [item.question for item in load_task("math-answer", tmp_path).test_problems] == tested
+    assert [item.prompt for item in held_out_examples(tmp_path).rows] == tested
     if trained:
-        assert [one.prompt for one in Examples(tmp_path).rows] == trained
-        assert [one.prompt for one in Problems(tmp_path, test_size=0)._rows] == trained
+        assert [item.prompt for item in Examples(tmp_path).rows] == trained
+        assert [item.prompt for item in Problems(tmp_path, test_size=0)._rows] == trained
 
 
 def test_a_corpus_has_splits_only_if_one_is_for_training(tmp_path):
@@ -119,18 +119,20 @@ def test_a_folder_with_no_data_says_what_it_has(tmp_path):
 )
 def test_splits_are_told_apart_however_they_are_spelled(tmp_path, pattern):
     names = [pattern.format(split, C=split.capitalize()) for split in ("train", "test")]
-    assert [one.question for one in load_task("short-answer", fill(tmp_path, names, rows)).test_problems] == names[1:]
+    assert [item.question for item in load_task("short-answer", fill(tmp_path, names, rows)).test_problems] == names[1:]
 
 
 def test_a_column_of_splits_is_not_pooled(tmp_path):
     lines = [
-        {"question": f"{split} {at}", "answer": "1", "split": split} for split in ("train", "test") for at in (1, 2)
+        {"question": f"{split} {number}", "answer": "1", "split": split}
+        for split in ("train", "test")
+        for number in (1, 2)
     ]
     (path := tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with pytest.warns(PhasetraceWarning, match="by its column split"):
         task = load_task("short-answer", path, train=path)
-        assert [one.question for one in task.test_problems] == ["test 1", "test 2"]
-        assert {one.question for one in task.training_problems(0, 2)} == {"train 1", "train 2"}
+        assert [item.question for item in task.test_problems] == ["test 1", "test 2"]
+        assert {item.question for item in task.training_problems(0, 2)} == {"train 1", "train 2"}
 
 
 @pytest.mark.parametrize("reader", ["index", "probe"])

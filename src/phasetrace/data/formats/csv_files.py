@@ -1,4 +1,4 @@
-"""CSV and its relatives, as spreadsheets write them."""
+"""Read the rows of a CSV or TSV file, finding its delimiter and skipping any titles above its header."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -13,25 +13,25 @@ MAX_CELL = MAX_CELLS = 16_000_000
 _DELIMITERS = "\t;,|"
 # A file of one column has no delimiter, and its commas are text.
 _NO_DELIMITER = "\x1f"
-_LINES_ABOVE_TABLE = 50
+_MAX_TITLE_LINES = 50
 _LONGEST_HEADER = 2**20
 _SNIFFED = 2**11
 
-Row = tuple[int, list[str]]
+CsvRow = tuple[int, list[str]]
 
 
-def read_rows(path: Path, starts_table: Callable[[list[str]], bool], *, with_titles: bool = False) -> Iterator[Row]:
-    """Line numbers and cells, from the first row that `starts_table` accepts. Blank rows are passed over.
+def read_rows(path: Path, starts_table: Callable[[list[str]], bool], *, with_titles: bool = False) -> Iterator[CsvRow]:
+    """Yield the line number and cells of each row that is not blank, from the first that `starts_table` accepts.
 
-    With `with_titles`, or where it accepts none, the rows start at the top of the file.
+    With `with_titles`, or if it accepts none, the rows start at the top of the file.
     """
     skipped, delimiter, padded = find_table(path, starts_table, headed=not with_titles)
     skipped = 0 if with_titles else skipped
 
     def lines() -> Iterator[str]:
-        for at, line in enumerate(islice(read_lines(path), skipped, None), skipped + 1):
+        for line_number, line in enumerate(islice(read_lines(path), skipped, None), skipped + 1):
             if len(line) > MAX_CELLS and line.count(delimiter) > MAX_CELLS:
-                raise InputError(f"{path}, line {at}: more cells than the limit of {MAX_CELLS:,}.")
+                raise InputError(f"{path}, line {line_number}: more cells than the limit of {MAX_CELLS:,}.")
             yield line.rstrip(" \n") + "\n" if padded else line
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=padded, strict=True)
@@ -52,23 +52,23 @@ def read_rows(path: Path, starts_table: Callable[[list[str]], bool], *, with_tit
 
 
 def find_table(path: Path, starts_table: Callable[[list[str]], bool], *, headed: bool = True) -> tuple[int, str, bool]:
-    """The number of lines above the table, its delimiter, and whether spaces follow that."""
+    """Return the number of lines above the table, its delimiter, and whether a space follows each delimiter."""
     csv.field_size_limit(MAX_CELL)
-    top = [line[:_LONGEST_HEADER] for line in islice(read_lines(path), _LINES_ABOVE_TABLE)]
-    candidates = [at for at, line in enumerate(top) if line.strip() and not line.lower().startswith("sep=")]
+    top = [line[:_LONGEST_HEADER] for line in islice(read_lines(path), _MAX_TITLE_LINES)]
+    candidates = [index for index, line in enumerate(top) if line.strip() and not line.lower().startswith("sep=")]
     first = candidates[0] if candidates else len(top)
-    for at in candidates:
-        cells = _split(top[at], delimiter := _delimiter_of(top[at]))
+    for index in candidates:
+        cells = _split(top[index], delimiter := _delimiter_of(top[index]))
         if starts_table(cells):
-            is_data = headed and at and _is_data(cells, _split(top[at - 1], delimiter), starts_table)
-            first = first if is_data else at
+            is_data = headed and index and _is_data(cells, _split(top[index - 1], delimiter), starts_table)
+            first = first if is_data else index
             break
     header = "".join(top[first : first + 1])
     return first, (delimiter := _delimiter_of(header)), f"{delimiter} " in header
 
 
 def _is_data(cells: list[str], above: list[str], starts_table: Callable[[list[str]], bool]) -> bool:
-    """Under a row just as full, a row with only one column's name is data that happens to hold that word."""
+    """Return whether a row that seems a header is data: it has just one known name, and the row above is as full."""
     names = sum(starts_table([cell]) for cell in cells)
     return sum(map(bool, above)) == sum(map(bool, cells)) > 1 and names < 2
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from phasetrace import LM, PhasetraceError, PhasetraceWarning
-from phasetrace.models.loading.loader import choose_device
+from phasetrace.models.loading.device_map import choose_device
 
 from support import tiny
 from support.adapters import edit_json, save_adapter
@@ -34,12 +34,12 @@ def test_the_best_device_is_picked(monkeypatch, cuda, mps, kind):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda at: (at / "model.safetensors").unlink(), "a config but no weights"),
-        (lambda at: edit_tensors(at / "model.safetensors", lambda t: t.pop(NORM)), f"lack {NORM}"),
-        (lambda at: edit_tensors(at / "model.safetensors", lambda t: t.update(odd=t.pop(NORM))), "instead: odd"),
-        (lambda at: edit_json(at / "config.json", intermediate_size=64), "do not match its config"),
-        (lambda at: (at / "model.safetensors").write_bytes(b"cut short"), "cannot be loaded"),
-        (lambda at: (at / "tokenizer.json").unlink(), "no tokenizer files"),
+        (lambda path: (path / "model.safetensors").unlink(), "a config but no weights"),
+        (lambda path: edit_tensors(path / "model.safetensors", lambda t: t.pop(NORM)), f"lack {NORM}"),
+        (lambda path: edit_tensors(path / "model.safetensors", lambda t: t.update(odd=t.pop(NORM))), "instead: odd"),
+        (lambda path: edit_json(path / "config.json", intermediate_size=64), "do not match its config"),
+        (lambda path: (path / "model.safetensors").write_bytes(b"cut short"), "cannot be loaded"),
+        (lambda path: (path / "tokenizer.json").unlink(), "no tokenizer files"),
     ],
 )
 def test_a_damaged_checkpoint_fails_by_name(tmp_path, damage, cause):
@@ -114,7 +114,7 @@ def test_an_adapter_that_brings_added_tokens(tmp_path):
     grown.resize_token_embeddings(100, mean_resizing=False)
     base, ends = tiny.save(tmp_path / "base"), ["embed_in", "lm_head" if hasattr(grown, "lm_head") else "embed_out"]
     save_adapter(tmp_path / "headless", base, built=copy.deepcopy(grown), modules_to_save=ends[:1])
-    with pytest.raises(PhasetraceError, match=f"holds no {ends[1]}"):
+    with pytest.raises(PhasetraceError, match=f"holds no row of {ends[1]}"):
         LM.load(tmp_path / "headless")
     assert_loads_as(save_adapter(tmp_path / "a", base, built=grown, modules_to_save=ends), tmp_path / "a")
 

@@ -22,12 +22,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from phasetrace import Examples, PhasetraceError, PhasetraceWarning
-from phasetrace.data import large_sources, sampling
+from phasetrace.data import large_file_sampling, seeded_random
 from phasetrace.data.examples import held_out_examples
-from phasetrace.data.formats.file_parts import lines_starting_in
+from phasetrace.data.formats.byte_ranges import lines_starting_in
 from phasetrace.data.formats.text_files import zstd
-from phasetrace.data.probes import probe_of, read_probe
-from phasetrace.data.sampling import random_order
+from phasetrace.data.probe_texts import probe_of, read_probe
+from phasetrace.data.seeded_random import random_order
 
 FORMATS = [
     *("txt", "crlf.txt", "cr.txt", "utf16.txt", "jsonl", "lines.json", "json", "csv", "jsonl.gz", "txt.zst", "csv.gz"),
@@ -38,7 +38,7 @@ FORMATS = [
 def texts_of(count, start=0, lengths=(10, 400)):
     """Each begins with its number. Odd ones are long."""
     noise = random.Random(start)
-    return [f"{at} é{noise.randbytes(lengths[at % 2] // 2).hex()}" for at in range(start, start + count)]
+    return [f"{index} é{noise.randbytes(lengths[index % 2] // 2).hex()}" for index in range(start, start + count)]
 
 
 def numbers_of(texts):
@@ -87,7 +87,7 @@ def long_share(numbers):
 def scaled_down(monkeypatch):
     """A few hundred kilobytes count as a large source."""
     for name, value in {"READ_WHOLE": 2**17, "FIRST_ROUND": 2**15, "BLOCK": 2**8}.items():
-        monkeypatch.setattr(large_sources, name, value)
+        monkeypatch.setattr(large_file_sampling, name, value)
 
 
 def test_every_order_is_equally_likely():
@@ -124,16 +124,16 @@ def test_a_large_file_gives_a_fair_sample_and_in_the_end_each_text_once(tmp_path
 
 def test_files_of_any_format_and_any_length_of_text_give_their_share(tmp_path, scaled_down):
     kinds = {"txt": 10, "jsonl": 1000, "jsonl.gz": 100, "csv": 10, "parquet": 500, "json": 50}
-    for at, (kind, length) in enumerate(kinds.items()):
-        write(tmp_path / f"{at}.{kind}", texts_of(1000, 1000 * at, (length, length)))
+    for index, (kind, length) in enumerate(kinds.items()):
+        write(tmp_path / f"{index}.{kind}", texts_of(1000, 1000 * index, (length, length)))
     assert is_even_over(numbers_of(read_probe(str(tmp_path), limit=900).texts), 6000, parts=6)
 
 
 @pytest.mark.parametrize("kind", ["txt", "jsonl.gz", "parquet"])
 def test_of_many_files_only_some_are_opened_from_all_over(tmp_path, scaled_down, monkeypatch, kind):
-    monkeypatch.setattr(large_sources, "FILES", 32)
-    for at in range(200):
-        write(tmp_path / f"{at}.{kind}", texts_of(10, 10 * at))
+    monkeypatch.setattr(large_file_sampling, "FILES", 32)
+    for index in range(200):
+        write(tmp_path / f"{index}.{kind}", texts_of(10, 10 * index))
     opened, open_file = set(), Path.open
     monkeypatch.setattr(Path, "open", lambda path, *how, **more: opened.add(path) or open_file(path, *how, **more))
     assert is_even_over(numbers_of(read_probe(str(tmp_path), limit=60).texts), 2000)
@@ -143,8 +143,8 @@ def test_of_many_files_only_some_are_opened_from_all_over(tmp_path, scaled_down,
 
 def test_the_sample_is_the_same_wherever_the_folder_lies(tmp_path, scaled_down):
     (first := tmp_path / "here").mkdir()
-    for at, name in enumerate(["part01.txt", "part1.txt", "part2.jsonl.gz", "part10.parquet"]):
-        write(first / name, texts_of(500, 500 * at))
+    for index, name in enumerate(["part01.txt", "part1.txt", "part2.jsonl.gz", "part10.parquet"]):
+        write(first / name, texts_of(500, 500 * index))
     second = shutil.copytree(first, tmp_path / "far" / "away 2")
     here, there = (read_probe(str(folder), limit=100) for folder in (first, second))
     assert (here.texts, here.places) == (there.texts, there.places)
@@ -153,7 +153,7 @@ def test_the_sample_is_the_same_wherever_the_folder_lies(tmp_path, scaled_down):
 def test_the_seeded_order_never_changes(tmp_path, scaled_down):
     """A change would give every stored run a new series the next time that its file is read."""
     assert list(itertools.islice(random_order(1000), 5)) == [428, 249, 672, 17, 970]
-    path = write(tmp_path / "a.txt", [f"{at} text" for at in range(5000)])
+    path = write(tmp_path / "a.txt", [f"{index} text" for index in range(5000)])
     assert numbers_of(read_probe(path, limit=5).texts) == [1626, 2792, 3313, 460, 4003]
 
 
@@ -162,9 +162,9 @@ def test_the_seeded_order_never_changes(tmp_path, scaled_down):
 @pytest.mark.filterwarnings("ignore:.*can only be read from the start")
 def test_little_of_a_large_source_is_read(tmp_path, scaled_down, monkeypatch, kind):
     for name, value in {"MOST_STREAMED": 2**18, "ROW_GROUPS": 16, "_TRIAL_BYTES": 2**12}.items():
-        monkeypatch.setattr(large_sources, name, value)
-    for at in range(2):
-        write(tmp_path / f"{at}.{kind}", texts_of(6000, 6000 * at, (1500, 1500)))
+        monkeypatch.setattr(large_file_sampling, name, value)
+    for index in range(2):
+        write(tmp_path / f"{index}.{kind}", texts_of(6000, 6000 * index, (1500, 1500)))
     # The first call may import, which reads too.
     sample = read_probe(str(tmp_path), limit=16)
     before = psutil.Process().io_counters().read_chars
@@ -175,7 +175,7 @@ def test_little_of_a_large_source_is_read(tmp_path, scaled_down, monkeypatch, ki
 
 @pytest.mark.parametrize("kind", ["jsonl.gz", "csv", "one-group.parquet"])
 def test_streams_past_the_budget_give_their_shares_from_their_starts(tmp_path, scaled_down, monkeypatch, kind):
-    monkeypatch.setattr(large_sources, "MOST_STREAMED", 2**19)
+    monkeypatch.setattr(large_file_sampling, "MOST_STREAMED", 2**19)
     write(tmp_path / f"a.{kind}", texts_of(3000, 0, (20, 20)))
     write(tmp_path / f"b.{kind}", texts_of(3000, 3000, (300, 300)))
     with pytest.warns(PhasetraceWarning, match="can only be read from the start"):
@@ -187,7 +187,7 @@ def test_streams_past_the_budget_give_their_shares_from_their_starts(tmp_path, s
 @given(st.lists(st.sampled_from([b"\n", b"\r", b"a", b"bcd" * 300])).map(b"".join), st.integers(1, 700))
 def test_each_line_is_in_one_block(content, size):
     blocks = range(0, len(content), size)
-    found = [one for start in blocks for one in lines_starting_in(io.BytesIO(content), start, size)]
+    found = [line for start in blocks for line in lines_starting_in(io.BytesIO(content), start, size)]
     assert [line for _, line in found] == content.split()
     assert all(content[number - 1 :].startswith(line) for number, line in found)
 
@@ -207,7 +207,7 @@ def test_texts_given_in_python_give_the_sample_of_their_file(tmp_path, container
 def test_a_long_data_set_is_sampled_by_row_number_and_a_stream_gives_its_first(monkeypatch):
     rows = datasets.Dataset.from_dict({"text": texts_of(300)})
     expected = probe_of(texts_of(300), limit=50)
-    monkeypatch.setattr(sampling, "_LONG", 100)
+    monkeypatch.setattr(seeded_random, "_LONG", 100)
     assert probe_of(rows["text"], limit=50) == expected and probe_of(rows, limit=50).texts == expected.texts
     assert probe_of(map(str, itertools.count()), limit=3).texts == ("0", "1", "2")
 

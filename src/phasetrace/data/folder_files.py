@@ -1,4 +1,4 @@
-"""Which files of a folder are its data."""
+"""Choose which files of a folder to read as data, skipping documentation, tools' files and other splits."""
 
 import os
 import re
@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import counted, listed, log
-from phasetrace.data.formats.detection import BY_EXTENSION, TEXT, kind_of, own_output
+from phasetrace.data.dataset_splits import Use, split_of, splits_to_read, without_split
+from phasetrace.data.formats.file_kinds import BY_EXTENSION, TEXT, kind_of, output_kind
 from phasetrace.data.formats.text_files import file_format
-from phasetrace.data.split_names import Use, split_of, splits_to_read, without_split
 from phasetrace.errors import InputError, warn
 from phasetrace.folder_kinds import store_kind
 
-_MOST_NAMED, _MOST_LOOKED_INTO = 20, 100
-_FEW_SCRIPTS = 2**16
-_OF_A_TOOL = re.compile(
+_MAX_NAMED, _MAX_INSPECTED = 20, 100
+_MIN_CODE_BYTES = 2**16
+_TOOL_FILE = re.compile(
     r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+|Thumbs\.db|desktop\.ini"
     r"|dataset_(info|infos|dict)\.json|state\.json|cache-[0-9a-f]{16}.*\.arrow"
 )
@@ -29,61 +29,61 @@ _SCRIPT_OR_SETTINGS = re.compile(
     r"|(config|meta|metadata|manifest)\.json|requirements\.txt",
     re.IGNORECASE,
 )
-# These may be data, so skipping one is worth a warning.
+# The reasons for skipping a file.
 _NOT_TEXT, _BROKEN_LINK, _NO_COLUMNS = "not text or a table", "a broken link", "plain text among tables"
-_NO_SPLIT = "of no split"
-_OWN, _SCRIPT = "written by phasetrace", "a script or settings"
+_NO_SPLIT, _OUR_OUTPUT, _SCRIPT = "of no split", "written by phasetrace", "a script or settings"
+# Skipping a file for one of these is worth a warning.
+_MAY_BE_DATA = (_NOT_TEXT, _BROKEN_LINK, _NO_COLUMNS, _NO_SPLIT)
 
 
 def natural_order(name: str) -> list[Any]:
-    """A sort key that puts `part2` before `part10`."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name.casefold()))]
+    """Return a sort key that puts `part2` before `part10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name.casefold()))]
 
 
 def data_files(folder: Path, use: Use, *, needs_columns: bool = False) -> list[Path]:
-    """In natural order. It says which files are read, and which are skipped and why."""
+    """Return a folder's data files in natural order, and log what is read and what is skipped, with the reason.
+
+    `use` chooses among splits. With `needs_columns`, plain text files are skipped if there are tables too.
+    """
     reasons = dict(_walk(folder, set()))
     # The name itself settles `A` against `a`, which would otherwise follow the order of the disk's listing.
-    reasons = {path: reasons[path] for path in sorted(reasons, key=lambda one: (natural_order(one.as_posix()), one))}
+    reasons = dict(sorted(reasons.items(), key=lambda item: (natural_order(item[0].as_posix()), item[0])))
 
     def skipped_as(reason: str | None) -> list[Path]:
         return [path for path, why in reasons.items() if why == reason]
 
-    reasons |= _own_outputs(skipped_as(None), use)
+    reasons |= _our_outputs(skipped_as(None), use)
     # In a corpus of source code, the scripts are the data.
     code = [path for path in skipped_as(_SCRIPT) if path.suffix.lower() in (".py", ".sh", ".r")]
-    if use != "testing" and _size(code) > max(_size(skipped_as(None)), _FEW_SCRIPTS * bool(skipped_as(None))):
+    if use != "testing" and _size(code) > (max(_size(skipped_as(None)), _MIN_CODE_BYTES) if skipped_as(None) else 0):
         reasons |= {path: _unreadable(path) for path in code}
     if not skipped_as(None):
-        reasons |= {path: None for path in skipped_as(_OWN) if own_output(path) == "verdicts"}
+        reasons |= {path: None for path in skipped_as(_OUR_OUTPUT) if output_kind(path) == "verdicts"}
     if needs_columns and any(kind_of(path) != TEXT for path in skipped_as(None)):
         reasons |= {path: _NO_COLUMNS for path in skipped_as(None) if kind_of(path) == TEXT}
-    reasons |= (other_splits := _of_other_splits(folder, skipped_as(None), use))
+    reasons |= (other_splits := _other_splits(folder, skipped_as(None), use))
 
     def named(paths: Sequence[Path]) -> str:
-        return listed([path.relative_to(folder).as_posix() for path in paths], _MOST_NAMED)
+        return listed([path.relative_to(folder).as_posix() for path in paths], _MAX_NAMED)
 
     skips = {why: f"{named(skipped_as(why))} ({why})" for why in dict.fromkeys(reasons.values()) if why}
     if not (files := skipped_as(None)):
-        said = f" Skipped: {'; '.join(skips.values())}." * bool(skips)
-        raise InputError(f"{folder} holds no text, JSON, CSV, Parquet or Arrow file.{said}")
-    may_be_wanted = {
-        _NOT_TEXT,
-        _BROKEN_LINK,
-        _NO_COLUMNS,
-        _NO_SPLIT,
-        *(other_splits.values() if use == "corpus" else ()),
-    }
-    doubtful = [skips.pop(why) for why in list(skips) if why in may_be_wanted]
-    said = f" Skipped: {'; '.join(skips.values())}." * bool(skips)
-    log.info("Reading %s of %s: %s.%s", counted(len(files), "file"), folder, named(files), said)
+        raise InputError(f"{folder} holds no text, JSON, CSV, Parquet or Arrow file.{_skip_note(skips)}")
+    may_be_data = {*_MAY_BE_DATA, *(other_splits.values() if use == "corpus" else ())}
+    doubtful = [skips.pop(why) for why in list(skips) if why in may_be_data]
+    log.info("Reading %s of %s: %s.%s", counted(len(files), "file"), folder, named(files), _skip_note(skips))
     if doubtful:
         warn(f"Not read in {folder}: {'; '.join(doubtful)}.")
     return files
 
 
+def _skip_note(skips: dict[str, str]) -> str:
+    return f" Skipped: {'; '.join(skips.values())}." if skips else ""
+
+
 def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Each file, and each folder that is not entered, with the reason for skipping it if there is one."""
+    """Yield each file, and each folder that is not entered, with the reason to skip it or else None."""
     seen.add(folder.resolve())
     try:
         # Links come last, so that a file is read under its own name.
@@ -91,7 +91,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
     except OSError as error:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
     for child in children:
-        if _OF_A_TOOL.fullmatch(child.name):
+        if _TOOL_FILE.fullmatch(child.name):
             yield child, "hidden, or a tool's own"
         elif not os.path.exists(child):  # noqa: PTH110 - it does not raise on a loop of links
             yield child, _BROKEN_LINK
@@ -118,12 +118,12 @@ def _reason_to_skip(file: Path) -> str | None:
     return _unreadable(file)
 
 
-def _own_outputs(files: Sequence[Path], use: Use) -> dict[Path, str]:
-    """A corpus may be huge, and one of our tables in it is an error anyway, so few of its files are looked into."""
+def _our_outputs(files: Sequence[Path], use: Use) -> dict[Path, str]:
+    """Find the files that phasetrace wrote. Only a few files of a corpus are opened, since it may be huge."""
     if use == "corpus":
         files = [file for file in files if file.suffix in (".html", ".htm", ".csv", ".json", ".jsonl")]
-        files = files if len(files) <= _MOST_LOOKED_INTO else [file for file in files if "report" in file.name]
-    return {file: _OWN for file in files if own_output(file)}
+        files = files if len(files) <= _MAX_INSPECTED else [file for file in files if "report" in file.name]
+    return {file: _OUR_OUTPUT for file in files if output_kind(file)}
 
 
 def _unreadable(file: Path) -> str | None:
@@ -134,21 +134,23 @@ def _size(files: Sequence[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _of_other_splits(folder: Path, files: Sequence[Path], use: Use) -> dict[Path, str]:
-    """The files to skip so that one split is left, each with the reason."""
+def _other_splits(folder: Path, files: Sequence[Path], use: Use) -> dict[Path, str]:
+    """Return the files to skip so that one split is left, each with the reason."""
     splits = {file: split_of(file.relative_to(folder)) for file in files}
     if not files or (use == "corpus" and not _has_splits(folder, splits)):
         return {}
     kept = splits_to_read(set(splits.values()), use)
-    return {file: f"the {one} split" if one else _NO_SPLIT for file, one in splits.items() if one not in kept}
+    return {file: f"the {name} split" if name else _NO_SPLIT for file, name in splits.items() if name not in kept}
 
 
 def _has_splits(folder: Path, splits: dict[Path, str | None]) -> bool:
-    """In a corpus, the_acid_test.txt is of no split. It takes a training file that is named as one of them is."""
+    """Return whether a corpus has a training file with a counterpart in another split.
+
+    Without this test, a book called the_acid_test.txt would count as a test split.
+    """
     training, others = set[object](), set[object]()
-    for file, split in splits.items():
-        if split:
-            name = file.relative_to(folder)
-            for part in (name, *name.parents[:-1]):
-                (training if split == "train" else others).update([without_split(part)] * bool(split_of(part)))
+    for file in filter(splits.get, splits):
+        name = file.relative_to(folder)
+        parts = filter(split_of, (name, *name.parents[:-1]))
+        (training if splits[file] == "train" else others).update(map(without_split, parts))
     return not training.isdisjoint(others)
