@@ -23,8 +23,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 TEXTS = {"EleutherAI/pythia-70m": 64, "HuggingFaceTB/SmolLM2-135M": 16}
 # What to replace, and with what, to turn each shortcut off.
 SWITCHES = {
-    "two batches at once": ("phasetrace.models.features.extractor.lanes_for", lambda model: 1),
-    "causal strips": ("phasetrace.models.features.hidden_states.CausalStrips", nullcontext),
+    "two batches at once": ("phasetrace.models.features.extractor.batches_at_once", lambda model: 1),
     "oneDNN": ("phasetrace.models.generation.cpu_decoding._has_onednn", lambda: False),
     "the word cache": ("phasetrace.ngram.word_cache._splits_at_words", lambda pipeline: False),
     "the replayed step": ("phasetrace.models.generation.sampler.can_replay", lambda model: False),
@@ -49,8 +48,7 @@ def features(source):
     for name, count in TEXTS.items():
         lm, texts = LM.load(name), read_probe(source, limit=count).texts
         lm.features(texts[:4])
-        for shortcut in ("two batches at once", "causal strips"):
-            compare(shortcut, f"features of {count} texts, {name}", partial(lm.features, texts))
+        compare("two batches at once", f"features of {count} texts, {name}", partial(lm.features, texts))
 
 
 def sampling(source):

@@ -23,7 +23,7 @@ IDS = torch.tensor([[3, 4, 5, 6]])
 def test_the_attention_implementation_is_the_one_that_was_set(name):
     model = tiny.model("llama")
     model.set_attn_implementation(name)
-    assert private_apis.attention_implementation(model) == name
+    assert private_apis.attention_implementation(model.config) == name
 
 
 def test_a_model_is_built_of_the_given_class_in_its_configs_dtype():

@@ -1,1 +1,1 @@
-"""Loading and running language models. `LM` is the way in."""
+"""Load and run language models. Other packages do so through `LM`."""

@@ -1,9 +1,9 @@
-"""How many tokens a model can read at once."""
+"""Find a model's context length in its config, under whichever name its architecture uses."""
 
 from typing import Any
 
-# What architectures call it. Where a config has several, the first is the one that the model goes by.
-_NAMES = (
+# Where a config has several, the first is the one that the model goes by.
+_CONFIG_KEYS = (
     "max_position_embeddings",
     "n_positions",
     "max_seq_len",
@@ -17,16 +17,16 @@ _NAMES = (
     "model_max_length",
     "n_ctx",
 )
-# These stretch the positions by a factor, and a config may give the length from before the stretch.
-_STRETCHING = ("linear", "dynamic", "yarn")
+# These kinds of RoPE scaling stretch positions by a factor, and a config may give the length before the stretch.
+_SCALED_ROPE = ("linear", "dynamic", "yarn")
 
 
 def context_length(config: Any) -> int | None:
-    """None if the config sets no limit."""
-    text = config.get_text_config()
-    lengths = (getattr(text, name, None) for name in _NAMES)
-    length = next((one for one in lengths if type(one) is int and one > 0), None)
-    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None)
-    if length and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in _STRETCHING:
+    """Return the most tokens that a model can read at once, or None if its config sets no limit."""
+    config = config.get_text_config()
+    lengths = (getattr(config, name, None) for name in _CONFIG_KEYS)
+    length = next((value for value in lengths if type(value) is int and value > 0), None)
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
+    if length and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in _SCALED_ROPE:
         return max(length, int((rope.get("original_max_position_embeddings") or length) * (rope.get("factor") or 1)))
     return length

@@ -1,4 +1,4 @@
-"""Joining the processes that torchrun or `accelerate launch` started."""
+"""Set up torch.distributed for the processes that torchrun or `accelerate launch` started."""
 
 import atexit
 from contextlib import AbstractContextManager
@@ -14,28 +14,31 @@ from phasetrace.machine import launch_rank
 from phasetrace.models.loading.loader import choose_device
 
 # One process may wait while another downloads, or measures a whole checkpoint. One that dies is noticed at once.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 
 
 def join_process_group(wanted: bool) -> AbstractContextManager[ProcessGroup]:
-    """Work as one of the launch's processes, if that is wanted and there is a launch. Otherwise nothing changes."""
+    """Return a context in which `process_group()` is that of all the launcher's processes.
+
+    Without a launcher, or unless `wanted`, the current process group stays.
+    """
     launched = wanted and distributed.is_available() and (distributed.is_initialized() or launch_rank() is not None)
-    return use_process_group(_launched_processes() if launched else process_group())
+    return use_process_group(_init_process_group() if launched else process_group())
 
 
 @cache
-def _launched_processes() -> ProcessGroup:
+def _init_process_group() -> ProcessGroup:
     if not distributed.is_initialized():
         if torch.cuda.is_available():
             torch.cuda.set_device(choose_device("cuda"))
         distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    # A group of its own, so that a message never meets a gradient, and a long wait does not hold a GPU's queue.
-    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    # A separate gloo group, so that these messages never mix with gradients, and a long wait does not block a GPU.
+    group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
 
-    def exchange(value: Any) -> list[Any]:
+    def all_gather(value: Any) -> list[Any]:
         values: list[Any] = [None] * distributed.get_world_size()
         distributed.all_gather_object(values, value, group)
         return values
 
-    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), exchange)
+    return ProcessGroup(distributed.get_rank(), distributed.get_world_size(), all_gather)

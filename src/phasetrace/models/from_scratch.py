@@ -1,4 +1,4 @@
-"""Models from scratch, with a task's words or a tokenizer trained on the data."""
+"""Build a small randomly initialised model, with a tokenizer of a task's words or one trained on the data."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ import transformers
 from pydantic import Field
 
 from phasetrace.errors import InputError, first_line
-from phasetrace.models.modes import own_random_state
+from phasetrace.models.temporary_modes import fork_random_state
 from phasetrace.settings import Count, Positive, ValidatedSettings, refuse_unknown
 from phasetrace.tokenizer_folders import pretrained_tokenizer
 
@@ -20,10 +20,20 @@ EOS = "<eos>"
 
 @dataclass
 class Scratch(ValidatedSettings):
-    """A model to be initialised by `train`, from its seed and for its data.
+    """A description of a new model, which `train` initialises from its seed and trains from scratch.
 
-    `mlp` is four widths unless given, and `context` what the data need. Where the task has no words of its own and no
-    `tokenizer` is named, a byte-level BPE of `vocabulary` tokens is trained. `config` overrides the model's config.
+    Attributes:
+        architecture: "gpt2", "mistral" or "gpt_neox". None of them gets dropout.
+        layers: The number of transformer blocks.
+        width: The hidden size. It must be a multiple of `heads`, and an even one except for GPT-2.
+        heads: The number of attention heads.
+        mlp: The hidden size of each MLP. The default is four times `width`.
+        context: The context length. The default is what the data need.
+        vocabulary: The size of the byte-level BPE that is trained on the data, if no `tokenizer` is named and the
+            task has no list of words of its own.
+        tokenizer: The folder or hub name of an existing tokenizer.
+        init_std: The standard deviation of the initial weights. The default is √(0.4 / width).
+        config: Values that override those in the model's transformers config.
     """
 
     architecture: Literal["gpt2", "mistral", "gpt_neox"] = "gpt2"
@@ -48,20 +58,22 @@ class Scratch(ValidatedSettings):
 
 
 def new_tokenizer(scratch: Scratch, words: Sequence[str] | None, texts: Callable[[], Iterable[str]]) -> Any:
+    """Return the tokenizer that `scratch` names, else one of a task's `words`, else a BPE trained on `texts()`."""
     if scratch.tokenizer:
         try:
             return pretrained_tokenizer(scratch.tokenizer)
         except Exception as error:
             raise InputError(f"The tokenizer {scratch.tokenizer} cannot be loaded: {first_line(error)}") from error
-    backend = _word_level(words) if words else _byte_level(texts(), scratch.vocabulary)
+    backend = _word_tokenizer(words) if words else _train_byte_level_bpe(texts(), scratch.vocabulary)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=EOS, pad_token=EOS, model_input_names=["input_ids", "attention_mask"]
     )
 
 
 def new_model(scratch: Scratch, tokenizer: Any, context: int, seed: int) -> Any:
+    """Build the model that `scratch` describes, in float32 on the CPU. `context` is the length that the data need."""
     mlp = scratch.mlp or 4 * scratch.width
-    own: dict[str, dict[str, Any]] = {
+    by_architecture: dict[str, dict[str, Any]] = {
         # GPT-2's own activation, as one fused operation.
         "gpt2": {"n_inner": mlp, "activation_function": "gelu_pytorch_tanh"}
         | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
@@ -86,9 +98,9 @@ def new_model(scratch: Scratch, tokenizer: Any, context: int, seed: int) -> Any:
     settings = {names.get(name, name): value for name, value in settings.items()}
     try:
         config = transformers.AutoConfig.for_model(
-            scratch.architecture, **settings | own[scratch.architecture] | scratch.config
+            scratch.architecture, **settings | by_architecture[scratch.architecture] | scratch.config
         )
-        with own_random_state(torch.device("cpu"), seed):
+        with fork_random_state(torch.device("cpu"), seed):
             return transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=False
             ).eval()
@@ -96,10 +108,10 @@ def new_model(scratch: Scratch, tokenizer: Any, context: int, seed: int) -> Any:
         raise InputError(f"The model cannot be built: {first_line(error)}") from error
 
 
-def _word_level(words: Sequence[str]) -> Any:
-    """With no token for unknown words: text from outside the task is refused, not learned as noise."""
+def _word_tokenizer(words: Sequence[str]) -> Any:
+    """Build a tokenizer of whole words. It has no unknown token, so text from outside the task is refused."""
     ordered = list(dict.fromkeys([EOS, *map(str, words)]))
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(ordered)}))
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(ordered)}))
     longest_first = sorted(ordered[1:], key=len, reverse=True)
     pattern = "|".join("".join(f"\\x{{{ord(letter):x}}}" for letter in word) for word in longest_first)
     steps: list[Any] = [tokenizers.pre_tokenizers.WhitespaceSplit()]
@@ -108,7 +120,7 @@ def _word_level(words: Sequence[str]) -> Any:
     return backend
 
 
-def _byte_level(texts: Iterable[str], size: int) -> Any:
+def _train_byte_level_bpe(texts: Iterable[str], size: int) -> Any:
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

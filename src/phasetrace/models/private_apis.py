@@ -6,7 +6,7 @@ changes, so this is the file to look at after an upgrade.
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -18,9 +18,9 @@ from transformers import masking_utils
 from transformers.integrations import hub_kernels
 
 
-def attention_implementation(model: Any) -> str:
-    """Return the name of the attention kernel that a model uses, such as "sdpa", "eager" or "flash_attention_2"."""
-    return str(getattr(model.config, "_attn_implementation", None))
+def attention_implementation(config: Any) -> str:
+    """Return the name of the attention kernel that a config names, such as "sdpa", "eager" or "flash_attention_2"."""
+    return str(getattr(config, "_attn_implementation", None))
 
 
 def model_from_config(model_class: Any, config: Any) -> Any:
@@ -49,14 +49,9 @@ def onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return outputs
 
 
-@contextmanager
-def saving_on_any_rank(model: Any) -> Iterator[None]:
+def saving_on_any_rank(model: Any) -> AbstractContextManager[Any]:
     """Make `model.save_pretrained` write its files in this process. Recent transformers silently skips ranks but 0."""
-    vars(model)["should_save_on_this_rank"] = lambda _: True
-    try:
-        yield
-    finally:
-        del vars(model)["should_save_on_this_rank"]
+    return mock.patch.object(model, "should_save_on_this_rank", lambda _: True, create=True)
 
 
 @contextmanager

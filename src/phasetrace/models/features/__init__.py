@@ -1,1 +1,1 @@
-"""Reading hidden states from a model."""
+"""Extract features, which are pooled hidden states, from a model."""

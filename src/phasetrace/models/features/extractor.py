@@ -1,4 +1,4 @@
-"""Features for many texts: batches by length under a token budget, checked against the plain forward pass."""
+"""Extract the features of many texts, in batches of similar length that are checked against the plain forward pass."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 from phasetrace.console import log, report_progress
-from phasetrace.errors import CheckpointError, first_line
+from phasetrace.errors import CheckpointError
 from phasetrace.models.device_memory import is_out_of_memory, release_memory
-from phasetrace.models.features.hidden_states import Batch, FeatureSpec, HiddenStateReader, find_blocks
-from phasetrace.models.features.parallel_batches import in_order, lanes_for
+from phasetrace.models.features.hidden_states import Features, FeatureSpec, HiddenStateReader, find_blocks
+from phasetrace.models.features.parallel_batches import batches_at_once, run_in_order
 from phasetrace.models.loading.device_map import usual_batch_tokens
 from phasetrace.models.long_inputs import LongInputs
-from phasetrace.models.modes import evaluating
 from phasetrace.models.self_check import USED, SelfChecks, is_exact
-from phasetrace.models.tokenization.truncation import end_of
+from phasetrace.models.temporary_modes import eval_mode
+from phasetrace.models.tokenization.truncation import length_under
+
+# The token ids of each text.
+Texts = Sequence[list[int]]
 
 
 class Shortcut(IntEnum):
+    """How texts are read, from slowest to fastest: one at a time, in batches, or in batches with a trimmed block."""
+
     NONE = 0
     BATCHED = 1
     TRIMMED = 2
@@ -31,10 +36,13 @@ class Shortcut(IntEnum):
 _NAMES = {Shortcut.BATCHED: "batches of texts", Shortcut.TRIMMED: "a trimmed last block"}
 
 
-def batches_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Indices, longest first. A text starts a new batch where its padding would cost more than a batch's overhead."""
+def batches_by_length(lengths: dict[int, int], budget: int) -> list[list[int]]:
+    """Group texts, given as index: length, into batches of at most `budget` padded tokens, longest first.
+
+    A text also starts a new batch where its padding would cost more than a batch's overhead.
+    """
     batches: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+    for index in sorted(lengths, key=lambda index: -lengths[index]):
         width = lengths[batches[-1][0]] if batches else 0
         if batches and (len(batches[-1]) + 1) * width <= budget and width - lengths[index] <= budget // 48:
             batches[-1].append(index)
@@ -44,85 +52,84 @@ def batches_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 class Extractor:
-    """Remembers, for one model, which shortcut is safe and how large a batch fits."""
+    """Extracts features from one model.
 
-    def __init__(self, model: Any, batch_tokens: int | None, checks: SelfChecks) -> None:
-        self._model, self._checks, self._long = model, checks, LongInputs(model)
+    Attributes:
+        blocks: The model's transformer blocks, if they were found.
+        shortcut: The fastest way of reading that has not failed a self-check.
+        budget: The most tokens in a batch, padding included. It is lowered when memory runs out.
+    """
+
+    def __init__(self, model: Any, batch_tokens: int | None, checks: SelfChecks, long_inputs: LongInputs) -> None:
+        self._model, self._checks, self._long_inputs = model, checks, long_inputs
         self.blocks = find_blocks(model)
         self.shortcut = Shortcut.TRIMMED
         self.budget = batch_tokens or usual_batch_tokens(model.device)
 
     def extract(
-        self,
-        texts: Sequence[list[int]],
-        chosen: Sequence[int],
-        views: Sequence[FeatureSpec],
-        pooling: str,
-        on_device: bool,
-    ) -> Iterator[tuple[int, dict[FeatureSpec, Tensor]]]:
-        """Each chosen text's index and its features, in no fixed order. They are on the CPU unless `on_device`."""
-        lengths = [len(text) for text in texts]
-        short = [at for at in chosen if lengths[at] <= self._long.threshold]
-        places = batches_by_length([lengths[at] for at in short], self.budget)
-        batches = [[short[place] for place in batch] for batch in places]
+        self, texts: Texts, chosen: Sequence[int], specs: Sequence[FeatureSpec], pooling: str, on_device: bool
+    ) -> Iterator[tuple[int, Features]]:
+        """Yield the index and features of each `chosen` text, in no fixed order, on the CPU unless `on_device`."""
+        short = {index: len(texts[index]) for index in chosen if len(texts[index]) <= self._long_inputs.threshold}
+        batches = batches_by_length(short, self.budget)
         # The longest batch and the most padded one go first, because they are the ones that are checked.
-        padded = max(batches, key=lambda batch: lengths[batch[0]] / lengths[batch[-1]], default=None)
-        batches[1:] = sorted(batches[1:], key=lambda batch: batch is not padded)
-        batches += [[at] for at in chosen if lengths[at] > self._long.threshold]
-        done, total, waiting = 0, sum(lengths[at] for at in chosen), list[tuple[int, dict[FeatureSpec, Tensor]]]()
-        reader = HiddenStateReader(self._model, self.blocks, views, pooling)
-        with evaluating(self._model), reader, closing(self._results(reader, texts, batches)) as results:
-            for indices, features in zip(batches, results, strict=True):
+        most_padded = max(batches, key=lambda batch: short[batch[0]] / short[batch[-1]], default=None)
+        batches[1:] = sorted(batches[1:], key=lambda batch: batch is not most_padded)
+        batches += [[index] for index in chosen if index not in short]
+        done, total, previous = 0, sum(len(texts[index]) for index in chosen), dict[int, Features]()
+        reader = HiddenStateReader(self._model, self.blocks, specs, pooling)
+        with eval_mode(self._model), reader.hooked(), closing(self._read_all(reader, texts, batches)) as results:
+            for batch, features in zip(batches, results, strict=True):
                 # A GPU works on this batch while the caller takes in the one before.
-                yield from waiting
-                waiting = _by_text(features, texts, indices, pooling, on_device, self._model.dtype)
-                done += sum(lengths[at] for at in indices)
+                yield from previous.items()
+                previous = self._split_by_text(features if on_device else _to_cpu(features), texts, batch, pooling)
+                done += sum(len(texts[index]) for index in batch)
                 report_progress(done / total)
-        yield from waiting
+        yield from previous.items()
 
-    def _results(
-        self, reader: HiddenStateReader, texts: Sequence[list[int]], batches: list[list[int]]
-    ) -> Generator[Batch, None, None]:
+    def _read_all(self, reader: HiddenStateReader, texts: Texts, batches: list[list[int]]) -> Generator[Features]:
+        """Yield each batch's features. Below full precision, the self-check needs passes of its own, in float32."""
         if is_exact(self._model):
-            yield from self._checked(reader, texts, batches)
+            yield from self._read_checked(reader, texts, batches)
             return
-        with self._checks.exactly():
-            list(self._checked(reader, texts, [list(dict.fromkeys([one[0], one[-1]])) for one in batches[:2]]))
-        jobs = [partial(self._read, reader, [texts[at] for at in indices]) for indices in batches]
-        yield from in_order(jobs, lanes_for(self._model) if self.shortcut else 1)
+        first_and_last = [list(dict.fromkeys([batch[0], batch[-1]])) for batch in batches[:2]]
+        with self._checks.full_precision():
+            list(self._read_checked(reader, texts, first_and_last))
+        jobs = [partial(self._read_batch, reader, [texts[index] for index in batch]) for batch in batches]
+        yield from run_in_order(jobs, batches_at_once(self._model) if self.shortcut else 1)
 
-    def _checked(
-        self, reader: HiddenStateReader, texts: Sequence[list[int]], batches: list[list[int]]
-    ) -> Generator[Batch, None, None]:
-        """Read by the fastest shortcut under which the first two batches' shortest texts are as they are alone."""
-        checked = [indices[-1] for indices in batches[:2]]
+    def _read_checked(self, reader: HiddenStateReader, texts: Texts, batches: list[list[int]]) -> Generator[Features]:
+        """Yield each batch's features, by the fastest shortcut that passes the self-check.
+
+        The check compares the shortest text of each of the first two batches with that text read alone.
+        """
+        checked = [batch[-1] for batch in batches[:2]]
         while True:
             shortcut = self.shortcut
-            jobs = [partial(self._pass, reader, [texts[at]], trim=False) for at in checked]
-            jobs += [partial(self._read, reader, [texts[at] for at in indices]) for indices in batches]
-            with closing(in_order(jobs, lanes_for(self._model) if shortcut else 1)) as results:
-                plain, first = list(islice(results, len(checked))), list(islice(results, len(checked)))
-                differences = torch.stack(list(map(_difference, first, plain)))
+            jobs = [partial(self._forward, reader, [texts[index]], trim=False) for index in checked]
+            jobs += [partial(self._read_batch, reader, [texts[index] for index in batch]) for batch in batches]
+            with closing(run_in_order(jobs, batches_at_once(self._model) if shortcut else 1)) as results:
+                alone, batched = list(islice(results, len(checked))), list(islice(results, len(checked)))
+                difference = torch.stack(list(map(_relative_difference, batched, alone))).max()
                 if shortcut != self.shortcut:
                     continue
-                if not differences.isfinite().all():
-                    for at, alone in zip(checked, plain, strict=True):
-                        _require_finite([(at, alone)], self._model.dtype)
-                if shortcut == Shortcut.NONE or self._checks.judge(
-                    _NAMES[shortcut], float(differences.max()), long=True
-                ):
-                    self._checks.outcomes |= {name: USED for one, name in _NAMES.items() if one <= shortcut}
-                    yield from chain(first, results)
+                if not difference.isfinite():
+                    self._require_finite(dict(zip(checked, alone, strict=True)))
+                if not shortcut or self._checks.check_difference(_NAMES[shortcut], float(difference), long=True):
+                    self._checks.outcomes |= {name: USED for level, name in _NAMES.items() if level <= shortcut}
+                    yield from chain(batched, results)
                     return
             self.shortcut = Shortcut(shortcut - 1)
 
-    def _read(self, reader: HiddenStateReader, texts: list[list[int]]) -> Batch:
+    def _read_batch(self, reader: HiddenStateReader, texts: Texts) -> Features:
+        """Read one batch. It is halved if memory runs out, and read by a slower shortcut after any other error."""
         size, shortcut = len(texts) * len(texts[0]), self.shortcut
         if len(texts) > 1 and (size > self.budget or shortcut == Shortcut.NONE):
-            left, right = (self._read(reader, half) for half in (texts[: len(texts) // 2], texts[len(texts) // 2 :]))
-            return {view: torch.cat([left[view], right[view]]) for view in left}
+            middle = len(texts) // 2
+            left, right = self._read_batch(reader, texts[:middle]), self._read_batch(reader, texts[middle:])
+            return {spec: torch.cat([left[spec], right[spec]]) for spec in left}
         try:
-            return self._pass(reader, texts, trim=shortcut == Shortcut.TRIMMED)
+            return self._forward(reader, texts, trim=shortcut == Shortcut.TRIMMED)
         except Exception as error:
             if is_out_of_memory(error):
                 self.budget = min(self.budget, size // 2)
@@ -130,24 +137,22 @@ class Extractor:
             elif shortcut == Shortcut.NONE or isinstance(error, CheckpointError):
                 raise
             elif self.shortcut == shortcut:
-                self._checks.note(_NAMES[shortcut], f"it fails with {type(error).__name__}: {first_line(error)[:100]}")
+                self._checks.record_error(_NAMES[shortcut], error)
                 self.shortcut = Shortcut(shortcut - 1)
         # Outside the handler, whose traceback holds the failed batch's memory.
         release_memory()
-        return self._read(reader, texts)
+        return self._read_batch(reader, texts)
 
-    def _pass(self, reader: HiddenStateReader, texts: list[list[int]], *, trim: bool) -> Batch:
-        def read(own: list[list[int]]) -> Batch:
-            self._long.forget()
-            return reader.read(own, trim=trim)
-
+    def _forward(self, reader: HiddenStateReader, texts: Texts, *, trim: bool) -> Features:
         try:
-            found = read(texts)
-            # The beginning of a long text is not what it would be by itself.
-            for cut in {view.cut for view in found if view.cut and len(texts[0]) > self._long.threshold}:
-                alone = read([text[: end_of(text, cut)] for text in texts])
-                found |= {view: rows for view, rows in alone.items() if view.cut == cut}
-            return found
+            self._long_inputs.reset_rope()
+            features = reader.read(texts, trim=trim)
+            # Past the threshold, the beginning of a text is not what it would be by itself, so it is read again.
+            for cut in {spec.cut for spec in features if spec.cut and len(texts[0]) > self._long_inputs.threshold}:
+                self._long_inputs.reset_rope()
+                beginnings = reader.read([text[: length_under(text, cut)] for text in texts], trim=trim)
+                features |= {spec: rows for spec, rows in beginnings.items() if spec.cut == cut}
+            return features
         except Exception as error:
             if len(texts) == 1 and is_out_of_memory(error):
                 raise CheckpointError(
@@ -155,36 +160,35 @@ class Extractor:
                 ) from error
             raise
 
+    def _split_by_text(self, features: Features, texts: Texts, batch: list[int], pooling: str) -> dict[int, Features]:
+        """Split a batch's features into those of each text, and check that they are finite."""
+        by_text: dict[int, Features] = {index: {} for index in batch}
+        for spec, rows in features.items():
+            sizes = [length_under(texts[index], spec.cut) for index in batch]
+            for index, part in zip(batch, rows.split(sizes) if pooling == "tokens" else rows.unbind(), strict=True):
+                by_text[index][spec] = part
+        # One test for the whole batch, since each one waits for the GPU.
+        if not torch.stack([rows.isfinite().all() for rows in features.values()]).all():
+            self._require_finite(by_text)
+        return by_text
 
-def _difference(batch: Batch, alone: Batch) -> Tensor:
-    """Of the batch's last text from that text alone, relative to its size, under the view where that is largest."""
-    parts = [(batch[view][-len(want) :] - want).norm() / want.norm().clamp(min=1e-30) for view, want in alone.items()]
-    return torch.stack(parts).max()
-
-
-def _by_text(
-    features: Batch, texts: Sequence[list[int]], indices: list[int], pooling: str, on_device: bool, dtype: torch.dtype
-) -> list[tuple[int, dict[FeatureSpec, Tensor]]]:
-    """This waits for the device, once."""
-    if not on_device and not next(iter(features.values())).is_cpu:
-        parts = (
-            torch.cat([one.flatten() for one in features.values()])
-            .cpu()
-            .split([one.numel() for one in features.values()])
-        )
-        features = {view: part.view(one.shape) for (view, one), part in zip(features.items(), parts, strict=True)}
-    rows = {
-        view: one.split([end_of(texts[at], view.cut) for at in indices]) if pooling == "tokens" else one.unbind()
-        for view, one in features.items()
-    }
-    found = [(at, {view: own[place] for view, own in rows.items()}) for place, at in enumerate(indices)]
-    if not torch.stack([one.isfinite().all() for one in features.values()]).all():
-        _require_finite(found, dtype)
-    return found
+    def _require_finite(self, by_text: dict[int, Features]) -> None:
+        for index, features in by_text.items():
+            if not all(rows.isfinite().all() for rows in features.values()):
+                advice = "Try --dtype float32." if self._model.dtype.itemsize < 4 else "Its weights may have diverged."
+                raise CheckpointError(f"Its features hold NaN or infinity, for text {index + 1} among others. {advice}")
 
 
-def _require_finite(found: Sequence[tuple[int, dict[FeatureSpec, Tensor]]], dtype: torch.dtype) -> None:
-    for index, features in found:
-        if not all(one.isfinite().all() for one in features.values()):
-            mend = "Try --dtype float32." if dtype.itemsize < 4 else "Its weights may have diverged."
-            raise CheckpointError(f"Its features hold NaN or infinity, for text {index + 1} among others. {mend}")
+def _relative_difference(batch: Features, alone: Features) -> Tensor:
+    """Return how far a batch's last text is from that text read alone, under the spec where that is largest."""
+    errors = [(batch[spec][-len(rows) :] - rows).norm() / rows.norm().clamp(min=1e-30) for spec, rows in alone.items()]
+    return torch.stack(errors).max()
+
+
+def _to_cpu(features: Features) -> Features:
+    """Copy features to the CPU in one piece, so as to wait for the GPU only once."""
+    if next(iter(features.values())).is_cpu:
+        return features
+    joined = torch.cat([rows.flatten() for rows in features.values()]).cpu()
+    parts = joined.split([rows.numel() for rows in features.values()])
+    return {spec: part.view(rows.shape) for (spec, rows), part in zip(features.items(), parts, strict=True)}

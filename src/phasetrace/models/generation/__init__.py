@@ -1,1 +1,1 @@
-"""Sampling completions from a model in memory."""
+"""Sample completions from a model in memory."""

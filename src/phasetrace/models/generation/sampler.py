@@ -1,8 +1,8 @@
-"""Sampling from the model's own distribution at a temperature. Nothing comes from a generation config."""
+"""Sample completions from a model's own distribution at a temperature. Nothing comes from a generation config."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -15,30 +15,38 @@ from phasetrace.console import log, report_progress
 from phasetrace.data.seeding import uniforms
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, PhasetraceError
-from phasetrace.models.activation_edits import HeadInputs
-from phasetrace.models.attention_masks import without_looking
-from phasetrace.models.device_memory import is_out_of_memory, release_memory, sent_to
-from phasetrace.models.generation.cpu_decoding import CpuSteps
-from phasetrace.models.generation.decoders import Caching, Decoder, Preallocated, Recomputing, Refilling
-from phasetrace.models.generation.kv_cache_size import CacheRoom
-from phasetrace.models.generation.step_replay import Replaying, can_replay
+from phasetrace.models.activation_edits import Edit
+from phasetrace.models.device_memory import is_out_of_memory, release_memory, to_device
+from phasetrace.models.generation import decoders
+from phasetrace.models.generation.cpu_decoding import tuned_for_cpu
+from phasetrace.models.generation.decoders import Decoder, NoCacheDecoder
+from phasetrace.models.generation.kv_cache_size import KVCacheBudget
+from phasetrace.models.generation.step_replay import ReplayDecoder, can_replay
 from phasetrace.models.long_inputs import LongInputs
-from phasetrace.models.modes import evaluating
-from phasetrace.models.precision import cast_once
-from phasetrace.models.scoring.lm_head import log_softmax
+from phasetrace.models.precision import precast_weights
+from phasetrace.models.private_apis import without_mask_syncs
+from phasetrace.models.scoring.lm_head import NON_FINITE_LOGITS, Head, log_softmax
 from phasetrace.models.self_check import SelfChecks, trial_ids
+from phasetrace.models.temporary_modes import eval_mode
 from phasetrace.models.tokenization.detokenizer import Detokenizer
 
+# The decoder's own self-check covers the padding of prompts shorter than this.
 _SHORT_PROMPT = 16
-# On a CPU, larger temporaries leave the cache and are paged in anew at every step.
-_LOGITS_IN_CACHE = 2**18
+# On a CPU, larger temporaries leave the processor's cache and are paged in anew at every step.
+_CHUNK_LOGITS_ON_CPU = 2**18
 
 
 class Completion(str):
-    """A sampled text. `ids` and `logprobs` include the EOS or stop string that ended it; `finished` says if one did.
+    """A sampled text, with how it was sampled.
 
-    `length` counts its tokens but an EOS, and `reasoning_length` those of them that are reasoning. `opening` is the
-    tag with which the prompt opened that reasoning, if it did. `entropy` sums that of the distributions drawn from.
+    Attributes:
+        ids: The sampled tokens, including the EOS or stop string that ended it.
+        logprobs: The log-probability of each of those tokens, at the temperature of sampling.
+        entropy: The summed entropies of the distributions that those tokens were drawn from.
+        finished: Whether an EOS or a stop string ended it, and not the limit on its length.
+        length: Its number of tokens, without an EOS.
+        reasoning_length: How many of those tokens are reasoning.
+        opening: The tag, such as "<think>", with which the prompt opened that reasoning, if it did.
     """
 
     ids: list[int]
@@ -49,208 +57,239 @@ class Completion(str):
     reasoning_length: int = 0
     opening: str = ""
 
-    def _without(self, prefix: str) -> "Completion":
+    def without_prefix(self, prefix: str) -> "Completion":
+        """Return the completion with a prefix removed from its text, and the same attributes."""
         vars(shorter := Completion(self.removeprefix(prefix))).update(vars(self))
         return shorter
 
 
-@dataclass
-class Request:
-    """One completion. Its random numbers depend on `key` alone, and so not on the batch that it is drawn in."""
+@dataclass(frozen=True)
+class SampleRequest:
+    """A request for one completion.
+
+    Attributes:
+        prompt: The prompt's token ids.
+        limit: The most tokens to sample.
+        key: The seed of its random numbers. They depend on nothing else, such as the batch that it is sampled in.
+        edit: Which of `SamplingParams.edits` applies to it.
+    """
 
     prompt: list[int]
     limit: int
     key: int
     edit: int = 0
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropy: float = 0.0
 
 
 @dataclass(frozen=True)
-class Rules:
-    """Temperature 0 is greedy, and then the log-probabilities are those at temperature 1.
+class SamplingParams:
+    """The settings that a list of requests shares.
 
-    With `heads`, each request's logits are those that its own one makes of the head's input.
+    Attributes:
+        temperature: 0 is greedy, and then the log-probabilities are those at temperature 1.
+        stop_ids: The tokens that end a completion.
+        detokenizer: Decodes the tokens, and knows the stop strings.
+        edits: Edits of the output head's input, where None changes nothing.
+        head: The model's separate output head. It is needed only for edits.
     """
 
     temperature: float
     stop_ids: Sequence[int]
     detokenizer: Detokenizer
-    heads: Sequence[Callable[[Tensor], Tensor]] = ()
+    edits: Sequence[Edit | None] = (None,)
+    head: Head | None = None
 
 
-class Sampling(Protocol):
-    def completions(self, requests: Sequence[Request], rules: Rules) -> list[Completion]: ...
+class SamplingBackend(Protocol):
+    """What samples for an `LM`: a `Sampler` in this process, or a server."""
+
+    def completions(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
+        """Return one completion for each request, in order."""
 
 
 class Sampler:
-    """Remembers, for one model, which cache is safe and how many tokens of it fit."""
+    """Samples from one model in this process. It remembers which KV cache is safe, and how many tokens of it fit."""
 
-    def __init__(self, model: Any, checks: SelfChecks, memory: int | None = None) -> None:
-        self._model, self._checks, self._cpu_steps = model, checks, CpuSteps(model)
-        self._vocabulary, self._long = len(model.get_input_embeddings().weight), LongInputs(model)
-        self._room = CacheRoom(model, memory)
-        # The longest prompt beside which padding has been found harmless.
-        self._padding_checked = 0
+    def __init__(self, model: Any, memory: int | None, checks: SelfChecks, long_inputs: LongInputs) -> None:
+        self._model, self._checks, self._long_inputs = model, checks, long_inputs
+        self._vocabulary = len(model.get_input_embeddings().weight)
+        self.cache_budget = KVCacheBudget(model, memory)
+        # Rows that may grow longer than this share a batch only if their prompts are of one length.
+        self._max_padded_length = long_inputs.threshold
+        self._longest_checked_prompt = 0
 
-    def completions(self, requests: Sequence[Request], rules: Rules) -> list[Completion]:
-        processes = process_group()
-        own = [requests[at] for at in processes.own_slice([len(one.prompt) + one.limit for one in requests])]
+    def completions(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
+        """Return one completion for each request, in order. The work is split over the process group."""
+        processes, costs = process_group(), [len(request.prompt) + request.limit for request in requests]
+        share = [requests[index] for index in processes.own_slice(costs)]
+        by_rank = processes.on_every_process("sampling", lambda: self._sample(share, params))
+        return [completion for completions in by_rank for completion in completions]
 
-        def drawn() -> list[Completion]:
-            self._fill(own, rules)
-            return [_completion_of(one, rules) for one in own]
+    @cached_property
+    def decoder(self) -> Callable[[Any], Decoder]:
+        """The fastest class of decoder that matches the plain forward pass as rows are padded, copied and dropped."""
+        trial = partial(self._trial, prompts=trial_ids(self._vocabulary, [2, 5]), steps=[[0, 0, 1], [2, 1]])
+        fastest = ReplayDecoder if can_replay(self._model) else decoders.PreallocatedDecoder
+        with self._checks.full_precision():
+            expected = trial(NoCacheDecoder)
+            for kind, name in ((fastest, "a preallocated cache"), (decoders.ModelCacheDecoder, "its own cache")):
+                if self._checks.check(name, partial(trial, kind), expected):
+                    return kind
+        return NoCacheDecoder
 
-        return [one for part in processes.on_every_process("sampling", drawn) for one in part]
-
-    def _fill(self, requests: Sequence[Request], rules: Rules) -> None:
-        waiting = sorted(requests, key=lambda one: -len(one.prompt))
-        with torch.inference_mode(), evaluating(self._model), ExitStack() as casting:
+    def _sample(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
+        """Sample in batches, longest prompts first. A batch that runs out of memory is halved."""
+        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
+        waiting, completions = [requests[index] for index in order], list[Completion]()
+        with torch.inference_mode(), eval_mode(self._model), ExitStack() as cast_weights:
             while waiting:
-                longest, limit = len(waiting[0].prompt), max(one.limit for one in waiting)
+                longest, limit = len(waiting[0].prompt), max(request.limit for request in waiting)
                 batch = waiting[:1]
                 try:
-                    # The checks need the weights as they are.
-                    if len(waiting) == len(requests):
-                        casting.close()
+                    if not completions:
+                        # The self-checks need the weights as they are.
+                        cast_weights.close()
                         self._check_padding(waiting[0].prompt, waiting[-1].prompt)
-                        casting.enter_context(cast_once(self._model))
-                    batch = waiting[: self._room.rows(longest, limit)]
-                    if longest + limit > self._long.threshold:
-                        batch = [one for one in batch if len(one.prompt) == longest]
-                    self._long.forget()
-                    _decode(self._decoder_for(rules), batch, rules, self._cpu_steps)
+                        cast_weights.enter_context(precast_weights(self._model))
+                    batch = waiting[: self.cache_budget.rows(longest, limit)]
+                    if longest + limit > self._max_padded_length:
+                        batch = [request for request in batch if len(request.prompt) == longest]
+                    completions += _decode(self._new_decoder(params), batch, params, self._model)
                     del waiting[: len(batch)]
-                    report_progress(1 - len(waiting) / len(requests))
+                    report_progress(len(completions) / len(requests))
                     continue
                 except Exception as error:
                     if not is_out_of_memory(error):
                         raise
                     if len(batch) == 1:
-                        size = longest + limit
-                        raise PhasetraceError(f"Even one text of {size:,} tokens does not fit in memory.") from error
-                self._room.most_tokens = len(batch) * (longest + limit) // 2
+                        raise PhasetraceError(
+                            f"Even one text of {longest + limit:,} tokens does not fit in memory. Sample fewer tokens."
+                        ) from error
+                self.cache_budget.max_tokens = len(batch) * (longest + limit) // 2
                 log.info("Out of memory: sampling %d at a time.", len(batch) // 2)
                 release_memory()
+        return [completions[position] for position in np.argsort(order)]
 
-    def _decoder_for(self, rules: Rules) -> Decoder:
+    def _new_decoder(self, params: SamplingParams) -> Decoder:
         decoder = self.decoder(self._model)
-        if self._long.switch and self.decoder is not Recomputing:
-            decoder = Refilling(decoder, self._long.switch, self._model.device)
-        return HeadInputs(self._model, decoder) if rules.heads else decoder
+        self._long_inputs.reset_rope()
+        if self._long_inputs.rope_switch and self.decoder is not NoCacheDecoder:
+            decoder = decoders.LongRopeDecoder(decoder, self._long_inputs.rope_switch, self._model.device)
+        return decoders.HeadInputDecoder(self._model, decoder) if any(params.edits) else decoder
 
     def _trial(self, kind: Callable[[Any], Decoder], prompts: list[list[int]], steps: Sequence[list[int]]) -> Tensor:
-        """The log-probabilities after the prompts, and after each step, which goes on with the rows that it lists."""
-        decoder, device = kind(self._model), self._model.device
-        self._long.forget()
+        """Return the log-probabilities after the prefill, and after each step, which keeps the rows that it lists."""
+        decoder = kind(self._model)
+        self._long_inputs.reset_rope()
         logits = [decoder.prefill(prompts, len(steps) + 1)]
         for rows in steps:
             decoder.select(np.array(rows))
-            logits.append(decoder.step(sent_to(device, trial_ids(self._vocabulary, [len(rows)])[0])))
+            logits.append(decoder.step(to_device(self._model.device, trial_ids(self._vocabulary, [len(rows)])[0])))
         return log_softmax(torch.cat(logits), 1)
 
-    @cached_property
-    def decoder(self) -> Callable[[Any], Decoder]:
-        """The fastest one that gives the plain forward pass's logits through padding, copying and dropping."""
-        trial = partial(self._trial, prompts=trial_ids(self._vocabulary, [2, 5]), steps=[[0, 0, 1], [2, 1]])
-        fastest = Replaying if can_replay(self._model) else Preallocated
-        with self._checks.exactly():
-            plain = trial(Recomputing)
-            for kind, name in ((fastest, "a preallocated cache"), (Caching, "its own cache")):
-                if self._checks.agrees(name, partial(trial, kind), plain):
-                    return kind
-        return Recomputing
-
     def _check_padding(self, longest: list[int], shortest: list[int]) -> None:
-        """On real prompts, whenever they have doubled in length: a model may change beyond what the first trial saw."""
-        is_new = max(_SHORT_PROMPT, 2 * self._padding_checked) <= len(longest) <= self._long.threshold
-        if self.decoder is not Recomputing and is_new and len(shortest) < len(longest):
-            with self._checks.exactly():
-                alone = self._trial(Recomputing, [shortest], [])
+        """Check on real prompts that padding changes nothing, whenever prompts have doubled in length.
+
+        A model may compute differently for long inputs, though its config does not say so.
+        """
+        is_due = max(_SHORT_PROMPT, 2 * self._longest_checked_prompt) <= len(longest) <= self._max_padded_length
+        if self.decoder is not NoCacheDecoder and is_due and len(shortest) < len(longest):
+            with self._checks.full_precision():
+                alone = self._trial(NoCacheDecoder, [shortest], [])
                 padded = partial(self._trial, self.decoder, [longest, shortest], [])
-                if not self._checks.agrees("padded prompts", lambda: padded()[1:], alone, long=True):
-                    self._long.threshold = self._padding_checked
-            self._padding_checked = len(longest)
+                if not self._checks.check("padded prompts", lambda: padded()[1:], alone, long=True):
+                    self._max_padded_length = self._longest_checked_prompt
+            self._longest_checked_prompt = len(longest)
 
 
-def _completion_of(request: Request, rules: Rules) -> Completion:
-    ids, reader = request.ids[:-1] if request.ids[-1] in rules.stop_ids else request.ids, rules.detokenizer
-    text, opening = reader.text(request.prompt, ids), reader.opening(request.prompt)
-    one = Completion(text[: (end := reader.stops.start_in(text, opening))])
-    one.ids, one.logprobs, one.entropy, one.length = request.ids, request.logprobs, request.entropy, len(ids)
-    one.finished = end is not None or len(ids) < len(request.ids)
-    one.opening, one.reasoning_length = opening, reader.reasoning_length(request.prompt, ids, one)
-    return one
-
-
-def _decode(decoder: Decoder, requests: Sequence[Request], rules: Rules, steps: CpuSteps) -> None:
-    distinct = {prompt: at for at, prompt in enumerate(dict.fromkeys(tuple(one.prompt) for one in requests))}
-    limits = np.array([one.limit for one in requests])
-    keys = np.array([one.key for one in requests], np.uint64)
-    ids, logprobs = (np.zeros((len(requests), limits.max()), kind) for kind in (np.int64, np.float64))
-    lengths, entropies = np.zeros(len(requests), np.int64), np.zeros(len(requests))
-    logits = decoder.prefill([list(prompt) for prompt in distinct], limits.max())
-    stops, edits = np.array(rules.stop_ids, np.int64), np.array([one.edit for one in requests])
-    active, sources = np.arange(len(requests)), np.array([distinct[tuple(one.prompt)] for one in requests])
-    logits = logits[sent_to(logits.device, sources)]
-    chances = uniforms(keys[:, None], np.arange(limits.max()))
-    with steps.tuned(len(requests)), without_looking(logits.device):
-        for position in range(limits.max()):
-            logits = _through_heads(logits, edits[active], rules.heads) if rules.heads else logits
-            tokens, logprobs[active, position], entropy = _drawn(logits, rules.temperature, chances[active, position])
-            ids[active, position], lengths[active] = tokens, position + 1
+def _decode(decoder: Decoder, batch: Sequence[SampleRequest], params: SamplingParams, model: Any) -> list[Completion]:
+    """Sample one batch to its end: one prefill for each distinct prompt, and then a step for each token."""
+    prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(tuple(request.prompt) for request in batch))}
+    prefill_rows = np.array([prompts[tuple(request.prompt)] for request in batch])
+    limits, edits = np.array([request.limit for request in batch]), np.array([request.edit for request in batch])
+    draws = uniforms(np.array([request.key for request in batch], np.uint64)[:, None], np.arange(limits.max()))
+    ids, logprobs = np.zeros(draws.shape, np.int64), np.zeros(draws.shape)
+    lengths, entropies = np.zeros(len(batch), np.int64), np.zeros(len(batch))
+    active, stop_ids = np.arange(len(batch)), np.array(params.stop_ids, np.int64)
+    logits = decoder.prefill([list(prompt) for prompt in prompts], limits.max())
+    logits = logits[to_device(logits.device, prefill_rows)]
+    with tuned_for_cpu(model, len(batch)), without_mask_syncs(logits.device):
+        for step in range(limits.max()):
+            logits = _edited_logits(logits, edits[active], params) if any(params.edits) else logits
+            tokens, logprobs[active, step], entropy = _draw_tokens(logits, params.temperature, draws[active, step])
+            ids[active, step], lengths[active] = tokens, step + 1
             entropies[active] += entropy
-            going = (tokens[:, None] != stops).all(axis=1) & (limits[active] > position + 1)
-            if rules.detokenizer.stops.strings:
-                has_stopped = rules.detokenizer.has_stopped
-                going &= [not has_stopped(requests[row].prompt, ids[row, : position + 1]) for row in active.tolist()]
-            if not going.any():
+            unfinished = (tokens[:, None] != stop_ids).all(axis=1) & (limits[active] > step + 1)
+            if params.detokenizer.stops.strings:
+                has_stopped = params.detokenizer.has_stopped
+                unfinished &= [not has_stopped(batch[row].prompt, ids[row, : step + 1]) for row in active.tolist()]
+            if not unfinished.any():
                 break
-            if position == 0 or not going.all():
-                rows = _compacted(going)
-                decoder.select(rows if position else sources[rows])
+            if step == 0 or not unfinished.all():
+                rows = _compact_rows(unfinished)
+                decoder.select(rows if step else prefill_rows[rows])
                 active, tokens = active[rows], tokens[rows]
-            logits = decoder.step(sent_to(logits.device, tokens))
-    for at, (request, length) in enumerate(zip(requests, lengths, strict=True)):
-        request.ids, request.logprobs = ids[at, :length].tolist(), logprobs[at, :length].tolist()
-        request.entropy = float(entropies[at])
+            logits = decoder.step(to_device(logits.device, tokens))
+    return [
+        _completion(batch[row].prompt, ids[row, :end].tolist(), logprobs[row, :end].tolist(), entropies[row], params)
+        for row, end in enumerate(lengths)
+    ]
 
 
-def _through_heads(states: Tensor, edits: NDArray[Any], heads: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
-    order = np.argsort(edits, kind="stable")
-    parts = states[sent_to(states.device, order)].split(np.bincount(edits, minlength=len(heads)).tolist())
-    logits = torch.cat([head(part) for head, part in zip(heads, parts, strict=True)])
-    return logits[sent_to(logits.device, np.argsort(order))]
+def _completion(
+    prompt: list[int], ids: list[int], logprobs: list[float], entropy: float, params: SamplingParams
+) -> Completion:
+    text_ids, detokenizer = ids[:-1] if ids[-1] in params.stop_ids else ids, params.detokenizer
+    text, opening = detokenizer.text(prompt, text_ids), detokenizer.opening(prompt)
+    completion = Completion(text[: (stop := detokenizer.stops.find_in(text, opening))])
+    completion.ids, completion.logprobs, completion.entropy = ids, logprobs, float(entropy)
+    completion.length, completion.finished = len(text_ids), stop is not None or len(text_ids) < len(ids)
+    completion.reasoning_length = detokenizer.reasoning_length(prompt, text_ids, completion)
+    completion.opening = opening
+    return completion
 
 
-def _drawn(logits: Tensor, temperature: float, chances: NDArray[np.float64]) -> tuple[NDArray[Any], ...]:
-    """Each row's token, its log-probability, and the row's entropy. This waits for the device, once."""
-    size = max(1, _LOGITS_IN_CACHE // logits.shape[1])
+def _edited_logits(states: Tensor, edit_of_row: NDArray[Any], params: SamplingParams) -> Tensor:
+    """Return each row's logits from the output head's input, after that row's own edit."""
+    assert params.head is not None
+    order, counts = np.argsort(edit_of_row, kind="stable"), np.bincount(edit_of_row, minlength=len(params.edits))
+    groups = zip(params.edits, states[to_device(states.device, order)].split(counts.tolist()), strict=True)
+    logits = torch.cat([params.head(edit(rows) if edit else rows) for edit, rows in groups])
+    return logits[to_device(logits.device, np.argsort(order))]
+
+
+def _draw_tokens(logits: Tensor, temperature: float, draws: NDArray[np.float64]) -> tuple[NDArray[Any], ...]:
+    """Return each row's token, that token's log-probability and the row's entropy. This waits for the GPU only once.
+
+    `draws` holds a uniform random number for each row. It picks the token from the cumulative distribution.
+    """
+    size = max(1, _CHUNK_LOGITS_ON_CPU // logits.shape[1])
     if logits.is_cpu and len(logits) > size:
-        parts = [
-            _drawn(logits[at : at + size], temperature, chances[at : at + size]) for at in range(0, len(logits), size)
-        ]
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+        chunks = [slice(start, start + size) for start in range(0, len(logits), size)]
+        results = [_draw_tokens(logits[chunk], temperature, draws[chunk]) for chunk in chunks]
+        return tuple(map(np.concatenate, zip(*results, strict=True)))
     logprobs = log_softmax(logits, temperature or 1)
     probabilities = logprobs.exp()
     entropy = -(probabilities * logprobs.clamp(min=-1e4)).sum(dim=1, keepdim=True)
     if temperature:
         # In float64, or the many rare tokens of a large vocabulary would be rounded away.
         totals = (probabilities.cpu() if logits.is_mps else probabilities).cumsum(dim=1, dtype=torch.float64)
-        targets = sent_to(totals.device, chances)[:, None] * totals[:, -1:]
+        targets = to_device(totals.device, draws)[:, None] * totals[:, -1:]
         tokens = torch.searchsorted(totals, targets, right=True).clamp_(max=totals.shape[1] - 1).to(logits.device)
     else:
         tokens = logits.argmax(dim=1, keepdim=True)
     # float32 holds every id below 16 million exactly.
-    found = torch.cat([tokens.to(entropy.dtype), logprobs.gather(1, tokens), entropy], dim=1).cpu().numpy()
-    if not np.isfinite(found[:, 2]).all():
-        raise CheckpointError("Its logits hold NaN or infinity. Its weights may have diverged, or its dtype overflow.")
-    return found[:, 0].astype(np.int64), found[:, 1], found[:, 2]
+    table = torch.cat([tokens.to(entropy.dtype), logprobs.gather(1, tokens), entropy], dim=1).cpu().numpy()
+    if not np.isfinite(table[:, 2]).all():
+        raise CheckpointError(NON_FINITE_LOGITS)
+    return table[:, 0].astype(np.int64), table[:, 1], table[:, 2]
 
 
-def _compacted(going: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """The rows that go on. The last ones fill the holes, so that the rest of the cache stays where it is."""
-    rows = np.arange(going.sum())
-    rows[~going[: len(rows)]] = np.flatnonzero(going[len(rows) :]) + len(rows)
+def _compact_rows(unfinished: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return the unfinished rows. The last ones fill the gaps, so that the rest of the KV cache need not move."""
+    rows = np.arange(unfinished.sum())
+    rows[~unfinished[: len(rows)]] = np.flatnonzero(unfinished[len(rows) :]) + len(rows)
     return rows
+
+
+Request = SampleRequest  # TEMP
+Rules = SamplingParams  # TEMP

@@ -1,1 +1,1 @@
-"""The log-probabilities of given tokens."""
+"""Compute the log-probabilities of given tokens."""

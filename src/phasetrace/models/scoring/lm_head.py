@@ -1,4 +1,4 @@
-"""The output head apart from the rest of the model, so that logits are computed only where needed, and in chunks."""
+"""Run the output head apart from the rest of the model, so that logits are computed only where needed, in chunks."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,28 +8,35 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from phasetrace.models.features.hidden_states import StopForward
+
+# A function from the output head's input, of shape (..., width), to logits.
+Head = Callable[[Tensor], Tensor]
+
+# The most logits that are held at a time.
 CHUNK_LOGITS = 2**24
 _CHUNK_LOGITS_ON_GPU = 2**27
-
-
-class _Reached(Exception):
-    """Unwinds a forward pass at the head."""
+NON_FINITE_LOGITS = "Its logits hold NaN or infinity. Its weights may have diverged, or its dtype overflow."
 
 
 def head_input(model: Any, **inputs: Any) -> Tensor:
-    found: list[Tensor] = []
+    """Run a model up to its output head, and return the hidden states that the head would get."""
+    states: list[Tensor] = []
 
     def take(_: Any, args: tuple[Tensor, ...]) -> None:
-        found.append(args[0])
-        raise _Reached
+        states.append(args[0])
+        raise StopForward
 
-    with model.get_output_embeddings().register_forward_pre_hook(take), suppress(_Reached):
+    with model.get_output_embeddings().register_forward_pre_hook(take), suppress(StopForward):
         model(**inputs, use_cache=False)
-    return found[0]
+    return states[0]
 
 
-def detached_head(model: Any) -> Callable[[Tensor], Tensor]:
-    """From the head's input to logits. Gemma's cap and Cohere's scale are found by feeding the model known logits."""
+def separate_head(model: Any) -> Head:
+    """Return a function from the head's input to the model's final logits.
+
+    Some models change the head's output: Gemma caps it and Cohere scales it. That is found by injecting known logits.
+    """
     head = model.get_output_embeddings()
 
     def inject(_: Any, __: Any, logits: Tensor) -> Tensor:
@@ -49,22 +56,25 @@ def detached_head(model: Any) -> Callable[[Tensor], Tensor]:
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """Return log-probabilities over the last axis at a temperature, in float32 at least."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return torch.log_softmax(logits if temperature == 1 else logits / temperature, dim=-1)
 
 
-def target_logprobs(
-    logits_of: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, vocabulary: int
-) -> Tensor:
-    """Each chunk's logits are dropped and made again in the backward pass, so that only one chunk's are ever held."""
+def target_logprobs(head: Head | None, states: Tensor, targets: Tensor, temperature: float, vocabulary: int) -> Tensor:
+    """Return the log-probabilities of n target ids, given the head's n inputs, or with no `head` n rows of logits.
+
+    Each chunk's logits are dropped and recomputed in the backward pass, so that only one chunk's are ever held.
+    """
 
     def chunk(states: Tensor, targets: Tensor) -> Tensor:
-        return log_softmax(logits_of(states), temperature).gather(1, targets[:, None])[:, 0]
+        return log_softmax(head(states) if head else states, temperature).gather(1, targets[:, None])[:, 0]
 
     size = max(1, (CHUNK_LOGITS if states.device.type == "cpu" else _CHUNK_LOGITS_ON_GPU) // vocabulary)
-    # The full chunk goes last, and is kept: the backward pass begins with it.
-    sizes = [len(targets) % size] * bool(len(targets) % size) + [size] * (len(targets) // size)
+    # The short chunk goes first. The last one is kept, since the backward pass begins with it.
+    full_chunks, remainder = divmod(len(targets), size)
+    sizes = ([remainder] if remainder else []) + [size] * full_chunks
     *earlier, last = zip(states.split(sizes), targets.split(sizes), strict=True)
-    again = torch.is_grad_enabled()
-    parts = [checkpoint(chunk, *pair, use_reentrant=False) if again else chunk(*pair) for pair in earlier]
+    recompute = torch.is_grad_enabled()
+    parts = [checkpoint(chunk, *pair, use_reentrant=False) if recompute else chunk(*pair) for pair in earlier]
     return torch.cat([*parts, chunk(*last)])

@@ -1,1 +1,1 @@
-"""From texts and conversations to token ids, and back."""
+"""Encode texts and conversations as token ids, and decode sampled ids to text."""

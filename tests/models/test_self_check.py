@@ -1,4 +1,4 @@
-"""Neither rounding nor a long neighbour lets a shortcut change a row's result."""
+"""No shortcut changes a row's result: not in half precision, and not beside a long row."""
 
 import numpy as np
 import pytest
@@ -51,11 +51,11 @@ def test_a_rows_result_does_not_depend_on_a_long_neighbour(kind):
         return LM(CHANGING[kind](), tiny.tokenizer())
 
     texts, lm = [text(45), text(30), text(15), text(14), text(5)], fresh()
-    np.testing.assert_allclose(lm.features(texts), [fresh().features([one])[0] for one in texts], atol=1e-4)
-    for ours, one in zip(lm.logprobs(texts, [" w1"] * 5), texts, strict=True):
-        np.testing.assert_allclose(ours, fresh().logprobs([one], [" w1"])[0], atol=1e-4)
-    for (ours,), one in zip(lm.sample(texts, 1, 0, 8), texts, strict=True):
-        np.testing.assert_allclose(ours.logprobs, fresh().sample([one], 1, 0, 8)[0][0].logprobs, atol=1e-4)
+    np.testing.assert_allclose(lm.features(texts), [fresh().features([prompt])[0] for prompt in texts], atol=1e-4)
+    for ours, prompt in zip(lm.logprobs(texts, [" w1"] * 5), texts, strict=True):
+        np.testing.assert_allclose(ours, fresh().logprobs([prompt], [" w1"])[0], atol=1e-4)
+    for (ours,), prompt in zip(lm.sample(texts, 1, 0, 8), texts, strict=True):
+        np.testing.assert_allclose(ours.logprobs, fresh().sample([prompt], 1, 0, 8)[0][0].logprobs, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", CHANGING)
@@ -80,7 +80,7 @@ def test_sampling_past_a_change_of_rotary_table_follows_the_plain_forward_pass()
     lm = LM(CHANGING["longrope"](), tiny.tokenizer())
     prompt = lm.tokenizer(text(12))["input_ids"]
     for sample in lm.sample([text(12)], 3, max_new_tokens=10)[0]:
-        steps = [plain_logprobs(lm.model, prompt + sample.ids[: at + 1])[-1] for at in range(len(sample.ids))]
+        steps = [plain_logprobs(lm.model, prompt + sample.ids[: step + 1])[-1] for step in range(len(sample.ids))]
         np.testing.assert_allclose(sample.logprobs, steps, atol=1e-4)
 
 

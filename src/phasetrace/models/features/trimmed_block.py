@@ -1,4 +1,7 @@
-"""Skipping work whose result is never read. This intercepts torch's own functions, so it suits any architecture."""
+"""Run the deepest block only at the positions whose features are read.
+
+This intercepts torch's own functions, so it suits any architecture.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,35 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_STRIP = 64
 
-
-class CausalStrips(TorchFunctionMode):
-    """Causal attention in strips of queries, each with only the keys before its end.
-
-    torch's CPU kernel takes 512 keys at a time, so on shorter texts it computes the whole square and masks half.
-    """
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not functional.scaled_dot_product_attention or not kwargs.get("is_causal") or len(args) != 3:
-            return func(*args, **kwargs)
-        query, key, value = args
-        length = query.shape[-2]
-        if not 2 * _STRIP < length <= 512 or key.shape[-2] != length:
-            return func(*args, **kwargs)
-        mask = query.new_full((length, length), -torch.inf).triu_(1)
-        strips = []
-        for start in range(0, length, _STRIP):
-            end = start + _STRIP
-            options = {**kwargs, "is_causal": False, "attn_mask": mask[start:end, :end]}
-            strips.append(func(query[..., start:end, :], key[..., :end, :], value[..., :end, :], **options))
-        # Joined in the layout that models go on to ask for, which saves them a copy.
-        return torch.cat([strip.transpose(-3, -2) for strip in strips], dim=-3).transpose(-3, -2)
-
-
-class Trimmed(TorchFunctionMode):
-    """While the deepest block runs, compute only `positions`, of shape (batch, reads). The others hold zeros.
+class TrimmedBlock(TorchFunctionMode):
+    """Makes the deepest block compute only `positions`, of shape (rows, positions a row). The others hold zeros.
 
     Attention is the one step of a block that mixes positions. Keys and values are needed everywhere; the queries, and
     all that follows attention, only where features are read.

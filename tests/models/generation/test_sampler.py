@@ -1,4 +1,4 @@
-"""The sampler and the scorer, against transformers' generate and the plain forward pass."""
+"""The sampler and its decoders, against transformers' generate and the plain forward pass."""
 
 import math
 from collections import Counter
@@ -6,15 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from phasetrace import LM, PhasetraceError
 from phasetrace.data.seeding import uniforms
 from phasetrace.models.generation import sampler
-from phasetrace.models.generation.decoders import Caching, Preallocated, Recomputing
-from phasetrace.models.scoring.prefix_sharing import Limits, plan_passes
+from phasetrace.models.generation.decoders import ModelCacheDecoder, NoCacheDecoder, PreallocatedDecoder
 from phasetrace.models.tokenization.tokens import Tokens
 
 from support import tiny
@@ -48,12 +45,14 @@ def test_greedy_output_is_generates_and_log_probabilities_are_the_trainers(archi
     groups = lm.sample(PROMPTS, n=4, temperature=0.7, max_new_tokens=12)
     drawn = [(prompt, text) for prompt, group in zip(PROMPTS, groups, strict=True) for text in group]
     starts = [lm.tokenizer(prompt)["input_ids"] for prompt, _ in drawn]
-    sequences = [Tokens(s + t.ids, range(len(s), len(s + t.ids))) for s, (_, t) in zip(starts, drawn, strict=True)]
+    wholes = [start + text.ids for start, (_, text) in zip(starts, drawn, strict=True)]
+    sequences = [Tokens(ids, range(len(start), len(ids))) for start, ids in zip(starts, wholes, strict=True)]
     for (prompt, text), scored in zip(drawn, lm.score_tokens(sequences, 0.7), strict=True):
         assert text.logprobs == pytest.approx(scored.tolist(), abs=1e-4)
         assert text.logprobs == pytest.approx(plain_logprobs(lm, prompt, text.ids, 0.7), abs=1e-4)
-    assert issubclass(lm.sampler.decoder, Preallocated) == (architecture != "mamba")
-    assert lm.scorer._shortcuts[0] and lm.scorer._shortcuts[1] == (architecture not in ("bloom", "mamba"))
+    assert issubclass(lm.sampler.decoder, PreallocatedDecoder) == (architecture != "mamba")
+    assert lm.has_separate_head
+    assert (lm.self_checks.outcomes["shared prompts"] == "used") == (architecture not in ("bloom", "mamba"))
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "mistral"])
@@ -61,11 +60,11 @@ def test_replayed_steps_skip_the_models_python_and_change_nothing(architecture, 
     lm = LM(
         tiny.model(architecture, **({"sliding_window": None} if architecture == "mistral" else {})), tiny.tokenizer()
     )
-    calls, run = [], Caching._run
-    monkeypatch.setattr(Caching, "_run", lambda *arguments: calls.append(1) or run(*arguments))
+    calls, run = [], ModelCacheDecoder._forward
+    monkeypatch.setattr(ModelCacheDecoder, "_forward", lambda *arguments: calls.append(1) or run(*arguments))
     replayed = lm.sample(["w1 w2", "w3 w4"], n=3, max_new_tokens=60)
     assert len(calls) < 40 and max(text.length for group in replayed for text in group) == 60
-    lm.sampler.decoder = Preallocated
+    lm.sampler.decoder = PreallocatedDecoder
     assert [[text.logprobs for text in group] for group in lm.sample(["w1 w2", "w3 w4"], n=3, max_new_tokens=60)] == [
         [text.logprobs for text in group] for group in replayed
     ]
@@ -79,13 +78,20 @@ def test_large_layers_decode_as_the_plain_forward_pass_does():
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch_or_the_cache():
-    def ids(seed=0, n=5, **sampler):
+    def ids(seed=0, n=5, budget=10_000, decoder=None):
         lm = small.lm()
-        vars(lm.sampler).update(sampler)
+        lm.sampler.cache_budget.max_tokens, lm.sampler.decoder = budget, decoder or lm.sampler.decoder
         return [[text.ids for text in group] for group in lm.sample(PROMPTS, n, max_new_tokens=10, seed=seed)]
 
     usual = ids()
-    assert usual == ids(budget=1) == ids(budget=50) == ids(decoder=Caching) == ids(decoder=Recomputing) != ids(seed=1)
+    assert (
+        usual
+        == ids(budget=1)
+        == ids(budget=50)
+        == ids(decoder=ModelCacheDecoder)
+        == ids(decoder=NoCacheDecoder)
+        != ids(seed=1)
+    )
     assert usual == [group[:5] for group in ids(n=7)] and usual[0] != usual[3]
     assert len({len(text) for group in usual for text in group}) > 3, "rows were dropped along the way"
 
@@ -111,7 +117,9 @@ def test_temperature_scales_the_draws_and_the_log_probabilities():
 def test_the_stream_is_splitmix64():
     # Vigna's reference output for the seed 1234567.
     expected = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert [uniforms(np.array([1234567], np.uint64), at)[0] for at in range(3)] == [(x >> 11) / 2**53 for x in expected]
+    assert [uniforms(np.array([1234567], np.uint64), step)[0] for step in range(3)] == [
+        (x >> 11) / 2**53 for x in expected
+    ]
 
 
 def test_every_declared_eos_ends_a_completion_and_is_kept_once():
@@ -136,65 +144,18 @@ def test_batches_are_halved_when_memory_runs_out(monkeypatch):
     def tight(decoder, requests, *rest):
         if len(requests) > 3:
             raise torch.OutOfMemoryError
-        decode(decoder, requests, *rest)
-
-    def tight_pass(_, inputs):
-        if inputs[0].numel() > 20:
-            raise torch.OutOfMemoryError
+        return decode(decoder, requests, *rest)
 
     monkeypatch.setattr(sampler, "_decode", tight)
     assert lm.sample(PROMPTS, 4) == expected
-    texts = tiny.texts(8, longest=8)
-    roomy = np.concatenate(lm.logprobs(texts, [" w1"] * 8))
-    lm.model.transformer.wte.register_forward_pre_hook(tight_pass)
-    assert np.concatenate(lm.logprobs(texts, [" w1"] * 8)) == pytest.approx(roomy, abs=1e-5)
-    with pytest.raises(PhasetraceError, match="Even one sequence"):
-        lm.logprobs(["w1 " * 30], [" w1"])
 
 
-@pytest.mark.parametrize(
-    ("architecture", "settings"),
-    [
-        ("gemma2", {"final_logit_softcapping": 1.5}),
-        ("granite", {"logits_scaling": 4.0}),
-        ("cohere", {"logit_scale": 0.3}),
-    ],
-)
-def test_what_a_model_does_to_its_logits_is_kept(architecture, settings, monkeypatch):
-    monkeypatch.setitem(
-        tiny.ARCHITECTURES, architecture, tiny.ARCHITECTURES.get(architecture, tiny.ARCHITECTURES["llama"])
-    )
-    lm = LM(tiny.model(architecture, **settings), tiny.tokenizer())
-    assert lm.logprobs(["w1 w2"], [" w3"])[0].tolist() == pytest.approx(plain_logprobs(lm, "w1 w2", [6, 0]), abs=1e-5)
-    assert lm.scorer._shortcuts[0]
+def test_prompts_keep_their_order_and_their_own_edits():
+    lm, prompts = small.lm(), [[4], [5, 6, 7], [8, 9]]
 
+    def greedy(prompts, edits):
+        return [[text.ids for text in group] for group in lm.sample_from_ids(prompts, 1, 0, 6, 0, edits=edits)]
 
-def test_a_head_that_cannot_be_detached_falls_back():
-    lm = small.lm()
-    lm.model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.sin()))
-    assert lm.logprobs(["w1 w2"], [" w3"])[0].tolist() == pytest.approx(plain_logprobs(lm, "w1 w2", [6, 0]), abs=1e-5)
-
-
-@given(
-    st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=2, max_size=10),
-    st.integers(1, 40),
-    st.sampled_from([1, 2]),
-)
-def test_in_any_layout_each_scored_token_sees_exactly_its_own_past(texts, budget, together):
-    sequences = [Tokens(ids, range(len(ids) // 2, len(ids))) for ids in texts[: len(texts) // 2 * 2]]
-    wanted = [(index, one.ids[:at], one.ids[at]) for index, one in enumerate(sequences) for at in one.scored]
-    found = {}
-    for one in plan_passes(sequences, Limits(budget, 4, 30, 64), together):
-        ids, positions, visible = one.padded("ids", 0), one.padded("positions", 0), one.visible()
-        for place, owner, node, target in zip(one.places, one.owners, one.nodes, one.targets, strict=True):
-            row, column = divmod(node, one.width)
-            assert positions[row][visible[row, column]].tolist() == list(range(visible[row, column].sum()))
-            found[place] = (owner, ids[row][visible[row, column]].tolist(), target)
-        assert together == 1 or set(one.owners) == set(one.owners ^ 1)
-    assert [found[place] for place in range(len(wanted))] == wanted
-
-
-def test_a_group_pays_for_its_prompt_once():
-    group = [Tokens([*range(50), 60 + at, 7, 0], range(50, 53)) for at in range(8)]
-    (one,) = plan_passes(group, Limits(1024, 24, 1024, 576))
-    assert (len(one.rows), one.width) == (1, 50 + 8 * 2)
+    apart = [greedy([prompt], [None])[0] + greedy([prompt], [torch.neg])[0] for prompt in prompts]
+    assert greedy(prompts, [None, torch.neg]) == apart
+    assert all(plain != edited for plain, edited in apart)

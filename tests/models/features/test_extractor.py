@@ -1,3 +1,5 @@
+"""Features, against the hidden states of the plain forward pass."""
+
 import numpy as np
 import pytest
 import torch
@@ -47,7 +49,7 @@ def test_features_equal_the_plain_forward_pass_on_the_fast_path(architecture):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "mistral"])
-def test_long_texts_in_two_lanes_equal_the_plain_forward_pass(architecture, threads):
+def test_long_texts_two_batches_at_once_equal_the_plain_forward_pass(architecture, threads):
     threads(2)
     built, texts, seen = tiny.model(architecture, max_position_embeddings=300), tiny.texts(24, longest=300), set()
     expected = plain(built, texts)
@@ -68,15 +70,18 @@ def test_eager_attention_takes_the_fast_path_too():
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4000))
 def test_any_batching_gives_the_one_at_a_time_features_for_learned_positions(lengths, budget):
-    built, texts = tiny.model("gpt2"), [" ".join(tiny.WORDS[at : at + size]) for at, size in enumerate(lengths)]
+    built, texts = (
+        tiny.model("gpt2"),
+        [" ".join(tiny.WORDS[start : start + size]) for start, size in enumerate(lengths)],
+    )
     close(LM(built, tiny.tokenizer(), batch_tokens=budget).features(texts), last(plain(built, texts)))
 
 
 @given(st.lists(st.integers(1, 600), min_size=1), st.integers(1, 5000))
 def test_batches_hold_each_text_once_within_the_budget(lengths, budget):
-    batches = batches_by_length(lengths, budget)
+    batches = batches_by_length(dict(enumerate(lengths)), budget)
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
-    assert all(len(batch) == 1 or len(batch) * max(lengths[at] for at in batch) <= budget for batch in batches)
+    assert all(len(batch) == 1 or len(batch) * max(lengths[index] for index in batch) <= budget for batch in batches)
 
 
 @pytest.mark.parametrize("special", [{}, {"pad_token": "<eos>"}, {"pad_token": "w5", "padding_side": "left"}])
@@ -111,7 +116,7 @@ def test_before_the_final_norm():
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
 def test_the_head_deeper_layers_and_most_of_the_last_one_are_skipped(architecture, threads):
     threads(1)
-    built, texts = tiny.model(architecture), [" ".join(tiny.WORDS[at : at + 40]) for at in range(50)]
+    built, texts = tiny.model(architecture), [" ".join(tiny.WORDS[start : start + 40]) for start in range(50)]
 
     def flops(work):
         with FlopCounterMode(display=False) as counter:

@@ -15,7 +15,7 @@ from support.letters import call, say
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
-TEMPLATES = {one.name[:-6]: one for one in (files("trl") / "chat_templates").iterdir() if one.name.endswith(".jinja")}
+TEMPLATES = {path.name[:-6]: path for path in (files("trl") / "chat_templates").iterdir() if path.suffix == ".jinja"}
 SPECIAL = re.compile(
     r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|</assistant>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call)>"
 )
@@ -30,16 +30,16 @@ TOOLS = [{"type": "function", "function": TOOL}]
 
 
 def conversation(reasoning, calls):
-    def answer(at, words, **more):
-        thought = f"Thought {at}."
+    def answer(index, words, **more):
+        thought = f"Thought {index}."
         if reasoning == "inline":
             return say("assistant", f"<think>\n{thought}\n</think>\n\n{words}", **more)
         fields = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), thought) if reasoning else {}
         return say("assistant", words, **fields, **more)
 
-    made = [call("tides", port=f"Harbour{at}") | {"id": f"abcdefgh{at}"} for at in range(calls)]
-    results = [say("tool", "Unscored result", name="tides", tool_call_id=one["id"]) for one in made]
-    using = [answer(1, "", tool_calls=made), *results] * bool(calls)
+    made = [call("tides", port=f"Harbour{index}") | {"id": f"abcdefgh{index}"} for index in range(calls)]
+    results = [say("tool", "Unscored result", name="tides", tool_call_id=tool_call["id"]) for tool_call in made]
+    using = [answer(1, "", tool_calls=made), *results] if calls else []
     opening = [say("system", "Unscored rule."), say("user", "Unscored request.")]
     return [*opening, *using, answer(2, "Words 2."), say("user", "Unscored again."), answer(3, "Words 3.")]
 
@@ -48,24 +48,26 @@ def turns_of(tokenizer, row):
     """Each run of scored tokens, with all the tokens before it."""
     (rendered,) = Renderer(tokenizer, [tokenizer.eos_token_id, *turn_ends(tokenizer)]).answers(Examples([row]).rows)
     found = []
-    for one in rendered.chosen:
-        scored = set(one.scored)
-        starts, ends = ([at for at in one.scored if at + side not in scored] for side in (-1, 1))
-        found += [(one.ids[:start], one.ids[start : end + 1]) for start, end in zip(starts, ends, strict=True)]
+    for sequence in rendered.chosen:
+        ids, scored = sequence.ids, set(sequence.scored)
+        starts, ends = ([index for index in sequence.scored if index + side not in scored] for side in (-1, 1))
+        found += [(ids[:start], ids[start : end + 1]) for start, end in zip(starts, ends, strict=True)]
     return found
 
 
 def reference(tokenizer, messages, tools):
     """Each turn's prompt and completion, or None for one that the template alone does not write whole."""
 
-    def text(count, **how):
-        written = tokenizer.apply_chat_template(messages[:count], tools=tools, tokenize=False, **how)
+    def text(count, **options):
+        written = tokenizer.apply_chat_template(messages[:count], tools=tools, tokenize=False, **options)
         for format in ("%Y-%m-%d", "%d %b %Y"):
             written = written.replace(datetime.now().strftime(format), datetime(2024, 7, 26).strftime(format))
         return written
 
-    for at, message in ((at, one) for at, one in enumerate(messages) if one["role"] == "assistant"):
-        prompt, whole = text(at, add_generation_prompt=True), text(at + 1)
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        prompt, whole = text(index, add_generation_prompt=True), text(index + 1)
         completion = whole[len(prompt) :]
         if not whole.startswith(prompt) or any(
             word not in completion for word in re.findall(r"Harbour\d", str(message))
@@ -101,17 +103,19 @@ def test_the_scored_tokens_are_what_the_model_would_write(spelling, name):
         messages, tools = conversation(reasoning, calls), TOOLS if calls else None
         turns = turns_of(spelling, {"messages": messages, "tools": tools})
         contexts, written = ([spelling.decode(turn[part]) for turn in turns] for part in (0, 1))
-        wanted = ["Words 2.", "Words 3.", *(f"Harbour{at}" for at in range(calls))]
+        wanted = ["Words 2.", "Words 3.", *(f"Harbour{index}" for index in range(calls))]
         if reasoning == "inline" or (reasoning and reasons):
             # Llama's templates write nothing but the call in a turn that has one.
-            wanted += ["Thought 2.", "Thought 3.", *["Thought 1."] * bool(calls and reasons)]
+            wanted += ["Thought 2.", "Thought 3."]
+            wanted += ["Thought 1."] if calls and reasons else []
         case = (reasoning, calls, written)
         assert [word for word in wanted if "".join(written).count(word) != 1] == [], case
         # A template that has a form for calls never gets the stand-in for those that have none.
         assert "<tool_call>" not in "".join(written) or "<tool_call>" in source or "function" not in source, case
         assert "Unscored" not in "".join(written) and all(ids[-1] in stops for _, ids in turns), case
         assert all(len(ENDS.findall(text)) == 1 for text in written), case
-        assert all(word in contexts[-1] for word in ("rule.", "request.", "again.", *["result"] * bool(calls))), case
+        assert all(word in contexts[-1] for word in ("rule.", "request.", "again.")), case
+        assert not calls or "result" in contexts[-1], case
         try:
             slow = list(reference(spelling, messages, tools))
         except Exception:

@@ -1,10 +1,10 @@
-"""From rows to tokens, with real tokenizers."""
+"""Encoding training examples, and which of their tokens are scored."""
 
 import pytest
 import transformers
 
 from phasetrace import Examples, PhasetraceError, PhasetraceWarning
-from phasetrace.models.tokenization.renderer import Renderer, within
+from phasetrace.models.tokenization.renderer import Renderer, truncate_examples
 
 from support import tiny
 from support import training as small
@@ -24,7 +24,7 @@ def parts(tokenizer, row):
     """The whole text, and its scored tokens."""
     (row,) = Renderer(tokenizer, [tokenizer.eos_token_id]).answers(Examples([row]).rows)
     return tokenizer.decode(row.chosen[-1].ids), [
-        tokenizer.decode(one.ids[at]) for one in row.chosen for at in one.scored
+        tokenizer.decode(sequence.ids[index]) for sequence in row.chosen for index in sequence.scored
     ]
 
 
@@ -88,18 +88,18 @@ def test_alpaca_rows_use_the_chat_template_if_there_is_one(pythia):
 
 def test_both_answers_of_a_pair_follow_the_same_tokens(pythia):
     (pair,) = Renderer(pythia, [0]).pairs(Examples([{"prompt": "The Ans", "chosen": "wer", "rejected": " is"}]).rows)
-    assert [one.scored[0] for one in pair.sequences] == [1, 1]
+    assert [sequence.scored[0] for sequence in pair.sequences] == [1, 1]
 
 
 def test_rows_that_are_cut_get_no_eos_and_are_counted():
     rows = [{"prompt": "w1 " * size, "completion": "w2 w3 w4"} for size in (1, 3, 5)]
     groups = Renderer(tiny.tokenizer(), [0]).answers(Examples(rows).rows)
-    with pytest.warns(PhasetraceWarning) as said:
-        kept = [row.chosen for row in within(groups, 5, "x").values()]
-    assert [one.ids[-1] for (one,) in kept] == [0, 6] and [list(one.scored) for (one,) in kept] == [
+    with pytest.warns(PhasetraceWarning) as warnings:
+        kept = [row.chosen for row in truncate_examples(groups, 5, "x").values()]
+    assert [sequence.ids[-1] for (sequence,) in kept] == [0, 6] and [list(sequence.scored) for (sequence,) in kept] == [
         [1, 2, 3, 4],
         [3, 4],
     ]
-    assert [str(one.message)[:17] for one in said] == ["2 of 3 rows of x ", "1 row of x left o"]
+    assert [str(warning.message)[:17] for warning in warnings] == ["2 of 3 rows of x ", "1 row of x left o"]
     with pytest.raises(PhasetraceError, match="Raise max_tokens"):
-        within(groups, 1, "x")
+        truncate_examples(groups, 1, "x")

@@ -1,18 +1,15 @@
-"""Where a prompt ends and a completion begins, and where that ends."""
+"""The text of a sampled completion: its first space, its special tokens, its reasoning and where it stops."""
 
 import numpy as np
 import pytest
-import transformers
 
 from phasetrace import GRPO, LM, Accuracy, Problems, load_task, train
-from phasetrace.models.context_length import context_length
-from phasetrace.models.tokenization.tokens import Tokens
 
-from support import letters, tiny
+from support import letters
 from support.letters import CHAT, MARKS, THINKING, say
 
 TAGS = ["<answer>", "</answer>", "<think>", "</think>"]
-ASKED = [say("user", "Go.")]
+QUESTION = [say("user", "Go.")]
 
 
 def saying(script, template=None):
@@ -20,8 +17,8 @@ def saying(script, template=None):
     return LM(letters.saying(words, script), words)
 
 
-def greedy(lm, prompt, **how):
-    return lm.sample([prompt], n=1, temperature=0, **how)[0][0]
+def greedy(lm, prompt, **options):
+    return lm.sample([prompt], n=1, temperature=0, **options)[0][0]
 
 
 def test_a_reward_sees_the_tags_that_the_model_wrote_and_not_its_eos(tmp_path):
@@ -38,7 +35,7 @@ def test_a_reward_sees_the_tags_that_the_model_wrote_and_not_its_eos(tmp_path):
 
 
 def test_sampling_stops_at_the_end_of_a_turn_that_is_not_the_eos():
-    text = greedy(saying(["seven", "<|end|>", "more"], CHAT), ASKED)
+    text = greedy(saying(["seven", "<|end|>", "more"], CHAT), QUESTION)
     assert (text, text.finished, text.length) == ("seven", True, 1)
 
 
@@ -80,34 +77,3 @@ def test_sentencepiece_neither_loses_nor_gains_a_space(legacy, prompt, first, wh
         np.testing.assert_allclose(lm.logprobs([prompt], [text])[0], text.logprobs, atol=1e-5)
     else:
         assert text == "rnd"
-
-
-def test_a_shortened_text_keeps_its_bos():
-    lm = LM(tiny.model(), tiny.tokenizer("<bos> $A"))
-    cut = lm.fit_to_context(Tokens([1, *range(3, 93)], range(89, 91)))
-    assert (cut.ids, list(cut.scored)) == ([1, *range(29, 93)], [63, 64])
-
-
-def test_a_question_that_is_too_long_costs_only_itself():
-    rows = [{"question": "x" * length, "answer": "seven"} for length in (1, 2, 3, 600)]
-    result = Accuracy(load_task("short-answer", rows), temperatures=[0])(saying(["seven"]))
-    found = {row["metric"]: row["value"] for row in result.rows if row["variant"] == "greedy"}
-    assert (found["accuracy"], found["accuracy_at_most"]) == (0.75, 1)
-    assert result.notes == ["1 prompt longer than the model's context, and so not answered."]
-
-
-@pytest.mark.parametrize(
-    ("architecture", "settings", "length"),
-    [
-        ("gpt2", {"n_positions": 48}, 48),
-        ("mpt", {"max_seq_len": 48}, 48),
-        ("dbrx", {"max_seq_len": 48}, 48),
-        ("rwkv", {"context_length": 48}, 48),
-        ("whisper", {"max_target_positions": 48}, 48),
-        ("gemma3", {"text_config": {"max_position_embeddings": 48}}, 48),
-        ("llama", {"max_position_embeddings": 48, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}, 96),
-        ("mamba", {}, None),
-    ],
-)
-def test_a_context_is_found_under_any_name(architecture, settings, length):
-    assert context_length(transformers.AutoConfig.for_model(architecture, **settings)) == length

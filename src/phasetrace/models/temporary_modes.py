@@ -1,0 +1,61 @@
+"""Context managers that change how a model runs, and put everything back afterwards."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+@contextmanager
+def eval_mode(model: Any) -> Iterator[None]:
+    """Put a model in evaluation mode, so that dropout is off, and restore each module's own mode afterwards."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def plain_inference(model: Any) -> Iterator[None]:
+    """Run a model with no gradients, no dropout and no autocast."""
+    with torch.no_grad(), eval_mode(model), torch.autocast(model.device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def patch_forwards(forwards: dict[Any, Any]) -> Iterator[None]:
+    """Replace the `forward` of each module in the dictionary with the function that it maps to."""
+    with ExitStack() as stack:
+        for module, forward in forwards.items():
+            stack.enter_context(mock.patch.object(module, "forward", forward))
+        yield
+
+
+def checkpoint_activations(blocks: Sequence[Any]) -> AbstractContextManager[None]:
+    """Recompute these blocks' activations in the backward pass instead of keeping them.
+
+    transformers' own activation checkpointing works in training mode only, which would turn dropout on.
+    """
+    return patch_forwards({block: partial(checkpoint, block.forward, use_reentrant=False) for block in blocks})
+
+
+@contextmanager
+def fork_random_state(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Restore torch's random generators, on the CPU and on `device`, afterwards. With a `seed`, seed them first."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+            elif device.type == "mps":
+                torch.mps.manual_seed(seed)
+        yield
