@@ -5,6 +5,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from phasetrace import Geometry, Measurement, PhasetraceWarning, Run, trace
@@ -67,6 +68,22 @@ def test_every_variant_gains_the_rows_that_a_new_run_stores(tmp_path, add_metric
     fresh = trace(model, measure, tmp_path / "new").rows()
     assert not reads and len(added_rows(fresh)) > 1
     assert Run.open(tmp_path / "old").rows() == fresh
+
+
+def test_the_spectrum_command_gives_the_metric(tmp_path, add_metric, cli):
+    np.save(tmp_path / "features.npy", np.random.default_rng(0).normal(size=(40, 8)))
+    add_metric()
+    values = {row["metric"]: row["value"] for row in cli("spectrum", tmp_path / "features.npy", "--json").json()}
+    assert values["stable_rank"] == pytest.approx(1 / values["top_share"])
+    assert "stable_rank" in cli("spectrum", tmp_path / "features.npy").out
+
+
+def test_a_function_that_works_in_place_changes_no_other_metric(stored, add_metric, monkeypatch):
+    monkeypatch.setitem(SPECTRUM_METRICS, "spoiler", SpectrumMetric("Spoiler", lambda values: values.fill(1)))
+    add_metric()
+    rows = Run.open(stored).rows()
+    expected = [1 / row["value"] for row in rows if row["metric"] == "top_share"]
+    assert [row["value"] for row in added_rows(rows)] == pytest.approx(expected)
 
 
 def test_replaced_weights_gain_it_too(stored, add_metric):

@@ -89,6 +89,14 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is damaged or unreadable: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def read_intact_lines(path: Path) -> Iterator[Any]:
+    """Yield the value on each line of a JSON Lines file, and skip the lines that a kill tore."""
+    with path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                yield json.loads(line)
+
+
 def unique_log_path(folder: Path) -> Path:
     """Return a new path for one writer's JSON lines. The names in a folder sort by the time at which they were made."""
     return folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:6]}.jsonl"

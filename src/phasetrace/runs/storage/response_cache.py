@@ -1,13 +1,11 @@
 """Cache answers that were slow to get, such as those of a server, a judge or a web API."""
 
-import json
 import shutil
 from collections.abc import Container, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from phasetrace.runs.storage.atomic_files import append_lines, unique_log_path
+from phasetrace.runs.storage.atomic_files import append_lines, read_intact_lines, unique_log_path
 
 
 class ResponseCache:
@@ -24,20 +22,12 @@ class ResponseCache:
         self._file = unique_log_path(folder) if folder else None
         self._values: dict[str, Any] = {}
         for path in sorted(folder.glob("*.jsonl")) if folder else []:
-            with path.open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError, TypeError):
-                        key, value = json.loads(line)
-                        if only is None or key in only:
-                            self._values[key] = value
+            pairs = (pair for pair in read_intact_lines(path) if isinstance(pair, list) and len(pair) == 2)
+            self._values |= {key: value for key, value in pairs if only is None or key in only}
 
     def get(self, key: str) -> Any:
         """Return the value of a key, or None if there is none."""
         return self._values.get(key)
-
-    def put(self, key: str, value: Any) -> None:
-        """Store one value."""
-        self.put_all({key: value})
 
     def put_all(self, values: Mapping[str, Any]) -> None:
         """Store several values with one write."""

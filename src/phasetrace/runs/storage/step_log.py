@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from phasetrace.runs.storage.atomic_files import append_lines, write_file
+from phasetrace.runs.storage.atomic_files import append_lines, read_intact_lines, write_file
 
 Step = dict[str, Any]
 
@@ -42,11 +41,8 @@ def rewind_steps(run: Path, last: int) -> None:
 
 
 def _steps_in(path: Path) -> list[Step]:
-    steps = []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        # A line that a kill tore is written again when the training resumes.
-        with suppress(ValueError):
-            steps.append(json.loads(line))
+    # A line that a kill tore is written again when the training resumes.
+    steps = read_intact_lines(path) if path.is_file() else ()
     return [step for step in steps if isinstance(step, dict) and "step" in step]
 
 

@@ -162,6 +162,8 @@ def metrics_at_common_counts(sample: FeatureSample, summary: Summary, convention
 
 
 def _add_intervals(summary: Summary, replicates: dict[str, Callable[[], Floats]], units: int, convention: str) -> None:
+    """Give each metric in `replicates` its interval. RankMe's is symmetric in the logarithm, and within its range."""
+
     def alpha(eigenvalues: Floats) -> float:
         assert summary.fit
         return fit_power_law(eigenvalues, summary.fit.window).alpha
