@@ -216,15 +216,15 @@ def test_short_answers_agree_with_evounas_annotators(public_data):
     pairs = [
         (
             judge_short_answer(str(row[f"answer_{system}"]), row["golden_answer"].split("/"), question=row["question"]),
-            said,
+            judged,
         )
         for row in json.loads((public_data / "runs/evouna/TQ_first400.json").read_text())
         for system in ("fid", "gpt35", "chatgpt", "gpt4", "newbing")
-        if isinstance(said := row[f"judge_{system}"], bool)
+        if isinstance(judged := row[f"judge_{system}"], bool)
     ]
-    rejected = [ours for ours, said in pairs if not said]
+    rejected = [ours for ours, judged in pairs if not judged]
     assert (len(pairs), len(rejected)) == (1945, 440)
-    assert sum(ours.correct == said for ours, said in pairs) >= 0.88 * len(pairs)
+    assert sum(ours.correct == judged for ours, judged in pairs) >= 0.88 * len(pairs)
     assert sum(not ours.correct for ours in rejected) >= 0.75 * len(rejected)
 
 

@@ -66,7 +66,7 @@ def test_any_text_gets_the_tokenizers_own_tokens(name):
 
 
 def test_web_text_gets_them_too_as_the_cache_fills_and_empties(public_data, monkeypatch):
-    monkeypatch.setattr(word_cache, "_MOST_KEPT", 5000)
+    monkeypatch.setattr(word_cache, "_MAX_CACHED_WORDS", 5000)
     texts = [json.loads(line)["text"] for line in (public_data / "c4" / "c4_sample.jsonl").read_bytes().splitlines()]
     words = WordCache(encoder := encoder_named("gpt2"), 4)
     encoded = [ids for start in range(0, 1000, 50) for ids in ids_by(words, texts[start : start + 50])]

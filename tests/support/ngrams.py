@@ -18,7 +18,7 @@ GPT2_EOS = 50256
 
 def number_tokenizer(path, size):
     """The word `7` is the id 7."""
-    backend = Tokenizer(models.WordLevel({str(at): at for at in range(size)}))
+    backend = Tokenizer(models.WordLevel({str(token): token for token in range(size)}))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.save(str(path))
     return path
@@ -32,13 +32,13 @@ def write_by_hand(folder, shards, width=2):
     """The format from its description alone, with Python's own sort and no manifest."""
     folder.mkdir(parents=True)
     for number, documents in enumerate(shards):
-        parts = [b"\xff" * width + b"".join(int(one).to_bytes(width, "little") for one in ids) for ids in documents]
+        parts = [b"\xff" * width + b"".join(int(token).to_bytes(width, "little") for token in ids) for ids in documents]
         text = b"".join(parts)
         size = max(1, int(np.ceil(np.log2(len(text)) / 8)))
-        order = sorted(range(0, len(text), width), key=lambda at: text[at:])
+        order = sorted(range(0, len(text), width), key=lambda offset: text[offset:])
         starts = np.cumsum([0, *map(len, parts[:-1])])
         (folder / f"tokenized.{number}").write_bytes(text)
-        (folder / f"table.{number}").write_bytes(b"".join(at.to_bytes(size, "little") for at in order))
+        (folder / f"table.{number}").write_bytes(b"".join(offset.to_bytes(size, "little") for offset in order))
         (folder / f"offset.{number}").write_bytes(starts.astype("<u8").tobytes())
     return folder
 
@@ -46,13 +46,13 @@ def write_by_hand(folder, shards, width=2):
 def count(documents, ngram):
     if not ngram:
         return sum(len(ids) + 1 for ids in documents)
-    return sum(ids[at : at + len(ngram)] == ngram for ids in documents for at in range(len(ids)))
+    return sum(ids[start : start + len(ngram)] == ngram for ids in documents for start in range(len(ids)))
 
 
 def suffix_used(documents, context, n=None):
     if n is not None:
         return context[max(0, len(context) - n + 1) :]
-    return next(context[at:] for at in range(len(context) + 1) if count(documents, context[at:]))
+    return next(context[start:] for start in range(len(context) + 1) if count(documents, context[start:]))
 
 
 def indexer_command(corpus_folder, out, *, shards=1, cpus=2):
@@ -78,11 +78,11 @@ def mixed_queries(inside, outside, count, seed=0):
     """Stretches of documents in the corpus and out of it, some with one token changed, as contexts of 0 to 200."""
     generator, queries = np.random.default_rng(seed), []
     pools = [[ids for ids in pool if len(ids) > 1] for pool in (inside, outside)]
-    for at in range(count):
-        ids = pools[at % 2][generator.integers(len(pools[at % 2]))]
+    for number in range(count):
+        ids = pools[number % 2][generator.integers(len(pools[number % 2]))]
         end = int(generator.integers(1, len(ids) + 1))
         query = ids[max(0, end - int(201 ** generator.random() + 0.5)) : end]
-        if at % 3 == 0:
+        if number % 3 == 0:
             query[generator.integers(len(query))] = int(generator.integers(50_000))
         queries.append(query)
     return queries
@@ -98,11 +98,11 @@ def disagreements(index, engine, queries):
     for query, (total, longest, whole) in zip(queries, ours, strict=True):
         found = [
             {
-                "prompt_cnt": one.suffix_counts[0],
-                "cont_cnt": one.counts[0],
-                "prob": np.nan_to_num(one.probabilities[0], nan=-1),
+                "prompt_cnt": match.suffix_counts[0],
+                "cont_cnt": match.counts[0],
+                "prob": np.nan_to_num(match.probabilities[0], nan=-1),
             }
-            for one in (longest, whole)
+            for match in (longest, whole)
         ]
         found[0]["suffix_len"] = longest.suffix_lengths[0]
         theirs = [engine.infgram_prob(query[:-1], query[-1]), engine.prob(query[:-1], query[-1])]
@@ -136,7 +136,7 @@ class StandInAPI(ThreadingHTTPServer):
         (found,) = self.index.matches([ids[:-1]], [ids[-1:]])
         parts = {"prompt_cnt": found.suffix_counts, "cont_cnt": found.counts, "suffix_len": found.suffix_lengths}
         return 200, {"token_ids": ids, "prob": found.probabilities[0]} | {
-            name: int(one[0]) for name, one in parts.items()
+            name: int(values[0]) for name, values in parts.items()
         }
 
 

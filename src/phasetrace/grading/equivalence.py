@@ -5,6 +5,7 @@ In doubt it does not, since RL exploits whatever is wrongly accepted.
 
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 
 from phasetrace.grading.algebra import TooCostly, same_expression
 from phasetrace.grading.final_answer import ANSWER_MARKER, answer_of_solution, final_answer, has_box
@@ -192,10 +193,7 @@ def _both_signs(text: str) -> list[str]:
 
 def _depths(text: str) -> list[int]:
     """Return the depth of brackets after each character. Any bracket closes any other, as in `[2,5)`."""
-    depths = [0]
-    for character in text:
-        depths.append(depths[-1] + (character in "([{") - (character in ")]}"))
-    return depths[1:]
+    return list(accumulate((character in "([{") - (character in ")]}") for character in text))
 
 
 def _depth(text: str) -> int:

@@ -3,15 +3,14 @@
 import os
 import time
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from numpy.typing import NDArray
 
 from phasetrace.console import StatusLine, amount, byte_size, counted, listed, log, time_left
 from phasetrace.data.examples import Source
@@ -20,7 +19,7 @@ from phasetrace.errors import InputError, warn
 from phasetrace.folder_kinds import check_folder
 from phasetrace.machine import return_freed_pages
 from phasetrace.ngram import file_format
-from phasetrace.ngram.batch_tokenization import TokenizedDocument, tokenize_documents
+from phasetrace.ngram.batch_tokenization import tokenize_batches
 from phasetrace.ngram.corpus import Corpus
 from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.index_tokenizer import IndexTokenizer
@@ -67,6 +66,7 @@ def build_index(
             raise InputError(f"{listed(documents.names)} has no text to index.")
         budget = plan_memory(total, file_format.width_for(encoder.vocab_size), shard_tokens)
         with _lock_folder(folder):
+            clear_leftovers(folder, folder / TOKENIZER_FOLDER)
             _IndexBuilder(folder, documents, encoder, budget).run()
     if documents.empty:
         warn(f"{counted(documents.empty, 'empty text')} left out of the index.")
@@ -84,31 +84,24 @@ def _check_output_folder(folder: Path, corpus: Corpus) -> None:
         warn(f"infini-gram's own engine cannot open an index with {words[0]!r} in its path. phasetrace can.")
 
 
-@contextmanager
-def _lock_folder(folder: Path) -> Iterator[None]:
-    """Create the folder, and hold its lock so that no other process builds in it."""
+def _lock_folder(folder: Path) -> AbstractContextManager[object]:
+    """Create the folder and take its lock, so that no other process builds in it. Leaving the context releases it."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
-        with suppress(Timeout):
-            lock.acquire(timeout=0)
-    if not lock.is_locked:
-        raise InputError(f"Another process is building {folder}. Wait for it, or stop it.")
-    try:
-        clear_leftovers(folder, folder / TOKENIZER_FOLDER)
-        yield
-    finally:
-        lock.release()
+        try:
+            return FileLock(folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another process is building {folder}. Wait for it, or stop it.") from None
 
 
 class _IndexBuilder:
-    """Writes the shards and the manifest of one index."""
+    """Writes the shards and the manifest of one index. A shard's `content` is the bytes of its file of tokens."""
 
     def __init__(self, folder: Path, corpus: Corpus, encoder: IndexTokenizer, budget: MemoryBudget) -> None:
         self._folder, self._corpus, self._encoder, self._budget = folder, corpus, encoder, budget
         self._manifest = IndexManifest.read(folder) or IndexManifest(encoder.name, encoder.digest, corpus.names)
-        self._dtype = file_format.token_type(file_format.width_for(encoder.vocab_size))
-        self._word_cache = WordCache(encoder, self._dtype.itemsize)
+        self._width = file_format.width_for(encoder.vocab_size)
+        self._word_cache, self._separator = WordCache(encoder, self._width), b"\xff" * self._width
         self._status = StatusLine()
 
     def run(self) -> None:
@@ -116,6 +109,7 @@ class _IndexBuilder:
         manifest = self._manifest
         if not manifest.shards:
             manifest.tokenizer, manifest.tokenizer_digest = self._encoder.name, self._encoder.digest
+            manifest.write(self._folder)
         if manifest.tokenizer_digest != self._encoder.digest:
             raise InputError(
                 f"{self._folder} is an index for the tokenizer {manifest.tokenizer}, and {self._encoder.name} encodes "
@@ -123,8 +117,6 @@ class _IndexBuilder:
             )
         for number, shard in enumerate(manifest.shards):
             self._check_shard(number, shard)
-        if not manifest.shards:
-            manifest.write(self._folder)
         self._encoder.save(self._folder / TOKENIZER_FOLDER)
         if self._corpus.peek():
             self._add_shards()
@@ -136,79 +128,77 @@ class _IndexBuilder:
         fault, documents = shard.find_damage(self._folder, checksums=True), islice(self._corpus, shard.documents)
         if fault and shard.documents > 1 and shard.tokens > 1.1 * self._budget.max_shard_tokens:
             raise InputError(f"Shard {number} is damaged ({fault}), and was built with more memory. Raise --memory.")
-        tokens = np.empty(shard.tokens + shard.documents if fault else 0, self._dtype)
         self._status.keep(f"Shard {number}: {fault}, so it is built again." if fault else f"Shard {number} is done.")
-        filled = 0
-        for document in self._tokenize(documents) if fault else documents:
-            if isinstance(document, TokenizedDocument):
-                target = tokens[filled : filled + len(document.tokens)]
-                target[:] = document.tokens[: len(target)]
-                filled += len(document.tokens)
-        if self._corpus.digest() != shard.corpus or filled != len(tokens):
+        content, size = bytearray(), (shard.tokens + shard.documents) * self._width if fault else 0
+        for batch in self._tokenize(documents) if fault else []:
+            # Other text than the shard was built from might not fit in memory.
+            if len(content) <= size:
+                content += b"".join(self._separator + tokens for tokens, _ in batch)
+        # The documents of an undamaged shard are only read, for their digest.
+        deque(documents, maxlen=0)
+        if self._corpus.digest() != shard.corpus or len(content) != size:
             raise InputError(
                 f"{self._folder} holds an index of other text ({listed(self._manifest.corpus)}, as it then was): "
                 f"shard {number} differs. Name a new folder."
             )
         if fault:
-            self._write_files(number, tokens)
+            self._write_files(number, content)
 
     def _add_shards(self) -> None:
         max_tokens = self._budget.shard_tokens
         memory = byte_size(self._budget.total)
         log.info("Indexing within %s of memory, in shards of up to %s tokens.", memory, amount(max_tokens))
-        tokens, filled, documents, digest = np.empty(max_tokens, self._dtype), 0, 0, ""
-        for document in self._remaining_documents():
-            if isinstance(document, InputError):
-                if filled >= TOKENS_WORTH_KEEPING:
-                    self._save_shard(tokens[:filled], documents, digest)
-                raise document
-            if filled and filled + len(document.tokens) > max_tokens:
-                self._save_shard(tokens[:filled], documents, digest)
-                filled = documents = 0
-            if len(document.tokens) > len(tokens):
-                tokens = np.empty(len(document.tokens), self._dtype)
-            tokens[filled : filled + len(document.tokens)] = document.tokens
-            filled, documents, digest = filled + len(document.tokens), documents + 1, document.corpus_digest
-        self._save_shard(tokens[:filled], documents, digest)
+        content, documents, digest = bytearray(), 0, ""
+        for batch in self._remaining_batches():
+            if isinstance(batch, InputError):
+                if len(content) >= TOKENS_WORTH_KEEPING * self._width:
+                    self._save_shard(content, documents, digest)
+                raise batch
+            for tokens, next_digest in batch:
+                if content and len(content) + len(self._separator) + len(tokens) > max_tokens * self._width:
+                    self._save_shard(content, documents, digest)
+                    content, documents = bytearray(), 0
+                content += self._separator + tokens
+                documents, digest = documents + 1, next_digest
+        self._save_shard(content, documents, digest)
 
-    def _remaining_documents(self) -> Iterator[TokenizedDocument | InputError]:
+    def _remaining_batches(self) -> Iterator[list[tuple[bytes, str]] | InputError]:
         """Yield the rest of the corpus as tokens, and show progress. A bad row's error is yielded as the last item."""
         meter, started, count = self._corpus.meter, time.monotonic(), 0
         done_before = (meter.share() or 0) if self._manifest.shards else 0
         try:
-            for document in self._tokenize(self._corpus):
-                yield document
-                count += len(document.tokens) - 1
-                if document.ends_batch:
-                    line = f"  {amount(count)} tokens read"
-                    if (share := meter.share()) is not None and done_before < 1:
-                        progress = (share - done_before) / (1 - done_before)
-                        line += f", {share:.0%} of the corpus{time_left(started, progress)}"
-                    self._status.show(line)
+            for batch in self._tokenize(self._corpus):
+                yield batch
+                count += sum(len(tokens) for tokens, _ in batch) // self._width
+                line = f"  {amount(count)} tokens read"
+                if (share := meter.share()) is not None and done_before < 1:
+                    progress = (share - done_before) / (1 - done_before)
+                    line += f", {share:.0%} of the corpus{time_left(started, progress)}"
+                self._status.show(line)
         except InputError as error:
             yield error
 
-    def _tokenize(self, records: Iterable[Record]) -> Iterator[TokenizedDocument]:
-        return tokenize_documents(records, self._corpus, self._word_cache, self._budget)
+    def _tokenize(self, records: Iterable[Record]) -> Iterator[list[tuple[bytes, str]]]:
+        return tokenize_batches(records, self._corpus, self._word_cache, self._budget)
 
-    def _save_shard(self, tokens: NDArray[Any], documents: int, digest: str) -> None:
+    def _save_shard(self, content: bytearray, documents: int, digest: str) -> None:
         """Write a new shard, and record it in the manifest."""
-        number, count = len(self._manifest.shards), len(tokens) - documents
+        number, count = len(self._manifest.shards), len(content) // self._width - documents
         self._status.show(f"  Shard {number}: sorting {amount(count)} tokens")
-        self._manifest.shards.append(ShardRecord(documents, count, digest, self._write_files(number, tokens)))
+        self._manifest.shards.append(ShardRecord(documents, count, digest, self._write_files(number, content)))
         self._manifest.finished, self._manifest.corpus = False, self._corpus.names
         self._manifest.write(self._folder)
         self._status.keep(f"Shard {number}: {amount(count)} tokens in {counted(documents, 'document')}.")
 
-    def _write_files(self, number: int, tokens: NDArray[Any]) -> dict[str, list[int]]:
+    def _write_files(self, number: int, content: bytearray) -> dict[str, list[int]]:
         """Write a shard's three files, and return each one's size and CRC-32 by its name."""
-        files = {}
+        files, tokens = {}, np.frombuffer(content, file_format.token_type(self._width))
         return_freed_pages()
         for name, chunks in zip(file_format.file_names(number), file_format.file_contents(tokens), strict=True):
             size = checksum = 0
             with replacing(self._folder / name) as stream:
                 for chunk in chunks:
-                    content = chunk.reshape(-1).view(np.uint8).data
-                    size, checksum = size + stream.write(content), zlib.crc32(content, checksum)
+                    data = chunk.reshape(-1).view(np.uint8).data
+                    size, checksum = size + stream.write(data), zlib.crc32(data, checksum)
             files[name] = [size, checksum]
         return files

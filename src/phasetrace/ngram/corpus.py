@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _FILE_NAME = re.compile(r"\S+\.(txt|jsonl?|[ct]sv|parquet|arrow|gz|bz2|xz|zst)")
 
 
 class Corpus:
-    """An iterator over a corpus's documents, as records whose values are texts. Blank ones are skipped.
+    """A corpus's documents, as records whose values are texts. Each is given once, and blank ones are skipped.
 
     Attributes:
         names: What to call each of its sources in messages.
@@ -35,11 +36,8 @@ class Corpus:
                 raise InputError(f"There is no file or folder {name}.")
         self._files = [source_files(part, wanted_columns(column), "corpus") for part in self._sources]
         files = [file.path for part_files in self._files for file in part_files]
-        seen: set[Path] = set()
-        for file in files:
-            if file.resolve() in seen:
-                raise InputError(f"{file} is in the corpus twice, which would double its counts. Name it once.")
-            seen.add(file.resolve())
+        if repeated := [file for file, count in Counter(map(Path.resolve, files)).items() if count > 1]:
+            raise InputError(f"{repeated[0]} is in the corpus twice, which would double its counts. Name it once.")
         self.meter = ReadingMeter(files if len(self.paths) == len(self._sources) else [])
         self.empty = 0
         self._digest = hashlib.sha256()
@@ -52,15 +50,11 @@ class Corpus:
             self._next = next(self._documents, None)
         return self._next
 
-    def __iter__(self) -> "Corpus":
-        return self
-
-    def __next__(self) -> Record:
-        if (document := self.peek()) is None:
-            raise StopIteration
-        self._next = None
-        self._digest.update(document.value.encode() + b"\xff")
-        return document
+    def __iter__(self) -> Iterator[Record]:
+        while (document := self.peek()) is not None:
+            self._next = None
+            self._digest.update(document.value.encode() + b"\xff")
+            yield document
 
     def digest(self) -> str:
         """Return a digest of all the documents that have been taken so far."""

@@ -48,11 +48,9 @@ def pointer_bytes(text_bytes: int) -> int:
     return max(1, ((text_bytes - 1).bit_length() + 7) // 8)
 
 
-def file_contents(tokens: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]]]:
-    """Yield the content of each of a shard's files in chunks. `tokens` have a separator before each document."""
-    yield [tokens]
-    yield _suffix_array(tokens)
-    yield _document_offsets(tokens)
+def file_contents(tokens: NDArray[Any]) -> list[Iterable[NDArray[Any]]]:
+    """Return the chunks of each of a shard's files. `tokens` have a separator before each document."""
+    return [[tokens], _suffix_array(tokens), _document_offsets(tokens)]
 
 
 def _suffix_array(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:

@@ -115,7 +115,7 @@ class NgramIndex:
         Returns:
             The token ids of each text.
         """
-        return _require_tokenizer(self).encode_queries(texts)
+        return self._require_tokenizer().encode_queries(texts)
 
     def counts(self, ngrams: Sequences) -> Ints:
         """Count how often n-grams occur in the corpus.
@@ -199,6 +199,29 @@ class NgramIndex:
 
         return list(chain.from_iterable(self._run_in_threads(job, np.full(len(ends), 16))))
 
+    def describe(self) -> dict[str, Any]:
+        """Return the index's name, size and tokenizer, and as `opening` its first words.
+
+        Those show at a glance whether the tokenizer is the right one.
+        """
+        start = self._shards[0].tokens[1:25]
+        return {
+            "index": listed([folder.resolve().name for folder in self._folders]),
+            "tokens": self.tokens,
+            "documents": self.documents,
+            "shards": len(self._shards),
+            "tokenizer": self.tokenizer,
+            "opening": self._require_tokenizer().decode(start[start != file_format.separator(self._width)].tolist()),
+        }
+
+    def _require_tokenizer(self) -> IndexTokenizer:
+        if self._encoder is None:
+            raise InputError(
+                f"{self._folders[0]} does not record its tokenizer, as infini-gram's own indexes do not. Name it: with "
+                "--index-tokenizer, or in Python with NgramIndex.open(folder, tokenizer=...)."
+            )
+        return self._encoder
+
     def _next_tokens_after(self, keys: Ints, backs_off: bool) -> NextTokens:
         """Return the tokens that follow a context, or with `backs_off` its longest suffix that occurs."""
         from phasetrace.ngram import search
@@ -247,31 +270,6 @@ class NgramIndex:
             return list(pool.map(job, parts))
 
 
-def _require_tokenizer(index: NgramIndex) -> IndexTokenizer:
-    if index._encoder is None:
-        raise InputError(
-            f"{index._folders[0]} does not record its tokenizer, as infini-gram's own indexes do not. Name it: with "
-            "--index-tokenizer, or in Python with NgramIndex.open(folder, tokenizer=...)."
-        )
-    return index._encoder
-
-
-def describe_index(index: NgramIndex) -> dict[str, Any]:
-    """Return an index's name, size and tokenizer, and as `opening` its first words.
-
-    Those show at a glance whether the tokenizer is the right one.
-    """
-    start = index._shards[0].tokens[1:25]
-    return {
-        "index": listed([folder.resolve().name for folder in index._folders]),
-        "tokens": index.tokens,
-        "documents": index.documents,
-        "shards": len(index._shards),
-        "tokenizer": index.tokenizer,
-        "opening": _require_tokenizer(index).decode(start[start != file_format.separator(index._width)].tolist()),
-    }
-
-
 def _reopen(folders: list[Path], encoder: IndexTokenizer | None, threads: int) -> NgramIndex:
     return NgramIndex(folders, open_folders(folders, None, False)[0], encoder, threads)
 
@@ -283,4 +281,5 @@ def _longest_context(n: int | None) -> int:
     return _UNBOUNDED if n is None else min(int(n) - 1, _UNBOUNDED)
 
 
+describe_index = NgramIndex.describe  # TEMP
 description_of = describe_index  # TEMP

@@ -18,7 +18,7 @@ from phasetrace.runs.run import Run, is_run
 from phasetrace.runs.storage.atomic_files import write_file, writing
 from phasetrace.tokenizer_folders import pretrained_tokenizer
 
-_FILE = "tokenizer.json"
+TOKENIZER_FILE = "tokenizer.json"
 # transformers imports torch if it can, which costs seconds and a third of a gigabyte of the budget. Whatever fails in
 # this other process is tried again in ours.
 _WITHOUT_TORCH = """
@@ -57,8 +57,11 @@ class IndexTokenizer:
         self.vocab_size = 1 + max((token for _, token in self._vocab), default=0)
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str]) -> "IndexTokenizer":
-        """Load from a hub name with an optional `@revision`, a folder, a tokenizer.json, or a training's run."""
+    def load(cls, source: str | os.PathLike[str], original_name: str | None = None) -> "IndexTokenizer":
+        """Load from a hub name with an optional `@revision`, a folder, a tokenizer.json, or a training's run.
+
+        A copy that `save` wrote goes by its `original_name`.
+        """
         name, path = os.fspath(source), Path(source).expanduser()
         if not path.exists() and (name.endswith(".json") or name.count("/") > 1 or name.startswith((".", "/", "~"))):
             raise InputError(f"There is no tokenizer at {name}.")
@@ -67,24 +70,17 @@ class IndexTokenizer:
             path = Path(saved[-1].source) if saved else path
         try:
             loaded = tokenizers.Tokenizer.from_file(str(path)) if path.is_file() else _load_pretrained(name, path)
-            return cls(name, loaded)
+            return cls(original_name or name, loaded)
         except Exception as error:
             raise InputError(
                 f"The tokenizer {name} cannot be loaded: {first_line(error).rstrip('.')}. "
                 "Name a hub repository, a model's folder, a run or a tokenizer.json."
             ) from error
 
-    @classmethod
-    def load_saved(cls, name: str, folder: Path) -> "IndexTokenizer":
-        """Load the copy that `save` wrote to a folder, under the name of its original."""
-        encoder = cls.load(folder / _FILE if (folder / _FILE).is_file() else folder)
-        encoder.name = name
-        return encoder
-
     def save(self, folder: Path) -> None:
         """Write a copy of the tokenizer to a folder."""
         if self._is_fast:
-            write_file(folder / _FILE, self.pipeline().encode())
+            write_file(folder / TOKENIZER_FILE, self.pipeline().encode())
         else:
             with writing(folder):
                 self._tokenizer.save_pretrained(folder)

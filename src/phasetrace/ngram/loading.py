@@ -6,7 +6,7 @@ from pathlib import Path
 
 from phasetrace.errors import InputError
 from phasetrace.ngram import file_format
-from phasetrace.ngram.index_tokenizer import IndexTokenizer
+from phasetrace.ngram.index_tokenizer import TOKENIZER_FILE, IndexTokenizer
 from phasetrace.ngram.manifest import TOKENIZER_FOLDER, IndexManifest, bad_manifest_error
 from phasetrace.ngram.shards import Shard, damage_error
 
@@ -81,8 +81,9 @@ def _load_tokenizer(manifests: dict[Path, IndexManifest], name: str | os.PathLik
     encoder = None if name is None else IndexTokenizer.load(name)
     for folder, manifest in manifests.items():
         if encoder is None:
+            file = folder / TOKENIZER_FOLDER / TOKENIZER_FILE
             try:
-                encoder = IndexTokenizer.load_saved(manifest.tokenizer, folder / TOKENIZER_FOLDER)
+                encoder = IndexTokenizer.load(file if file.is_file() else file.parent, manifest.tokenizer)
             except InputError:
                 raise damage_error(folder, "its copy of the tokenizer cannot be read") from None
             if encoder.digest != manifest.tokenizer_digest:

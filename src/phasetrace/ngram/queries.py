@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -76,8 +77,5 @@ def split_matches(rows: NDArray[np.int64], sizes: Iterable[int]) -> list[Matches
     lengths, totals, counts = np.ascontiguousarray(rows.T)
     with np.errstate(invalid="ignore"):
         shares = counts / totals
-    matches, start = [], 0
-    for size in sizes:
-        span = slice(start, start := start + size)
-        matches.append(Matches(shares[span], lengths[span], totals[span], counts[span]))
-    return matches
+    spans = starmap(slice, pairwise(accumulate(sizes, initial=0)))
+    return [Matches(shares[span], lengths[span], totals[span], counts[span]) for span in spans]

@@ -98,25 +98,25 @@ def _any_match(shard: Ints, width: int, keys: Ints, known: int, low: int, high: 
 
 
 @_compile
+def _first_rank(shard: Ints, width: int, keys: Ints, known: int, low: int, high: int, sign: int) -> int:
+    """Return the first rank from `low` to `high` for which `_compare` gives at least `sign`, or else `high`."""
+    while low < high:
+        middle = (low + high) >> 1
+        if _compare(shard, width, middle, keys, known)[0] < sign:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@_compile
 def _find_span(shard: Ints, width: int, keys: Ints, known: int, low: int, high: int) -> tuple[int, int]:
     """Return the span of the suffixes that begin with `keys`, among the ranks from `low` to `high`."""
     low, rank, high = _any_match(shard, width, keys, known, low, high)
     if rank < 0:
         return 0, 0
-    first, last = rank, rank + 1
-    while low < first:
-        middle = (low + first) >> 1
-        if _compare(shard, width, middle, keys, known)[0] == 0:
-            first = middle
-        else:
-            low = middle + 1
-    while last < high:
-        middle = (last + high) >> 1
-        if _compare(shard, width, middle, keys, known)[0] == 0:
-            last = middle + 1
-        else:
-            high = middle
-    return first, last
+    first = _first_rank(shard, width, keys, known, low, rank, 0)
+    return first, _first_rank(shard, width, keys, known, rank + 1, high, 1)
 
 
 @_compile
@@ -169,8 +169,7 @@ def match_each(shards: Ints, width: int, keys: Ints, bounds: Ints, max_suffix: i
         length, count, is_matched = min(first - start, max_suffix), 0, False
         for position in range(first, end):
             if not is_matched:
-                length = _longest_suffix(shards, width, keys[position - length : position])
-                count = _count_in_shards(shards, width, keys[position - length : position], spans)
+                length, count = match_context(shards, width, keys[position - length : position], spans)
             longer, extended = keys[position - length : position + 1], 0
             for index in range(len(shards)):
                 span = spans[index]

@@ -95,17 +95,58 @@ class InfiniGramAPI(ValidatedSettings):
         """
         return [match.probabilities for match in self.matches(contexts, continuations)]
 
-    def matches(self, contexts: Sequences, continuations: Sequences) -> list[Matches]:
+    def matches(self, contexts: Sequences, continuations: Sequences, *, cache: Cache | None = None) -> list[Matches]:
         """Ask for the probabilities together with the suffix lengths and counts behind them.
 
         Args:
             contexts: Sequences of token ids.
             continuations: For each context, the token ids that follow it.
+            cache: Where answers are kept, so that none is asked for twice. By default they are kept in memory.
 
         Returns:
             What `NgramIndex.matches` does, except that a suffix is at most 499 tokens long.
         """
-        return matches_with_cache(self, contexts, continuations, self._cache)
+        cache = self._cache if cache is None else cache
+        pairs, keys, queries = id_pairs(contexts, continuations), [], {}
+        for context, continuation in pairs:
+            ids = [*context.tolist(), *continuation.tolist()]
+            for end in range(len(context) + 1, len(ids) + 1):
+                query = tuple(ids[max(0, end - MAX_QUERY_TOKENS) : end])
+                keys.append(digest([self._address, self.index, query]))
+                if cache.get(keys[-1]) is None:
+                    queries[keys[-1]] = query
+        if queries:
+            self._fetch(queries, cache)
+        rows = np.array([cache.get(key) for key in keys], np.int64).reshape(-1, len(_FIELDS))
+        return split_matches(rows, [len(continuation) for _, continuation in pairs])
+
+    def describe(self) -> dict[str, str]:
+        """Return all that decides the API's answers, for a series' settings: its address, index and tokenizer."""
+        return {"api": self._address, "index": self.index, "tokenizer": self._encoder.digest}
+
+    @property
+    def _address(self) -> str:
+        """The API's address as runs store it, without credentials."""
+        return public_address(self.url).rstrip("/")
+
+    def _fetch(self, queries: dict[str, Query], cache: Cache) -> None:
+        """Send the queries, and put each answer into the cache under its key as it arrives."""
+        address, least = public_address(self.url), duration(len(queries) / self.requests_per_second)
+        log.info("Sending %s to %s, which takes at least %s.", counted(len(queries), "request"), address, least)
+        status, started, done = StatusLine(), time.monotonic(), 0
+        try:
+            # One alone first, so that a wrong name is sent once.
+            for keys in (list(queries)[:1], list(queries)[1:]):
+                for replies in as_they_arrive(self._request, [queries[key] for key in keys], _REQUESTS_AT_ONCE):
+                    cache.put_all({keys[index]: reply for index, reply in replies.items()})
+                    done += len(replies)
+                    status.show(f"  {done:,} of {len(queries):,} requests{time_left(started, done / len(queries))}")
+        except PhasetraceError as error:
+            if type(error) is PhasetraceError:
+                raise PhasetraceError(f"{error} Its answers so far are kept: run the same command again.") from None
+            raise
+        finally:
+            status.show("")
 
     def _request(self, query: Query) -> list[int]:
         """Ask about a query's last token. Returns its suffix's length, its count, and its count with the token."""
@@ -139,50 +180,8 @@ def _fault_in(reply: Any) -> str | None:
     return error_in(reply)
 
 
-def describe_api(api: InfiniGramAPI) -> dict[str, str]:
-    """Return all that decides the API's answers, for a series' settings: its address, index and tokenizer."""
-    return {"api": public_address(api.url).rstrip("/"), "index": api.index, "tokenizer": api._encoder.digest}
-
-
-def matches_with_cache(
-    api: InfiniGramAPI, contexts: Sequences, continuations: Sequences, cache: Cache
-) -> list[Matches]:
-    """Return `api.matches(contexts, continuations)`, asking only for the answers that `cache` does not hold yet."""
-    pairs, keys, queries = id_pairs(contexts, continuations), [], {}
-    address = public_address(api.url).rstrip("/")
-    for context, continuation in pairs:
-        ids = [*context.tolist(), *continuation.tolist()]
-        for end in range(len(context) + 1, len(ids) + 1):
-            query = tuple(ids[max(0, end - MAX_QUERY_TOKENS) : end])
-            keys.append(digest([address, api.index, query]))
-            if cache.get(keys[-1]) is None:
-                queries[keys[-1]] = query
-    if queries:
-        _fetch(api, queries, cache)
-    rows = np.array([cache.get(key) for key in keys], np.int64).reshape(-1, len(_FIELDS))
-    return split_matches(rows, [len(continuation) for _, continuation in pairs])
-
-
-def _fetch(api: InfiniGramAPI, queries: dict[str, Query], cache: Cache) -> None:
-    """Send the queries, and put each answer into the cache under its key as it arrives."""
-    address, least = public_address(api.url), duration(len(queries) / api.requests_per_second)
-    log.info("Sending %s to %s, which takes at least %s.", counted(len(queries), "request"), address, least)
-    status, started, done = StatusLine(), time.monotonic(), 0
-    try:
-        # One alone first, so that a wrong name is sent once.
-        for keys in (list(queries)[:1], list(queries)[1:]):
-            for replies in as_they_arrive(api._request, [queries[key] for key in keys], _REQUESTS_AT_ONCE):
-                cache.put_all({keys[index]: reply for index, reply in replies.items()})
-                done += len(replies)
-                status.show(f"  {done:,} of {len(queries):,} requests{time_left(started, done / len(queries))}")
-    except PhasetraceError as error:
-        if type(error) is PhasetraceError:
-            raise PhasetraceError(f"{error} Its answers so far are kept: run the same command again.") from None
-        raise
-    finally:
-        status.show("")
-
-
+describe_api = InfiniGramAPI.describe  # TEMP
+matches_with_cache = InfiniGramAPI.matches  # TEMP
 MOST_QUERY_TOKENS = MAX_QUERY_TOKENS  # TEMP
 settings_of = describe_api  # TEMP
 matches_through = matches_with_cache  # TEMP

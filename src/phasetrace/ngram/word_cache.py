@@ -8,7 +8,7 @@ such places, here called words, encode independently.
 import json
 import re
 from collections.abc import Sequence
-from itertools import chain, compress, pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from phasetrace.ngram.index_tokenizer import IndexTokenizer
 _MAY_END_A_WORD = re.compile("[A-Za-z]|[!-~] ")
 # Not a character. As an added token it keeps new words apart, which is faster than encoding each as a text.
 _DIVIDER = "\U0010fffe"
-_WORDS_A_TEXT = 256
+_WORDS_PER_TEXT = 256
 # The pattern of Llama 3 and OLMo 2, and Qwen's, which takes digits one at a time.
 SPLIT_PATTERNS = tuple(
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
@@ -30,75 +30,80 @@ SPLIT_PATTERNS = tuple(
     for digits in ("{1,3}", "")
 )
 # Finding the words takes one core, so on many the tokenizer's own threads are faster.
-_MOST_CORES = 16
-_MOST_KEPT = 400_000
-_LONGEST_KEPT = 40
+_MAX_CORES = 16
+_MAX_CACHED_WORDS = 400_000
+_MAX_WORD_LENGTH = 40
 _CHECKED_CHARACTERS = 2000
 
 
 class WordCache:
-    """Texts to their tokens' bytes. With a tokenizer that is not known to allow it, nothing is cached."""
+    """Turns texts into the bytes of their tokens, `width` bytes to a token, and caches each word's where that is safe.
+
+    The start of each batch is also tokenized the plain way. At any difference the cache stops being `active`.
+    """
 
     def __init__(self, encoder: IndexTokenizer, width: int) -> None:
-        self._encoder, self.width, self._type = encoder, width, file_format.token_type(width)
-        self._known: dict[str, bytes] = {}
-        pipeline = json.loads(encoder.pipeline()) if cores() <= _MOST_CORES else {}
+        self._encoder, self.width, self._dtype = encoder, width, file_format.token_type(width)
+        self._cache: dict[str, bytes] = {}
+        pipeline = json.loads(encoder.pipeline()) if cores() <= _MAX_CORES else {}
         self.active = _splits_at_words(pipeline)
         if self.active:
             # An added token is found before anything is split, so a text that has one is encoded whole.
-            added = [one["content"] for one in pipeline["added_tokens"] if _may_span_words(one)]
+            added = [token["content"] for token in pipeline["added_tokens"] if _may_span_words(token)]
             self._added = re.compile("|".join(map(re.escape, [_DIVIDER, *added])))
             backend = Tokenizer.from_str(encoder.pipeline())
             backend.add_special_tokens([_DIVIDER])
-            self._dividing, self._divider = IndexTokenizer(encoder.name, backend), backend.token_to_id(_DIVIDER) or 0
-            self.active = self._divider >= encoder.vocab_size
+            self._word_encoder = IndexTokenizer(encoder.name, backend)
+            self._divider_id = backend.token_to_id(_DIVIDER) or 0
+            self.active = self._divider_id >= encoder.vocab_size
 
     def __call__(self, texts: Sequence[str]) -> list[bytes]:
-        if not self.active:
-            return self._plainly(texts)
-        trial = texts[0][:_CHECKED_CHARACTERS]
-        every = [*texts, trial]
-        is_whole = [bool(self._added.search(text)) for text in every]
-        whole = iter(self._plainly(list(compress(every, is_whole))))
-        split = self._by_words(["" if skipped else text for text, skipped in zip(every, is_whole, strict=True)])
-        *found, tried = [next(whole) if skipped else own for own, skipped in zip(split, is_whole, strict=True)]
-        self.active = [tried] == self._plainly([trial])
-        return found if self.active else self._plainly(texts)
+        """Return the bytes of each text's tokens."""
+        if self.active:
+            trial = texts[0][:_CHECKED_CHARACTERS]
+            *encoded, trial_tokens = self._encode_with_cache([*texts, trial])
+            self.active = [trial_tokens] == self._encode_whole([trial])
+        return encoded if self.active else self._encode_whole(texts)
 
-    def _by_words(self, texts: Sequence[str]) -> list[bytes]:
-        """Arrow finds the distinct words and lays their tokens out, so that Python never sees a repeated one."""
-        words, edges = _words_of(texts)
+    def _encode_whole(self, texts: Sequence[str]) -> list[bytes]:
+        return [np.array(ids, self._dtype).tobytes() for ids in self._encoder(texts)]
+
+    def _encode_with_cache(self, texts: Sequence[str]) -> list[bytes]:
+        """Encode word by word. Arrow finds the distinct words and joins their tokens, so Python sees no repeat."""
+        whole = {index: text for index, text in enumerate(texts) if self._added.search(text)}
+        words, edges = _split_words(["" if index in whole else text for index, text in enumerate(texts)])
         coded = words.dictionary_encode()
-        tokens = pyarrow.array(self._looked_up(coded.dictionary.to_pylist()), pyarrow.large_binary()).take(
-            coded.indices
-        )
-        _, offsets, content = tokens.buffers()
+        distinct_tokens = pyarrow.array(self._look_up(coded.dictionary.to_pylist()), pyarrow.large_binary())
+        _, offsets, content = distinct_tokens.take(coded.indices).buffers()
         ends = np.frombuffer(offsets, np.int64)[edges].tolist()
-        return [content[start:end].to_pybytes() for start, end in pairwise(ends)]
+        encoded = [content[start:end].to_pybytes() for start, end in pairwise(ends)]
+        for index, tokens in zip(whole, self._encode_whole(list(whole.values())), strict=True):
+            encoded[index] = tokens
+        return encoded
 
-    def _looked_up(self, words: list[str]) -> list[bytes]:
-        if len(known := self._known) > _MOST_KEPT:
-            known.clear()
-        found: list[Any] = list(map(known.get, words))
-        new = [at for at, tokens in enumerate(found) if tokens is None]
-        for at, tokens in zip(new, self._each_of([words[at] for at in new]), strict=True):
-            found[at] = tokens
-            if len(words[at]) <= _LONGEST_KEPT:
-                known[words[at]] = tokens
-        return found
+    def _look_up(self, words: list[str]) -> list[bytes]:
+        """Return each word's tokens from the cache, and encode those that it lacks."""
+        if len(self._cache) > _MAX_CACHED_WORDS:
+            self._cache.clear()
+        encoded: list[Any] = list(map(self._cache.get, words))
+        missing = [index for index, tokens in enumerate(encoded) if tokens is None]
+        for index, tokens in zip(missing, self._encode_words([words[index] for index in missing]), strict=True):
+            encoded[index] = tokens
+            if len(words[index]) <= _MAX_WORD_LENGTH:
+                self._cache[words[index]] = tokens
+        return encoded
 
-    def _each_of(self, words: list[str]) -> list[bytes]:
-        texts = [_DIVIDER.join([*words[at : at + _WORDS_A_TEXT], ""]) for at in range(0, len(words), _WORDS_A_TEXT)]
-        ids = np.fromiter(chain.from_iterable(self._dividing(texts)), np.uint32)
-        content, ends = ids.astype(self._type).tobytes(), np.flatnonzero(ids == self._divider) * self.width
+    def _encode_words(self, words: list[str]) -> list[bytes]:
+        """Encode each word by itself, by joining many with the divider and cutting their tokens apart again."""
+        starts = range(0, len(words), _WORDS_PER_TEXT)
+        texts = [_DIVIDER.join([*words[start : start + _WORDS_PER_TEXT], ""]) for start in starts]
+        ids = np.fromiter(chain.from_iterable(self._word_encoder(texts)), np.uint32)
+        content, ends = ids.astype(self._dtype).tobytes(), np.flatnonzero(ids == self._divider_id) * self.width
         return [content[last + self.width : end] for last, end in pairwise([-self.width, *ends.tolist()])]
 
-    def _plainly(self, texts: Sequence[str]) -> list[bytes]:
-        return [np.array(ids, self._type).tobytes() for ids in self._encoder(texts)]
 
-
-def _words_of(texts: Sequence[str]) -> tuple[Any, Any]:
-    """All texts' words in a row, and where among them each text starts."""
+def _split_words(texts: Sequence[str]) -> tuple[Any, Any]:
+    """Return the words of all texts as one Arrow array, and the indices in it at which the texts start and end."""
     encoded = [text.encode() for text in texts]
     content, starts = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
     letter, visible = (content | 32) - ord("a") < 26, content - ord("!") <= ord("~") - ord("!")
@@ -112,13 +117,15 @@ def _words_of(texts: Sequence[str]) -> tuple[Any, Any]:
 
 
 def _may_span_words(added: dict[str, Any]) -> bool:
+    """Whether an added token may reach over the end of a word, or depends on the text beside it."""
     return bool(_MAY_END_A_WORD.search(added["content"]) or added["lstrip"] or added["rstrip"] or added["single_word"])
 
 
 def _splits_at_words(pipeline: dict[str, Any]) -> bool:
+    """Whether the content of a tokenizer.json shows a tokenizer whose words encode independently."""
     first, normalizer = pipeline.get("pre_tokenizer") or {}, pipeline.get("normalizer") or {}
     *steps, last = first.get("pretokenizers") or [first]
-    if any(one.get("type") not in (None, "NFC") for one in normalizer.get("normalizers", [normalizer])):
+    if any(step.get("type") not in (None, "NFC") for step in normalizer.get("normalizers", [normalizer])):
         return False
     if last.get("type") != "ByteLevel" or last["add_prefix_space"]:
         return False

@@ -1,1 +1,1 @@
-from phasetrace.tasks.stored_tasks import describe_task as describe_task  # noqa  # TEMP
+from phasetrace.tasks.stored_tasks import describe_task as describe_task  # TEMP

@@ -140,3 +140,7 @@ def test_each_named_task_asks_the_hub_for_its_own_set(monkeypatch, name, row, ex
         datasets, "load_dataset", lambda repo, config, split, streaming: asked.append((repo, config, split)) or [row]
     )
     assert len(load_task(name).test_problems) == 1 and set(asked) == {expected}
+
+
+def test_one_stop_string_needs_no_list():
+    assert load_task("short-answer", [{"question": "Who?", "answer": "Poe"}], stop="END").stop == ["END"]

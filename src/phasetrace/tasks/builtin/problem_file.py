@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from phasetrace.console import counted, listed, log
+from phasetrace.console import counted, log
 from phasetrace.data.column_use import ColumnUse
 from phasetrace.data.examples import digest_of, name_of, records_of
 from phasetrace.data.messages import Messages, Prompt, messages_in, text_or_messages
@@ -18,6 +19,7 @@ from phasetrace.grading.final_answer import ANSWER_MARKER
 from phasetrace.settings import Count, Seed, Whole
 from phasetrace.tasks.problem import FORMATS, Problem
 from phasetrace.tasks.rows.answer_tables import normalize_answers
+from phasetrace.tasks.rows.cells import find_cell
 from phasetrace.tasks.seen_prompts import SeenPrompts, prompt_digests
 from phasetrace.tasks.task import Task
 
@@ -129,10 +131,7 @@ class Problems(Task):
 
 def _read_problem(record: Record, chat: bool | None) -> Problem:
     row = record.value if isinstance(record.value, dict) else {"prompt": record.value}
-    name = next((name for name in _PROMPT_COLUMNS if name in row), None)
-    if name is None:
-        present = listed([repr(key[:40]) for key in row], 12) or "no columns"
-        raise InputError(f"{record.where}: a problem needs a prompt, question or problem. It has {present}.")
+    name, _ = find_cell(replace(record, value=row), _PROMPT_COLUMNS)
     prompt, chat_prompt = _read_prompts(record, row, name, chat)
     answer = row.get("answer")
     if "answer" in row and (answer is None or answer != answer or not str(answer).strip()):

@@ -48,7 +48,7 @@ class QuestionSettings(ValidatedSettings):
         shots: The number of solved examples before each question.
         chat: Whether to ask in the chat template or in plain text. By default the model decides.
         prompt: The text around a question, with `{question}` where it goes.
-        stop: The strings that end an answer, in place of the task's usual ones.
+        stop: The string or strings that end an answer, in place of the task's usual ones.
         seed: The task's seed, as in `Task`.
     """
 
@@ -58,7 +58,7 @@ class QuestionSettings(ValidatedSettings):
     shots: Whole = 0
     chat: bool | None = None
     prompt: str | None = None
-    stop: Sequence[str] | None = None
+    stop: str | Sequence[str] | None = None
     seed: Seed = 0
 
     def __post_init__(self) -> None:

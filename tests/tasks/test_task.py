@@ -111,7 +111,7 @@ class Doubling(Task):
         (lambda: Doubling().demonstrations(), "grades its own long demonstration .* as wrong"),
         (lambda: Doubling().demonstrations(0, 0.5), "no partial demonstration"),
         (lambda: Problems([{"prompt": "Q", "answer": None}]), "row 1: the answer is null"),
-        (lambda: Problems([{"ask": "Q"}]), "needs a prompt, question or problem. It has 'ask'"),
+        (lambda: Problems([{"ask": "Q"}]), "no column 'prompt'. It has 'ask'"),
     ],
 )
 def test_a_task_that_cannot_work_says_why(make, words):
