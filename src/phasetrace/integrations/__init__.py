@@ -1,1 +1,1 @@
-"""Measuring inside other people's trainers."""
+"""Use phasetrace with other trainers: a callback that measures their model, and its tasks for TRL and verl."""

@@ -1,1 +1,1 @@
-"""One training loop, and the six objectives that it serves."""
+"""Training: one loop for every objective, which saves and measures the model as it goes. Start with `train`."""

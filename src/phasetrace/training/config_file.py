@@ -1,4 +1,4 @@
-"""From a settings file to a call of `train`. Each table holds the keywords of one Python class."""
+"""Turn a training's settings file into a job. Each of its tables holds the keywords of one Python class."""
 
 import copy
 import inspect
@@ -17,89 +17,85 @@ from phasetrace.sweep.prompt_preview import Preview
 from phasetrace.sweep.setup import existing_run
 from phasetrace.tasks.builtin.problem_file import Problems
 from phasetrace.tasks.catalogue import TASK_NAMES, load_task
+from phasetrace.tasks.demonstrations import Demonstrations
 from phasetrace.tasks.seen_prompts import SeenPrompts
 from phasetrace.tasks.task import Task
 from phasetrace.tasks.user_imports import named_object, near, own_task
-from phasetrace.training.config_measures import Table, defaults_in, measures_in, table_of, usual_measures
-from phasetrace.training.objectives.dpo import DPO
-from phasetrace.training.objectives.policy_gradient import GRPO, REINFORCE
+from phasetrace.training.config_measures import Table, build_measures, default_measures, measure_choices, require_table
+from phasetrace.training.job import SETTINGS, TrainingJob
+from phasetrace.training.objectives.catalogue import find_objective
 from phasetrace.training.objectives.rank_penalty import RankPenalty
-from phasetrace.training.objectives.star import STaR
-from phasetrace.training.objectives.supervised import NTP, SFT
 from phasetrace.training.options import LoRA
-from phasetrace.training.setup import inheritance
-from phasetrace.training.setup.dry_run import preview_of_training
+from phasetrace.training.setup.dry_run import preview_job
+from phasetrace.training.setup.inheritance import may_inherit
 from phasetrace.training.setup.initial_model import ancestors_of
-from phasetrace.training.train import SETTINGS, options_in, train_recording
+from phasetrace.training.train import run_job
 
 _TABLES = ("model", "objective", "task", "data", "measures")
-_OBJECTIVES: dict[str, Any] = {kind.name: kind for kind in (NTP, SFT, DPO, STaR, REINFORCE, GRPO)}
-_SOURCES = ("source", "test", "held_out", "data", "train", "prompts", "index")
-_PATHS = (*_SOURCES, "texts", "against", "judge", "tokenizer", "index_tokenizer", "base", "chat_template")
-_MOST_HELD_OUT = 500
+# The keys whose values may be a list of paths, and all whose values may be a path.
+_PATH_LIST_KEYS = ("source", "test", "held_out", "data", "train", "prompts", "index")
+_PATH_KEYS = (*_PATH_LIST_KEYS, "texts", "against", "judge", "tokenizer", "index_tokenizer", "base", "chat_template")
+_MAX_HELD_OUT = 500
 
 
-def train_from(config: Table, path: Path, out: Path, start: str | None) -> Run:
-    source, objective, watched, settings, defaults = _built(config, path, out := out.expanduser(), start)
-    return train_recording(source, objective, out, watched, settings, config, defaults)
+def train_from_config(config: Table, path: Path, out: Path, start: str | None) -> Run:
+    """Train into `out` as `config` says, which was read from `path`. `start` replaces its [model] table."""
+    return run_job(_read_job(config, path, out.expanduser(), start))
 
 
-def preview_from(config: Table, path: Path, out: Path | None, start: str | None) -> Preview:
+def preview_from_config(config: Table, path: Path, out: Path | None, start: str | None) -> Preview:
+    """Return one row as `train_from_config` would give it to the model."""
     with tempfile.TemporaryDirectory() as empty:
-        source, objective, _, settings, _ = _built(config, path, out := (out or Path(empty)).expanduser(), start)
-        return preview_of_training(source, objective, *options_in(settings), out)
+        return preview_job(_read_job(config, path, (out or Path(empty)).expanduser(), start))
 
 
-def _built(
-    config: Table, path: Path, out: Path, start: str | None
-) -> tuple[Any, Any, list[Any], Table, inheritance.Defaults]:
-    """The model, the objective, the measures, the other settings, and what the file left open."""
+train_from = train_from_config  # TEMP
+preview_from = preview_from_config  # TEMP
+
+
+def _read_job(config: Table, path: Path, out: Path, start: str | None) -> TrainingJob:
     refuse_unknown(config, [*_TABLES, *SETTINGS], str(path))
-    settings = _located(copy.deepcopy(config), path.parent)
-    model, objective, task, data, measures = (table_of(settings.pop(name, {}), name) for name in _TABLES)
-    if bool(task) == bool(data):
-        raise InputError(
-            f"{path} needs either a [task] or a [data] table, {'not both' if task else 'and has neither'}."
-        )
-    for name, made in (("lora", LoRA), ("rank_penalty", RankPenalty)):
+    settings, folder = _resolve_paths(copy.deepcopy(config), path.parent), path.parent
+    tables = {name: require_table(settings.pop(name, {}), name) for name in _TABLES}
+    if bool(tables["task"]) == bool(tables["data"]):
+        problem = "not both" if tables["task"] else "and has neither"
+        raise InputError(f"{path} needs either a [task] or a [data] table, {problem}.")
+    for name, settings_class in (("lora", LoRA), ("rank_penalty", RankPenalty)):
         if isinstance(settings.get(name), dict):
-            settings[name] = build(made, settings[name], f"[{name}]")
-    kind = _OBJECTIVES.get(str(objective.pop("name", "")).lower())
-    if kind is None:
-        raise InputError(f"[objective] needs a name, one of: {', '.join(_OBJECTIVES)}.")
-    source = _model(model, start)
-    inherits = inheritance.applies(settings.get("inherit") is not False, existing_run(out))
-    earlier = Inputs(None, ancestors_of(source, out) if inherits else [])
-    the_task = _task(task, path.parent) if task else None
-    if the_task:
-        material, held_out = _demonstrations(kind, the_task, objective, path.parent)
+            settings[name] = build(settings_class, settings[name], f"[{name}]")
+    keywords = tables["objective"]
+    objective_class = find_objective(str(keywords.pop("name", "")), folder)
+    model = start or _read_model(tables["model"])
+    inherits = settings.get("inherit") is not False and may_inherit(existing_run(out))
+    ancestors = Inputs(None, ancestors_of(model, out) if inherits else [])
+    task = _read_task(tables["task"], folder) if tables["task"] else None
+    if task:
+        data, held_out = _task_data(objective_class, task, keywords, folder)
     else:
-        material, held_out = _examples(kind, data, SeenPrompts(earlier))
-    if "reward" in objective:
-        named = objective["reward"] if isinstance(objective["reward"], list) else [objective["reward"]]
-        objective["reward"] = [named_object(one, path.parent) if ":" in str(one) else one for one in named]
-    built = build(kind, objective, "[objective]", material)
-    usual = usual_measures(the_task, held_out, getattr(built, "max_new_tokens", None), earlier)
-    defaults = defaults_in(measures, usual)
-    watched = measures_in(measures, usual, the_task, path.parent)
-    return source, built, watched, settings, defaults
+        data, held_out = _read_rows(objective_class, tables["data"], SeenPrompts(ancestors))
+    if "reward" in keywords:
+        rewards = keywords["reward"] if isinstance(keywords["reward"], list) else [keywords["reward"]]
+        keywords["reward"] = [named_object(reward, folder) if ":" in str(reward) else reward for reward in rewards]
+    objective = build(objective_class, keywords, "[objective]", data)
+    defaults = default_measures(task, held_out, objective.max_new_tokens, ancestors)
+    choices = measure_choices(tables["measures"], defaults)
+    measures = build_measures(tables["measures"], defaults, task, folder)
+    return TrainingJob(model, objective, out, measures, settings, config, choices)
 
 
-def _located(table: Table, folder: Path) -> Table:
-    found = dict(table)
+def _resolve_paths(table: Table, folder: Path) -> Table:
+    """Point each path in the table, at any depth, to the file of that name in `folder`, if there is one."""
     for key, value in table.items():
         if isinstance(value, dict) and key != "columns":
-            found[key] = _located(value, folder)
-        elif key in _SOURCES and isinstance(value, list):
-            found[key] = [Path(str(near(one, folder))) for one in value]
-        elif key in _PATHS:
-            found[key] = near(value, folder)
-    return found
+            _resolve_paths(value, folder)
+        elif key in _PATH_LIST_KEYS and isinstance(value, list):
+            table[key] = [Path(str(near(name, folder))) for name in value]
+        elif key in _PATH_KEYS:
+            table[key] = near(value, folder)
+    return table
 
 
-def _model(table: Table, start: str | None) -> Any:
-    if start:
-        return start
+def _read_model(table: Table) -> str | Scratch:
     if not table:
         raise InputError("Name the model: with --from, or in [model] with a source or the shape of one from scratch.")
     if "source" not in table:
@@ -108,7 +104,7 @@ def _model(table: Table, start: str | None) -> Any:
     return str(table["source"])
 
 
-def _task(table: Table, folder: Path) -> Task:
+def _read_task(table: Table, folder: Path) -> Task:
     name = str(table.pop("name", ""))
     if not name and "source" in table:
         return build(Problems, table, "[task]")
@@ -119,38 +115,45 @@ def _task(table: Table, folder: Path) -> Task:
     return own_task(name, table, folder)
 
 
-def _demonstrations(kind: Any, task: Task, objective: Table, folder: Path) -> tuple[Any, Any]:
-    if kind is DPO:
-        raise InputError("DPO learns from pairs, so it needs [data] and not [task].")
-    if kind not in (NTP, SFT):
+def _task_data(objective_class: Any, task: Task, keywords: Table, folder: Path) -> tuple[Any, Any]:
+    """Return what the objective learns from, and the data for a held-out loss, if any.
+
+    The settings of demonstrations are taken out of the objective's `keywords`.
+    """
+    if Task in objective_class.learns_from:
         return task, None
-    shares: Table = {
-        name: objective.pop(name) for name in inspect.signature(task.demonstrations).parameters if name in objective
-    }
-    if "other_task" in shares:
-        shares["other_task"] = _task(table_of(shares["other_task"], "objective.other_task"), folder)
-    shown = build(task.demonstrations, shares, "[objective]")
-    return shown, shown if task.test_problems else None
+    if Demonstrations not in objective_class.learns_from:
+        raise InputError(f"{objective_class.__name__} learns from rows of data, so it needs [data] and not [task].")
+    names = inspect.signature(task.demonstrations).parameters
+    settings = {name: keywords.pop(name) for name in names if name in keywords}
+    if "other_task" in settings:
+        settings["other_task"] = _read_task(require_table(settings["other_task"], "objective.other_task"), folder)
+    demonstrations = build(task.demonstrations, settings, "[objective]")
+    return demonstrations, demonstrations if task.test_problems else None
 
 
-def _examples(kind: Any, table: Table, seen: SeenPrompts) -> tuple[Any, Any]:
-    if kind not in (NTP, SFT, DPO):
-        raise InputError(f"{kind.__name__} samples answers to problems, so it needs [task] and not [data].")
+def _read_rows(objective_class: Any, table: Table, seen: SeenPrompts) -> tuple[Any, Any]:
+    """Return the [data] table's training rows and its held-out rows, if any. `seen` is what ancestors have used."""
+    if Examples not in objective_class.learns_from:
+        raise InputError(
+            f"{objective_class.__name__} learns from a task's problems, so it needs [task] and not [data]."
+        )
     refuse_unknown(table, ["source", "limit", "columns", "held_out"], "[data]")
-    held_out = table.pop("held_out", None)
+    wanted = table.pop("held_out", None)
     examples = build(Examples, table, "[data]")
-    if isinstance(held_out, str | list):
-        given = held_out_examples(held_out, columns=table.get("columns"))
-        return examples.without(given), given
-    held_out = min(len(examples) // 10, _MOST_HELD_OUT) if held_out is None else held_out
-    if not isinstance(held_out, int):
-        raise InputError(f"[data]: held_out is a number of rows or a file; not {held_out!r:.60}.")
-    training, held = examples.split(held_out) if held_out else (examples, None)
+    if isinstance(wanted, str | list):
+        from_file = held_out_examples(wanted, columns=table.get("columns"))
+        return examples.without(from_file), from_file
+    count = min(len(examples) // 10, _MAX_HELD_OUT) if wanted is None else wanted
+    if not isinstance(count, int):
+        raise InputError(f"[data]: held_out must be a number of rows or a file; not {count!r:.60}.")
+    training, held_out = examples.split(count) if count else (examples, None)
     unseen = [row for row in examples.rows if not seen.trained_on(row)]
-    if held and unseen and any(map(seen.trained_on, held.rows)):
-        held = Examples._of(unseen, examples.source)
-        held = held.split(held_out)[1] if len({repr(row.prompt) for row in unseen}) > held_out else held
-        prompts = {repr(row.prompt) for row in held.rows}
+    if held_out and unseen and any(map(seen.trained_on, held_out.rows)):
+        # An ancestor has trained on some of those, so choose again among the rows that none has seen.
+        held_out = Examples._of(unseen, examples.source)
+        held_out = held_out.split(count)[1] if len({repr(row.prompt) for row in unseen}) > count else held_out
+        prompts = {repr(row.prompt) for row in held_out.rows}
         training.rows = [row for row in examples.rows if repr(row.prompt) not in prompts]
-    log.info("Data: %s to train on, %s held out.", counted(len(training), "row"), f"{len(held or ()):,}")
-    return training, held
+    log.info("Data: %s to train on, %s held out.", counted(len(training), "row"), f"{len(held_out or ()):,}")
+    return training, held_out

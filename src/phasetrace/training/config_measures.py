@@ -1,13 +1,11 @@
-"""The measures of a settings file: the three usual ones, and those of its [measures] tables."""
+"""Build the measures of a settings file: geometry, accuracy and loss by default, and those of its [measures] tables."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from phasetrace.errors import InputError
-from phasetrace.measures.base import Measure
 from phasetrace.measures.behaviour.ablation import Ablation
 from phasetrace.measures.behaviour.accuracy import Accuracy
 from phasetrace.measures.behaviour.forecast import Forecast
@@ -26,100 +24,103 @@ from phasetrace.tasks.catalogue import TASK_NAMES, load_task
 from phasetrace.tasks.splits import is_same_kind
 from phasetrace.tasks.task import Task
 from phasetrace.tasks.user_imports import named_object
-from phasetrace.training.setup.inheritance import Defaults
+from phasetrace.training.job import MeasureChoices
 
 Table = dict[str, Any]
 
-_ON_A_TASK: dict[str, Any] = {"ablation": Ablation, "intervention": Intervention, "forecast": Forecast}
+_TASK_MEASURES: Table = {"ablation": Ablation, "intervention": Intervention, "forecast": Forecast}
 
 
-def table_of(value: Any, name: str) -> Table:
+class DefaultMeasure(NamedTuple):
+    """How to build one of the three measures that a settings file gets without asking.
+
+    Attributes:
+        measure_class: `Geometry`, `Accuracy` or `Loss`.
+        data_key: The name of its first argument.
+        data: The default for that argument, or None if the training has nothing suitable.
+        keywords: The defaults for its other arguments.
+    """
+
+    measure_class: Any
+    data_key: str
+    data: Any
+    keywords: Table
+
+
+def require_table(value: Any, name: str) -> Table:
+    """Return the value of the key `name`, which must be a table."""
     if not isinstance(value, dict):
         raise InputError(f"{name} is a table: write [{name}] on a line of its own, and its settings below.")
     return value
 
 
-@dataclass
-class Usual:
-    """A measure's class, the name of its first argument, and the defaults for that and for its keywords."""
-
-    make: Callable[..., Measure]
-    first: str
-    subject: Any
-    keywords: Table = field(default_factory=dict)
-
-
-def usual_measures(task: Task | None, held_out: Any, max_new_tokens: int | None, earlier: Inputs) -> dict[str, Usual]:
-    """A branch's go by its parent's, where that has them."""
-    parents = {one.measure: one.settings for run in earlier.trainings[:1] for one in series_in_training(run)}
-    tests = task.test_problems if task else []
-    asked = parents.get("accuracy", {})
-    if task and "task" in asked and is_same_kind(asked["task"], task._described()):
-        max_new_tokens = asked["max_new_tokens"]
-    probe, shape = (task.probe() if task else held_out.texts() if held_out else []), {}
-    if kept := "probe" in parents.get("geometry", {}) and stored_probe(earlier, "geometry probe"):
-        shape = {name: parents["geometry"][name] for name in GEOMETRY_SETTINGS}
-    return {
-        "geometry": Usual(Geometry, "texts", kept or (probe if len(probe) > 1 else None), shape),
-        "accuracy": Usual(
-            Accuracy,
-            "task",
-            task if tests and tests[0].answer is not None else None,
-            {"max_new_tokens": max_new_tokens},
-        ),
-        "loss": Usual(Loss, "data", held_out),
-    }
+def default_measures(task: Task | None, held_out: Any, max_new_tokens: int | None, ancestors: Inputs) -> Table:
+    """Return a `DefaultMeasure` for each of the three by name. A branch takes its parent's probe and settings."""
+    parent = {series.measure: series.settings for run in ancestors.trainings[:1] for series in series_in_training(run)}
+    if task and "task" in parent.get("accuracy", {}) and is_same_kind(parent["accuracy"]["task"], task._described()):
+        max_new_tokens = parent["accuracy"]["max_new_tokens"]
+    texts = task.probe() if task else held_out.texts() if held_out else []
+    geometry = DefaultMeasure(Geometry, "texts", texts if len(texts) > 1 else None, {})
+    if "probe" in parent.get("geometry", {}) and (probe := stored_probe(ancestors, "geometry probe")):
+        geometry = DefaultMeasure(Geometry, "texts", probe, {key: parent["geometry"][key] for key in GEOMETRY_SETTINGS})
+    has_answers = task and task.test_problems and task.test_problems[0].answer is not None
+    accuracy = DefaultMeasure(Accuracy, "task", task if has_answers else None, {"max_new_tokens": max_new_tokens})
+    return {"geometry": geometry, "accuracy": accuracy, "loss": DefaultMeasure(Loss, "data", held_out, {})}
 
 
-def defaults_in(tables: Table, usual: Mapping[str, Usual]) -> Defaults:
-    found: dict[str, Any] = {name: "off" for name, table in tables.items() if table is False}
-    for name in usual.keys() - found.keys():
+def measure_choices(tables: Table, defaults: Mapping[str, DefaultMeasure]) -> MeasureChoices:
+    """Return which measures the [measures] tables turn off, and which default ones keep their default examples."""
+    choices: MeasureChoices = {name: "off" for name, table in tables.items() if table is False}
+    for name, default in defaults.items():
         if (table := tables.get(name, True)) is True:
-            found[name] = "usual"
-        elif isinstance(table, dict) and not table.keys() & {usual[name].first, "kind"}:
-            found[name] = "adjusted"
-    return found
+            choices[name] = "default"
+        elif isinstance(table, dict) and not table.keys() & {default.data_key, "kind"}:
+            choices[name] = "adjusted"
+    return choices
 
 
-def measures_in(tables: Table, usual: Mapping[str, Usual], task: Task | None, folder: Path) -> list[Measure]:
-    """Each of the three that the data allow, unless it is set to false; and any other table, which names its class."""
-    found = []
-    for name in dict.fromkeys([*usual, *tables]):
-        if tables.get(name) is False:
+def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: Task | None, folder: Path) -> list[Any]:
+    """Return each default measure that has data and is not set to false, and one for every other table."""
+    measures = []
+    for name, value in (dict.fromkeys(defaults, True) | tables).items():
+        if value is False:
             continue
-        table, where = (
-            table_of({} if tables.get(name, True) is True else tables[name], f"measures.{name}"),
-            f"[measures.{name}]",
-        )
+        table, where = require_table({} if value is True else value, f"measures.{name}"), f"[measures.{name}]"
         kind = str(table.pop("kind", name))
         if ":" in kind:
-            found.append(build(named_object(kind, folder), table, where))
-            continue
-        refuse_unknown([kind], [*usual, *TASK_NAMES, *_ON_A_TASK, "alignment", "win-rate"], "[measures]")
-        if kind not in usual:
-            found.append(_benchmark(kind, {"name": name, **table}, where, task))
-            continue
-        first, own = usual[kind].first, {"name": name, **usual[kind].keywords}
-        subject = table.pop(first, usual[kind].subject) if first != "task" else usual[kind].subject
-        if subject is None and name in tables:
-            raise InputError(f"{where} has nothing to measure on. Give it {first}, or hold some rows or problems out.")
-        if subject is not None:
-            found.append(build(usual[kind].make, own | table, where, subject))
-    return found
+            measures.append(_user_measure(named_object(kind, folder), table, where))
+        elif default := defaults.get(kind):
+            data = default.data if kind == "accuracy" else table.pop(default.data_key, default.data)
+            if data is not None:
+                measures.append(build(default.measure_class, {"name": name, **default.keywords, **table}, where, data))
+            elif name in tables:
+                remedy = f"Give it {default.data_key}, or hold some rows or problems out."
+                raise InputError(f"{where} has nothing to measure on. {remedy}")
+        else:
+            refuse_unknown([kind], [*defaults, *TASK_NAMES, *_TASK_MEASURES, "alignment", "win-rate"], "[measures]")
+            measures.append(_other_measure(kind, {"name": name, **table}, where, task))
+    return measures
 
 
-def _benchmark(kind: str, table: Table, where: str, trained_on: Task | None) -> Measure:
-    """A table holds the measure's keywords and its task's side by side."""
+def _user_measure(measure: Any, table: Table, where: str) -> Any:
+    """Build a user's class from the table. A function of an `LM` is a measure as it stands."""
+    if inspect.isclass(measure):
+        return build(measure, table, where)
+    refuse_unknown(table, [], where)
+    return measure
+
+
+def _other_measure(kind: str, table: Table, where: str, training_task: Task | None) -> Any:
+    """Build a built-in measure that is not a default one. Its table holds its keywords and its task's side by side."""
     if kind == "win-rate":
         return build(WinRate, table, where)
     if kind == "alignment":
         if "index_tokenizer" in table and "index" in table:
             table["index"] = NgramIndex.open(table["index"], tokenizer=table.pop("index_tokenizer"))
         return build(Alignment, table, where)
-    make: Any
-    make, named = (_ON_A_TASK[kind], table.pop("task", None)) if kind in _ON_A_TASK else (Accuracy, kind)
-    own = {key: table.pop(key) for key in inspect.signature(make).parameters if key in table}
-    if named is None and (trained_on is None or table):
-        raise InputError(f"{where} needs a task, by its name.")
-    measure: Measure = build(make, own, where, load_task(str(named), **table) if named else trained_on)
-    return measure
+    measure_class = _TASK_MEASURES.get(kind, Accuracy)
+    task_name = table.pop("task", None) if kind in _TASK_MEASURES else kind
+    keywords = {key: table.pop(key) for key in inspect.signature(measure_class).parameters if key in table}
+    if task_name is None and (training_task is None or table):
+        raise InputError(f'{where} needs a task. Name one, as in task = "gsm8k".')
+    return build(measure_class, keywords, where, load_task(str(task_name), **table) if task_name else training_task)

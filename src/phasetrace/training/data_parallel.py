@@ -1,4 +1,4 @@
-"""How the processes of a launch share one model's gradient: torch's DDP, or its FSDP."""
+"""Data-parallel strategies: how processes share one model's gradient, by torch's DDP or its FSDP."""
 
 import copy
 import math
@@ -10,82 +10,92 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from phasetrace.distributed import ProcessGroup, ProcessGroupError, process_group
+from phasetrace.distributed import ProcessGroupError, process_group
 from phasetrace.errors import InputError, first_line
 from phasetrace.models.features.hidden_states import find_blocks
 from phasetrace.models.lm import LM
 from phasetrace.models.modes import recomputing
 from phasetrace.models.scoring.prefix_sharing import Pass
 from phasetrace.models.tokenization.tokens import Tokens
-from phasetrace.training.objectives.reference_model import trainable
+from phasetrace.training.objectives.reference_model import trainable_weights
 
 T = TypeVar("T")
 
-_IDLE = [Tokens([0, 0], [1])]
+_DUMMY_BATCH = [Tokens([0, 0], [1])]
 
 
-class _Scoring(nn.Module):
-    """All of a pass in one forward call, since that is what DDP and FSDP wrap. The head runs apart from the model."""
+class _ScoringModule(nn.Module):
+    """Runs the model and then its output head in one `forward`, since one module is what DDP and FSDP wrap."""
 
     def __init__(self, lm: LM, activation_checkpointing: bool) -> None:
         super().__init__()
-        self.model, self.scorer = lm.model, lm.scorer
-        self.is_sharded = False
-        self._recomputed = list(find_blocks(lm.model) or []) if activation_checkpointing else []
-        if activation_checkpointing and not self._recomputed:
+        self.model, self.scorer, self.is_sharded = lm.model, lm.scorer, False
+        self._checkpointed = list(find_blocks(lm.model) or []) if activation_checkpointing else []
+        if activation_checkpointing and not self._checkpointed:
             raise InputError("This model's list of blocks was not found, so activation_checkpointing cannot be used.")
 
-    def forward(self, one: Pass, temperature: float) -> tuple[Tensor, Tensor]:
-        if self.is_sharded and self.scorer.runs_apart(one):
-            raise InputError(
-                "This model changes with the length of a pair, which FSDP cannot follow. Lower max_tokens."
-            )
-        with recomputing(self._recomputed):
-            return self.scorer.states_and_logprobs(one, temperature)
+    def forward(self, forward_pass: Pass, temperature: float) -> tuple[Tensor, Tensor]:
+        if self.is_sharded and self.scorer.runs_apart(forward_pass):
+            raise InputError("This model must run long sequences one by one, which FSDP cannot do. Lower max_tokens.")
+        with recomputing(self._checkpointed):
+            return self.scorer.states_and_logprobs(forward_pass, temperature)
 
 
-class OneProcess:
-    """`weights` are what the optimizer updates. `forward` gives a pass's states and log-probabilities."""
+class SingleProcessStrategy:
+    """Training in one process, and the interface of the other strategies.
+
+    Attributes:
+        name: What the log calls the strategy.
+        processes: The group that trains the model.
+        weights: What the optimizer updates, by name.
+        forward: A function from a forward pass and a temperature to its hidden states and log-probabilities.
+    """
 
     name = ""
 
     def __init__(self, lm: LM, activation_checkpointing: bool) -> None:
-        self.team: ProcessGroup = process_group()
-        self.weights = trainable(lm.model)
-        self._lm = lm
-        self.forward: Any = _Scoring(lm, activation_checkpointing)
+        self.processes, self.weights, self._scorer = process_group(), trainable_weights(lm.model), lm.scorer
+        self.forward: Any = _ScoringModule(lm, activation_checkpointing)
 
-    def each(self, work: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
-        """Every process's result of its part of a batch."""
-        return self.team.on_every_process("a batch", lambda: self._lm.scorer.fitting(work, sequences))
+    def run_everywhere(self, backward: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
+        """Run `backward` in every process, again with smaller passes if memory runs out, and return all results."""
+        return self.processes.on_every_process("a batch", lambda: self._scorer.fitting(backward, sequences))
 
-    def idle_passes(self, own: int) -> list[Pass]:
-        """Those that this process must add to its own, to keep step with the others."""
+    def dummy_passes(self, count: int) -> list[Pass]:
+        """Return the passes that this process must add to its `count` real ones, to keep step with the others."""
         return []
 
     def average_gradients(self) -> None:
-        pass
+        """Average the gradients over the processes, unless the backward passes have already done so."""
 
-    def stepping(self) -> AbstractContextManager[None]:
-        """If one process fails to update its weights while others do, nothing of that may be saved."""
-        return _in_step() if self.team.world_size > 1 else nullcontext()
+    def updating_weights(self) -> AbstractContextManager[None]:
+        """Return the context of an update. If it fails in one process while others succeed, nothing may be saved."""
+        return _fatal_for_group() if self.processes.world_size > 1 else nullcontext()
 
     def training(self) -> AbstractContextManager[None]:
+        """Return the context in which all the steps are taken."""
         return nullcontext()
 
-    def whole(self, *, trained: bool = True) -> AbstractContextManager[None]:
-        """The `LM` can be run by itself meanwhile. Without `trained`, the caller brings the trainable weights."""
+    def full_weights(self, *, trainable: bool = True) -> AbstractContextManager[None]:
+        """Return a context in which the `LM` can be run. Without `trainable`, the caller supplies those weights."""
         return nullcontext()
 
-    def gathered(self, tensor: Tensor) -> Tensor:
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Return the whole of a tensor that may be sharded."""
         return tensor
 
-    def part_of(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        """This process's part of a whole tensor, laid out as `weight` is."""
+    def shard_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        """Return a copy of this process's part of a whole tensor, laid out as `weight` is."""
         return tensor.to(weight.device, copy=True)
 
 
-class Replicated(OneProcess):
+class DDPStrategy(SingleProcessStrategy):
+    """Every process holds the whole model.
+
+    Gradients are averaged in one dummy pass after all the real ones, so a process that runs out of memory can try its
+    share again by itself.
+    """
+
     name = "DDP"
 
     def __init__(self, lm: LM, activation_checkpointing: bool) -> None:
@@ -94,18 +104,21 @@ class Replicated(OneProcess):
             self.forward, broadcast_buffers=False, find_unused_parameters=True
         )
 
-    def each(self, work: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
+    def run_everywhere(self, backward: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
         with self.forward.no_sync():
-            return super().each(work, sequences)
+            return super().run_everywhere(backward, sequences)
 
     def average_gradients(self) -> None:
-        """In a pass of one token, once all have succeeded: so one may run out of memory and try again by itself."""
-        with _in_step():
-            (0 * self.forward(self._lm.scorer.passes(_IDLE)[0], 1.0)[1].sum()).backward()
+        with _fatal_for_group():
+            (0 * self.forward(self._scorer.passes(_DUMMY_BATCH)[0], 1.0)[1].sum()).backward()
 
 
-class Sharded(OneProcess):
-    """FSDP shards a twin of the model. Sampling and measuring take passes as they come, which FSDP cannot follow."""
+class FSDPStrategy(SingleProcessStrategy):
+    """Every process holds a shard of a copy of the model.
+
+    FSDP needs all processes to take the same passes, which sampling and measuring do not. Those run on the original
+    model, whose weights are gathered for the occasion and are empty otherwise.
+    """
 
     name = "FSDP"
 
@@ -113,76 +126,75 @@ class Sharded(OneProcess):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        twin = copy.deepcopy(lm.model, {id(weight): weight for weight in lm.model.parameters()})
-        super().__init__(LM(twin, lm.tokenizer), activation_checkpointing)
+        sharded = copy.deepcopy(lm.model, {id(weight): weight for weight in lm.model.parameters()})
+        super().__init__(LM(sharded, lm.tokenizer), activation_checkpointing)
         # The self-checks run now, while the weights are whole.
-        if (self._lm.scorer.logits_of is None) != (lm.scorer.logits_of is None):
-            raise InputError("This model cannot be copied, so it cannot be sharded.")
-        self._plain, self._filled, self.forward.is_sharded = lm.model, 0, True
-        mesh = init_device_mesh(lm.model.device.type, (self.team.world_size,))
-        for module in [*(find_blocks(twin) or ()), self.forward]:
+        if (self._scorer.logits_of is None) != (lm.scorer.logits_of is None):
+            raise InputError('This model cannot be copied, so it cannot be sharded. Use distributed="ddp".')
+        self._original, self._depth, self.forward.is_sharded = lm.model, 0, True
+        mesh = init_device_mesh(lm.model.device.type, (self.processes.world_size,))
+        for module in [*(find_blocks(sharded) or ()), self.forward]:
             fully_shard(module, mesh=mesh)
-        self.weights, self._shards = trainable(twin), dict(twin.named_parameters())
+        self.weights, self._shards = trainable_weights(sharded), dict(sharded.named_parameters())
 
-    def each(self, work: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
-        with _in_step():
-            result = work()
-        return self.team.all_gather("a batch", result)
+    def run_everywhere(self, backward: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
+        with _fatal_for_group():
+            result = backward()
+        return self.processes.all_gather("a batch", result)
 
-    def idle_passes(self, own: int) -> list[Pass]:
-        return self._lm.scorer.passes(_IDLE) * (max(self.team.all_gather("passes", own)) - own)
+    def dummy_passes(self, count: int) -> list[Pass]:
+        return self._scorer.passes(_DUMMY_BATCH) * (max(self.processes.all_gather("passes", count)) - count)
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        self.forward.train(self._plain.training)
-        self._empty()
+        self.forward.train(self._original.training)
+        self._empty_original()
         try:
             yield
         except Exception as error:
             if not isinstance(error, ProcessGroupError):
-                self._fill(trained=True)
+                self._fill_original(trainable=True)
             raise
-        self._fill(trained=True)
+        self._fill_original(trainable=True)
 
     @contextmanager
-    def whole(self, *, trained: bool = True) -> Iterator[None]:
-        if not self._filled:
-            self._fill(trained=trained)
-        self._filled += 1
+    def full_weights(self, *, trainable: bool = True) -> Iterator[None]:
+        if not self._depth:
+            self._fill_original(trainable=trainable)
+        self._depth += 1
         try:
             yield
         finally:
-            self._filled -= 1
-            if not self._filled:
-                self._empty()
+            self._depth -= 1
+            if not self._depth:
+                self._empty_original()
 
-    def gathered(self, tensor: Any) -> Tensor:
-        with _in_step():
-            whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        return whole
+    def gather(self, tensor: Tensor) -> Tensor:
+        with _fatal_for_group():
+            return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
-    def part_of(self, tensor: Tensor, weight: Any) -> Tensor:
+    def shard_like(self, tensor: Tensor, weight: Any) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
         if tensor.shape != weight.shape:
-            return super().part_of(tensor, weight)
+            return super().shard_like(tensor, weight)
         return distribute_tensor(tensor.clone(), weight.device_mesh, weight.placements, src_data_rank=None)
 
-    def _fill(self, *, trained: bool) -> None:
-        self.team.all_gather("gathering weights", None)
-        for name, weight in self._plain.named_parameters():
-            if trained or not weight.requires_grad:
-                weight.data = self.gathered(self._shards[name].detach())
+    def _fill_original(self, *, trainable: bool) -> None:
+        self.processes.all_gather("gathering weights", None)
+        for name, weight in self._original.named_parameters():
+            if trainable or not weight.requires_grad:
+                weight.data = self.gather(self._shards[name].detach())
 
-    def _empty(self) -> None:
-        """The shapes stay. NaN, so that a use by mistake cannot give a number."""
-        for weight in self._plain.parameters():
+    def _empty_original(self) -> None:
+        # The shapes stay. The value is NaN, so that a use by mistake cannot give a number.
+        for weight in self._original.parameters():
             weight.data = weight.new_full((), math.nan).expand(weight.shape)
 
 
 @contextmanager
-def _in_step() -> Iterator[None]:
-    """The others go on meanwhile, or wait in a call where no message of ours reaches them."""
+def _fatal_for_group() -> Iterator[None]:
+    """Make an error end this process without a save. The others have gone on, or wait where no message reaches them."""
     try:
         yield
     except ProcessGroupError:
@@ -194,13 +206,12 @@ def _in_step() -> Iterator[None]:
         ) from error
 
 
-def parallel_for(lm: LM, wanted: bool | str, activation_checkpointing: bool) -> OneProcess:
+def choose_strategy(lm: LM, distributed: bool | str, activation_checkpointing: bool) -> SingleProcessStrategy:
+    """Return the strategy for the present process group: the one that `distributed` names, or accelerate's, or DDP."""
     if process_group().world_size == 1:
-        return OneProcess(lm, activation_checkpointing)
-    if lm.model.device.type == "cuda" and lm.model.device.index != torch.cuda.current_device():
-        raise InputError(
-            f"Each process needs a GPU of its own, and one has {lm.model.device}. Leave the device at auto."
-        )
-    by_accelerate = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    kind = Sharded if wanted == "fsdp" or (wanted != "ddp" and by_accelerate) else Replicated
-    return kind(lm, activation_checkpointing)
+        return SingleProcessStrategy(lm, activation_checkpointing)
+    if (device := lm.model.device).type == "cuda" and device.index != torch.cuda.current_device():
+        raise InputError(f"Each process needs a GPU of its own, and one has {device}. Leave the device at auto.")
+    accelerate_shards = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    use_fsdp = distributed == "fsdp" or (distributed != "ddp" and accelerate_shards)
+    return (FSDPStrategy if use_fsdp else DDPStrategy)(lm, activation_checkpointing)

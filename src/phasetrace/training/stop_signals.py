@@ -1,4 +1,4 @@
-"""Ctrl-C, and a scheduler's SIGTERM, held back until the step is whole."""
+"""Hold back Ctrl-C and a scheduler's SIGTERM until the training step is complete and can be saved."""
 
 import signal
 import threading
@@ -11,28 +11,25 @@ from phasetrace.machine import launch_rank
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """The first signal sets the event. A second Ctrl-C stops at once, and costs the steps since the last save.
+def defer_stop_signals() -> Iterator[threading.Event]:
+    """Yield an event that the first signal sets. A second Ctrl-C stops at once, losing the steps since the last save.
 
-    A scheduler and a launcher each pass on the same SIGTERM, and a launcher the same Ctrl-C.
+    Other repeats are ignored: a scheduler and a launcher each pass on the same SIGTERM, and a launcher the same Ctrl-C.
     """
-    asked = threading.Event()
+    stop, is_launched = threading.Event(), launch_rank() is not None
 
-    def handle(kind: int, _: Any) -> None:
-        if asked.is_set():
-            if kind == signal.SIGINT and launch_rank() is None:
-                raise KeyboardInterrupt
-            return
-        asked.set()
-        log.info(
-            "Stopping after this step, and saving.%s",
-            " Press Ctrl-C again to stop without saving." * (launch_rank() is None),
-        )
+    def handle(number: int, _: Any) -> None:
+        if not stop.is_set():
+            stop.set()
+            hint = "" if is_launched else " Press Ctrl-C again to stop without saving."
+            log.info("Stopping after this step, and saving.%s", hint)
+        elif number == signal.SIGINT and not is_launched:
+            raise KeyboardInterrupt
 
-    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {kind: signal.signal(kind, handle) for kind in kinds}
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield asked
+        yield stop
     finally:
-        for kind, handler in before.items():
-            signal.signal(kind, handler)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,14 +1,13 @@
-"""`train`: from a model and an objective to a run with its checkpoints and report."""
+"""`train`: prepare the model, the data and the measures, fill in the defaults, and hand over to the runner."""
 
 import dataclasses
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.series import Model
 from phasetrace.credentials import without_credentials
 from phasetrace.distributed import process_group
@@ -19,23 +18,23 @@ from phasetrace.models.from_scratch import Scratch
 from phasetrace.models.lm import LM
 from phasetrace.runs.records import digest
 from phasetrace.runs.run import Run, read_entries, training_of
-from phasetrace.runs.storage.inputs import Inputs
-from phasetrace.settings import build, plain_values, refuse_unknown
-from phasetrace.sweep.setup import dtype_in_training, existing_run, parse_load_options, prepare_measures
+from phasetrace.settings import plain_values
+from phasetrace.sweep.setup import existing_run
 from phasetrace.sweep.step_schedule import scheduled_steps
-from phasetrace.training import resume_state
-from phasetrace.training.objectives.base import BatchSource, Objective, TrainingContext
-from phasetrace.training.objectives.reference_model import Reference
-from phasetrace.training.optimizer import default_precision, explaining_memory
-from phasetrace.training.options import Options
+from phasetrace.tasks.code_fingerprint import code_fingerprint
+from phasetrace.training.job import SETTINGS as SETTINGS  # TEMP
+from phasetrace.training.job import TrainingJob
+from phasetrace.training.objectives.base import Objective, TrainingContext
+from phasetrace.training.objectives.reference_model import ReferenceModel
+from phasetrace.training.objectives.training_data import describe_data, task_of
+from phasetrace.training.optimizer import default_precision, explain_out_of_memory
+from phasetrace.training.options import TrainingOptions
+from phasetrace.training.resume_state import REFERENCE_FILE
 from phasetrace.training.runner import TrainingRunner
 from phasetrace.training.setup import inheritance
-from phasetrace.training.setup.chat_format import wraps_problems
-from phasetrace.training.setup.initial_model import Start, ancestors_of, starting, tasks_behind
+from phasetrace.training.setup.initial_model import InitialModel, load_initial_model
 
-_SMALL_MODEL = 10_000_000
-_OWN, _LOADING = ([one.name for one in dataclasses.fields(kind)] for kind in (Options, LoadOptions))
-SETTINGS = (*_OWN, *_LOADING)
+_SMALL_MODEL_WEIGHTS = 10_000_000
 
 
 def train(
@@ -46,111 +45,93 @@ def train(
     measures: Measure | Sequence[Measure] = (),
     **settings: Any,
 ) -> Run:
-    """Train for `steps` or `epochs`, saving and measuring along the way. Called again, it resumes exactly.
+    """Train a model, saving and measuring it along the way. Called again with the same arguments, it resumes exactly.
 
-    `model` is a folder, a hub name, a `Checkpoint`, a run (its last checkpoint), a `Scratch`, or an `LM`, which is
-    trained in place. A branch from another training keeps that one's test split, and goes on with its measures.
-    docs/training.md lists the settings; those of `LM.load` are taken too.
+    A training that starts from another's checkpoint keeps that one's test split, and goes on with its measures.
+
+    Args:
+        model: A folder, a hub name, a `Checkpoint`, a run (its last checkpoint), a `Scratch`, or an `LM`. An `LM` is
+            trained in place.
+        objective: What to learn, and from which data: `SFT(rows)`, `GRPO(task)` and so on, or your own `Objective`.
+        out: The folder of the run to create or resume.
+        measures: What to measure as it trains: one measure or several. A plain function of an `LM` will do.
+        **settings: Either `steps` or `epochs`, and any others that docs/training.md lists, such as `learning_rate`,
+            `lora` and `save_at`. The options of `LM.load` are taken too.
+
+    Returns:
+        The run, which holds the checkpoints, the measurements, the log of steps and the report.
     """
-    return train_recording(model, objective, Path(out).expanduser(), measures, settings, None)
+    return run_job(TrainingJob(model, objective, Path(out).expanduser(), measures, settings))
 
 
-def train_recording(
-    model: Model | LM | Scratch,
-    objective: Objective,
-    out: Path,
-    measures: Measure | Sequence[Measure],
-    settings: Mapping[str, Any],
-    config: Mapping[str, Any] | None,
-    defaults: inheritance.Defaults | None = None,
-) -> Run:
-    """`config` is the file that these came from, for the run to keep, and `defaults` are what it left open."""
-    if not hasattr(objective, "start") or isinstance(objective, type):
-        raise InputError(f"The objective is an NTP, SFT, DPO, STaR, REINFORCE or GRPO; not {objective!r:.60}.")
-    refuse_unknown(settings, SETTINGS, "train")
-    options = build(Options, {name: settings[name] for name in _OWN if name in settings}, "train")
-    if (run := existing_run(out)) and read_entries(run) and "objective" not in training_of(run):
-        raise InputError(f"{out} holds measurements of other models. Name a new run for the training.")
-    for spacing in ("save_at", "measure_at"):
-        scheduled_steps(getattr(options, spacing) or [], 1, spacing)
-
-    with join_process_group(bool(options.distributed)), explaining_memory():
-        load = parse_load_options({name: settings[name] for name in _LOADING if name in settings})
-        options.inherit = inheritance.applies(options.inherit, run)
-        inputs = Inputs(run, ancestors_of(model, out) if options.inherit else [])
-        inputs.tasks_carried = tasks_behind(model) if options.inherit else []
-        if inputs.trainings or inputs.tasks_carried:
-            objective = inheritance.keeping_the_split(objective, inputs)
-        start = starting(model, objective, options, load, out)
-        dtype = dtype_in_training(load.dtype, start.lm.model, run, inputs.trainings)
-        inputs.chat = bool(start.lm.uses_chat_template)
-        inheritance.note_trained(objective, inputs)
-        watched = prepare_measures(measures, inputs, dtype)
-        if inputs.trainings:
-            watched = inheritance.with_inherited(
-                watched, inputs, options.stage or objective.name, dtype, defaults or {}
-            )
-        inheritance.keep_for_branches(objective, watched, inputs)
-        session = TrainingContext(start.lm, Reference(start.lm.model, out / resume_state.REFERENCE_FILE), options.seed)
-        feed = objective.start(session)
+def run_job(job: TrainingJob) -> Run:
+    """Carry out a training job. Whatever can be refused is checked before the run's folder is made."""
+    stored = training_of(run) if (run := existing_run(job.out)) else {}
+    if run and read_entries(run) and "objective" not in stored:
+        raise InputError(f"{job.out} holds measurements of other models. Name a new run for the training.")
+    with join_process_group(bool(job.options.distributed)), explain_out_of_memory():
+        inputs = inheritance.inherit_test_split(job, run)
+        initial = load_initial_model(job)
+        measures = inheritance.prepare_training_measures(job, initial.lm, inputs, run)
+        reference = ReferenceModel(initial.lm.model, job.out / REFERENCE_FILE)
+        context = TrainingContext(initial.lm, reference, job.options.seed)
+        batches = job.objective.start(context)
         # The default depends on the device, which may change when a training resumes.
-        stored = training_of(run).get("settings", {}) if run else {}
-        options.precision = options.precision or stored.get("precision")
-        options = _resolved(options, objective, start, feed)
-        training = _record(start, objective, options, load, config)
-        same = [training["model"], training["objective"], training["settings"], [series.id for series, _ in watched]]
-        process_group().require_same("model, data or settings", same)
-        return TrainingRunner(start, options, session, feed, training).run(
-            out, inputs, watched, dropout=objective.defaults.dropout, in_place=isinstance(model, LM)
-        )
+        job.options.precision = job.options.precision or stored.get("settings", {}).get("precision")
+        job.options = _with_defaults(job, initial, batches.steps_per_epoch)
+        record = _training_record(job, initial)
+        shared = [record["model"], record["objective"], record["settings"], [series.id for series, _ in measures]]
+        process_group().require_same("model, data or settings", shared)
+        return TrainingRunner(job, initial, context, batches, record).run(inputs, measures)
 
 
-def options_in(settings: Mapping[str, Any]) -> tuple[Options, LoadOptions]:
-    options = build(Options, {name: settings[name] for name in _OWN if name in settings}, "train")
-    return options, parse_load_options({name: settings[name] for name in _LOADING if name in settings})
-
-
-def _resolved(options: Options, objective: Objective, start: Start, feed: BatchSource) -> Options:
-    model, defaults = start.lm.model, objective.defaults
-    if options.epochs and not feed.steps_an_epoch:
+def _with_defaults(job: TrainingJob, initial: InitialModel, steps_per_epoch: float | None) -> TrainingOptions:
+    """Return the job's options with epochs turned into steps, and a default for each one that was left out."""
+    options, model, defaults = job.options, initial.lm.model, job.objective.defaults
+    if options.epochs and not steps_per_epoch:
         raise InputError("An endless training set has no epochs. Give steps, or set the task's train_size.")
-    small = start.from_scratch or sum(weight.numel() for weight in model.parameters()) < _SMALL_MODEL
-    rate = defaults.small_rate if small else defaults.large_rate * (10 if hasattr(model, "peft_config") else 1)
-    steps = options.steps or math.ceil((options.epochs or 0) * (feed.steps_an_epoch or 0) - 1e-9) or 1
+    learning_rate = defaults.large_model_rate * (10 if hasattr(model, "peft_config") else 1)
+    if initial.from_scratch or sum(weight.numel() for weight in model.parameters()) < _SMALL_MODEL_WEIGHTS:
+        learning_rate = defaults.small_model_rate
+    steps = options.steps or math.ceil((options.epochs or 0) * (steps_per_epoch or 0) - 1e-9) or 1
     measure_at = defaults.measure_at if options.measure_at is None else options.measure_at
-    if options.measure_at is None and options.save_at == Options.save_at:
+    if options.measure_at is None and options.save_at == TrainingOptions.save_at:
         # So that tracing the saved checkpoints afterwards gives points of the same curve.
-        measure_at = sorted(
-            scheduled_steps(measure_at, steps, "measure_at") | scheduled_steps(options.save_at, steps, "save_at")
-        )
+        saved_steps = scheduled_steps(options.save_at, steps, "save_at")
+        measure_at = sorted(scheduled_steps(measure_at, steps, "measure_at") | saved_steps)
     return dataclasses.replace(
         options,
         steps=steps,
         epochs=None,
-        learning_rate=options.learning_rate or rate,
-        schedule=options.schedule or defaults.schedule,  # type: ignore[arg-type]
-        precision=options.precision or default_precision(model.device),  # type: ignore[arg-type]
+        learning_rate=options.learning_rate or learning_rate,
+        schedule=options.schedule or defaults.schedule,
+        precision=options.precision or default_precision(model.device),
         measure_at=measure_at,
-        stage=options.stage or objective.name,
+        stage=options.stage or job.objective.name,
     )
 
 
-def _record(
-    start: Start, objective: Objective, options: Options, load: LoadOptions, config: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def _training_record(job: TrainingJob, initial: InitialModel) -> dict[str, Any]:
+    """Return what `run.json` holds under `training`. A run resumes only if this matches what it has stored."""
+    options, objective, lm = job.options, job.objective, initial.lm
     settings = plain_values(options, "epochs", "rank_penalty") | {"lora": options.lora and plain_values(options.lora)}
-    # Only if it is used, so that a training stored without it keeps its identity.
-    settings |= {"rank_penalty": plain_values(options.rank_penalty)} if options.rank_penalty else {}
-    settings["chat_template"] = options.chat_template and digest(start.lm.tokenizer.chat_template)
-    settings |= {"problems_in_chat": True} if wraps_problems(start.lm, objective) else {}
+    settings["chat_template"] = options.chat_template and digest(lm.tokenizer.chat_template)
+    # These keys are present only where they apply, so that a training stored without them keeps its identity.
+    if options.rank_penalty:
+        settings["rank_penalty"] = plain_values(options.rank_penalty)
+    if lm.uses_chat_template and (task := task_of(objective.data)) and task._follows_the_model:
+        settings["problems_in_chat"] = True
+    description = {"name": objective.name, **objective.describe(), **describe_data(objective.data)}
+    if user_code := code_fingerprint(type(objective)):
+        description["code"] = user_code + (description.get("code") or "")
     record = {
         "stage": options.stage,
-        "from_scratch": start.from_scratch,
-        "chat": start.lm.uses_chat_template,
-        "model": start.identity,
-        "objective": {"name": objective.name, **objective.describe()},
+        "from_scratch": initial.from_scratch,
+        "chat": lm.uses_chat_template,
+        "model": initial.identity,
+        "objective": description,
         "settings": settings,
-        "loading": dataclasses.asdict(load) | {"device": str(start.lm.model.device)},
-        "config": without_credentials(config),
+        "loading": dataclasses.asdict(job.load_options) | {"device": str(lm.model.device)},
+        "config": without_credentials(job.config),
     }
     return dict(json.loads(json.dumps(record, default=str)))

@@ -1,1 +1,1 @@
-"""The training objectives, and the parts that they share."""
+"""The training objectives, one to a file, and the parts that they share. Start with `base`, which has the protocol."""

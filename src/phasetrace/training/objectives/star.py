@@ -1,23 +1,43 @@
-"""STaR (Zelikman et al., arXiv:2203.14465): sample, keep what is rewarded, and train on that."""
+"""STaR (Zelikman et al., arXiv:2203.14465): sample answers, keep those that are rewarded, and train on them."""
 
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import ClassVar
 
 from phasetrace.data.seeding import seed_of, shuffled
 from phasetrace.errors import InputError
 from phasetrace.settings import BatchSize, Count, Finite
-from phasetrace.training.objectives.base import Batch, BatchSource, ObjectiveDefaults, State, TrainingContext, size_of
-from phasetrace.training.objectives.rollouts import RolloutGenerator, Sampled, restored, stored
-from phasetrace.training.objectives.supervised import likelihood_batch
+from phasetrace.training.objectives.base import (
+    Batch,
+    BatchSource,
+    ObjectiveDefaults,
+    State,
+    TrainingContext,
+    count_seen,
+)
+from phasetrace.training.objectives.on_policy import OnPolicyObjective, RolloutGenerator
+from phasetrace.training.objectives.rollouts import samples_from_json, samples_to_json
 
 
 @dataclass(eq=False, kw_only=True)
-class STaR(Sampled):
-    """A round samples `group_size` answers for each of `prompts` problems, and takes `round_steps` steps on those kept.
+class STaR(OnPolicyObjective):
+    """Rounds of sampling answers, each followed by supervised steps on the answers that were rewarded.
 
     Unlike the paper's, each round goes on from the last one's weights, and wrong answers are not rationalised.
+
+    Args:
+        task: The `Task` whose problems the model answers.
+        reward: `"answer"`, `"trace"`, a function with TRL's signature, or a list of those.
+        reward_weights: The weight of each reward in their sum. The default is 1 for each.
+        length_penalty: This × length / `max_new_tokens` is taken off the reward.
+        temperature: The temperature of sampling.
+        max_new_tokens: The longest answer. The default is a little more than the task's demonstrations need.
+        track_kl: Whether to log the KL from the starting model in the first round and in those that are measured.
+        prompts: The number of problems in a round.
+        group_size: The number of answers sampled for each problem.
+        round_steps: The number of steps taken on a round's answers.
+        batch_size: The number of answers in a step.
+        keep_above: An answer is kept if it was not cut off and its reward is over this.
     """
 
     prompts: Count = 3200
@@ -26,41 +46,35 @@ class STaR(Sampled):
     batch_size: BatchSize = 64
     keep_above: Finite = 0.0
 
-    name: ClassVar[str] = "star"
-    defaults: ClassVar[ObjectiveDefaults] = ObjectiveDefaults(1e-4, 1e-5, "constant", "linear:10", dropout=True)
+    defaults = ObjectiveDefaults(1e-4, 1e-5, "constant")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.temperature == 0 and self.group_size > 1:
             raise InputError("At temperature 0 a group's samples are all the same. Set group_size to 1.")
 
-    def start(self, session: TrainingContext) -> BatchSource:
-        roller, size = RolloutGenerator(self, session, self.prompts * self.group_size), self.task.train_size
-        return BatchSource(
-            partial(self._batch, session, roller),
-            size / self.prompts * self.round_steps if size else None,
-            on_own_samples=True,
-        )
+    def start(self, context: TrainingContext) -> BatchSource:
+        generator = RolloutGenerator(self, context, self.prompts, self.group_size)
+        return BatchSource(partial(self._batch, generator), generator.steps_per_epoch(self.round_steps))
 
-    def _batch(self, session: TrainingContext, roller: RolloutGenerator, done: int, state: State) -> Batch:
-        round, taken = divmod(done, self.round_steps)
+    def _batch(self, generator: RolloutGenerator, step: int, state: State) -> Batch:
+        """Sample at the start of a round. For the rest of it, the kept answers are carried in the state."""
+        round_index, step_in_round = divmod(step, self.round_steps)
         stats, seen = {}, (0, 0)
-        if taken == 0:
-            rollouts = roller.roll(round * self.prompts, self.prompts, self.group_size, done)
+        if step_in_round == 0:
+            rollouts = generator.generate(round_index * self.prompts, step)
             samples = zip(rollouts.completions, rollouts.rewards, strict=True)
-            keeping = [text.finished and reward > self.keep_above for text, reward in samples]
-            kept = list(compress(rollouts.sequences, keeping))
-            state = {"kept": stored(kept), "why": None if kept else rollouts.why_no_signal()}
-            stats = rollouts.stats() | {"kept": len(kept) / len(rollouts.sequences)}
+            is_kept = [text.finished and reward > self.keep_above for text, reward in samples]
+            kept = list(compress(rollouts.sequences, is_kept))
+            state = {"kept": samples_to_json(kept), "why": None if kept else rollouts.why_no_signal()}
+            stats = rollouts.stats() | {"kept": len(kept) / len(is_kept)}
             if rollouts.grades:
-                stats["kept_long"] = sum(one.format != "short" for one in compress(rollouts.grades, keeping)) / len(
-                    keeping
-                )
-            stats |= roller.tracked_kl(rollouts.sequences[:256], range(done + 1, done + 1 + self.round_steps))
-            seen = size_of(rollouts.sequences)
+                kept_long = sum(grade.format != "short" for grade in compress(rollouts.grades, is_kept))
+                stats["kept_long"] = kept_long / len(is_kept)
+            stats |= generator.kl_stats(rollouts.sequences[:256], step, self.round_steps)
+            seen = count_seen(rollouts.sequences)
         if not state["kept"]:
             return Batch(seen=seen, state=state, stats=stats, note=f"no sample was kept, since {state['why']}")
-        order = shuffled(len(state["kept"]), taken * self.batch_size, self.batch_size, seed_of(session.seed, round))
-        batch = likelihood_batch(restored([state["kept"][at] for at in order]))
-        batch.seen, batch.state, batch.stats = seen, state, stats
-        return batch
+        seed = seed_of(generator.context.seed, round_index)
+        order = shuffled(len(state["kept"]), step_in_round * self.batch_size, self.batch_size, seed)
+        return Batch(samples_from_json([state["kept"][index] for index in order]), seen=seen, state=state, stats=stats)

@@ -1,43 +1,30 @@
-"""What a training would be fed, without loading its weights or writing anything."""
-
-from pathlib import Path
-from typing import Any
+"""A training's dry run: show one row as the model would get it, without loading weights or writing anything."""
 
 from phasetrace.checkpoints.downloads import Downloads
-from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import locate
-from phasetrace.data.examples import Examples
 from phasetrace.models.from_scratch import Scratch
 from phasetrace.models.lm import load_without_weights
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.tokenizer_settings import declared_chat
-from phasetrace.sweep.prompt_preview import UNDECIDED, Preview, preview_of_problem, preview_of_rows
-from phasetrace.training.objectives.dpo import DPO
-from phasetrace.training.objectives.supervised import NTP
-from phasetrace.training.options import Options
-from phasetrace.training.setup.chat_format import choose_format
-from phasetrace.training.setup.inheritance import task_of
-from phasetrace.training.setup.initial_model import chosen, set_template, starting
+from phasetrace.sweep.prompt_preview import UNDECIDED, Preview
+from phasetrace.training.job import TrainingJob
+from phasetrace.training.objectives.training_data import task_of
+from phasetrace.training.setup.chat_format import choose_chat_format, set_chat_template
+from phasetrace.training.setup.initial_model import load_initial_model, starting_checkpoint
 
 
-def preview_of_training(model: Any, objective: Any, options: Options, load: LoadOptions, out: Path) -> Preview:
-    title, task = f"{type(objective).__name__} trains on rows such as", task_of(objective)
-    if isinstance(model, Scratch):
-        lm = starting(model, objective, options, load, out).lm
-    else:
-        with Downloads() as downloads:
-            lm = load_without_weights(locate(checkpoint := chosen(model), load), load, downloads)
-        lm.model.name_or_path = checkpoint.source
-        set_template(lm.tokenizer, options.chat_template)
-        declared = declared_chat(lm.tokenizer, tokens.eos_ids(lm.model, lm.tokenizer), checkpoint.source)
-        choose_format(lm, objective, options, out, from_scratch=False)
-        title += UNDECIDED * bool(declared is None and not lm.uses_chat_template and task and task._follows_the_model)
-    if task and not hasattr(objective, "data"):
-        return preview_of_problem(lm, title, task, task.training_problems(0, 1)[0], objective.max_new_tokens)
-    data, is_packed = objective.data, isinstance(objective, NTP) and objective._packs()
-    rows = data.rows if isinstance(data, Examples) else data.examples(0, 8, options.seed, bool(lm.uses_chat_template))
-    title += f" this, joined and cut into blocks of {objective.block_tokens:,} tokens" if is_packed else ""
-    whole = is_packed or getattr(objective, "score_prompts", False)
-    return preview_of_rows(
-        lm, title, rows, objective.max_tokens, (task or data)._unused, isinstance(objective, DPO), whole
-    )
+def preview_job(job: TrainingJob) -> Preview:
+    """Return the first row or problem of a job's data, with the tokens that would be scored."""
+    title, task = f"{type(job.objective).__name__} trains on rows such as", task_of(job.objective.data)
+    if isinstance(job.model, Scratch):
+        return job.objective.preview(load_initial_model(job).lm, title, job.options.seed)
+    checkpoint = starting_checkpoint(job.model)
+    with Downloads() as downloads:
+        lm = load_without_weights(locate(checkpoint, job.load_options), job.load_options, downloads)
+    lm.model.name_or_path = checkpoint.source
+    set_chat_template(lm.tokenizer, job.options.chat_template)
+    is_chat = declared_chat(lm.tokenizer, tokens.eos_ids(lm.model, lm.tokenizer), checkpoint.source)
+    choose_chat_format(lm, job, from_scratch=False)
+    if is_chat is None and not lm.uses_chat_template and task and task._follows_the_model:
+        title += UNDECIDED
+    return job.objective.preview(lm, title, job.options.seed)

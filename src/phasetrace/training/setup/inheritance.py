@@ -1,133 +1,135 @@
-"""What a branch takes over from the trainings before it: their test split and their measures."""
+"""What a branch inherits from the trainings before it, and keeps for those after it: the test split and the measures."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
-from typing import Any, Literal
+from itertools import chain, count
+from typing import Any
 
 from phasetrace.console import listed, log
 from phasetrace.data.examples import Examples
-from phasetrace.data.row_shapes import Example
 from phasetrace.errors import warn
-from phasetrace.measures.base import Measure
+from phasetrace.measures.base import Measure, measured_task
 from phasetrace.measures.behaviour.loss import Loss
 from phasetrace.measures.from_settings import keep_examples, measure_from_settings
+from phasetrace.models.lm import LM
 from phasetrace.runs.lineage import series_in_training
 from phasetrace.runs.records import Series
 from phasetrace.runs.run import Run, read_entries, training_of
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.sweep.setup import dtype_in_training, prepare_measures
 from phasetrace.tasks.demonstrations import Demonstrations
-from phasetrace.tasks.problem import Problem
 from phasetrace.tasks.seen_prompts import PARENTS_SETS, SeenPrompts, keep_held_out, keep_trained, prompt_digests
 from phasetrace.tasks.splits import for_training
 from phasetrace.tasks.stored_tasks import keep_task
 from phasetrace.tasks.task import Task
-from phasetrace.training.objectives.base import Objective
+from phasetrace.training.job import TrainingJob
+from phasetrace.training.objectives.training_data import TrainingData, describe_data, task_of
+from phasetrace.training.setup.initial_model import ancestors_of, tasks_of_checkpoint
 
-Watched = list[tuple[Series, Measure]]
-
-# By name, the measures whose examples a settings file did not choose: left as usual, adjusted, or turned off.
-Defaults = Mapping[str, Literal["usual", "adjusted", "off"]]
+PreparedMeasures = list[tuple[Series, Measure]]
 
 
-def applies(wanted: bool, run: Run | None) -> bool:
-    """A training that began without inheriting would be another one with it, and could not resume."""
+def may_inherit(run: Run | None) -> bool:
+    """Return False for a run that began without inheriting. With it, it would be another training, and not resume."""
     if run is None or not any(entry.checkpoint.step for entry in read_entries(run)):
-        return wanted
-    return wanted and bool(training_of(run).get("settings", {}).get("inherit"))
+        return True
+    return bool(training_of(run).get("settings", {}).get("inherit"))
 
 
-def keeping_the_split(objective: Objective, inputs: Inputs) -> Objective:
-    """A copy of the objective that trains on nothing that the trainings before it held out."""
-    own: Any = copy.copy(objective)
-    data, held_out = getattr(own, "data", None), SeenPrompts(inputs).held_out
-    if isinstance(getattr(own, "task", None), Task):
-        own.task = for_training(own.task, inputs)
-    elif isinstance(data, Demonstrations):
-        own.data = replace(data, task=for_training(data.task, inputs))
-    elif isinstance(data, Examples) and held_out:
-        own.data = data._without(lambda row: not held_out.isdisjoint(prompt_digests(row)), PARENTS_SETS)
-    kept: Objective = own
-    return kept
+def inherit_test_split(job: TrainingJob, run: Run | None) -> Inputs:
+    """Return the inputs of the job's run and of its ancestors, and make the job train on nothing that they held out.
 
-
-def note_trained(objective: Objective, inputs: Inputs) -> None:
-    """Before the measures are prepared, which leave out what is trained on."""
-    keep_trained(inputs, _training_rows(objective))
-    inputs.task_in_training = objective.describe().get("task")
-
-
-def keep_for_branches(objective: Objective, watched: Watched, inputs: Inputs) -> None:
-    held_out: list[Problem | Example] = list(task.test_problems) if (task := task_of(objective)) else []
-    for _, measure in watched:
-        if isinstance(measure, Loss):
-            keep_examples(inputs, measure._rows)
-            held_out += measure._rows
-        elif isinstance(task := getattr(measure, "task", None), Task):
-            keep_task(inputs, task)
-            held_out += task.test_problems
-    keep_held_out(inputs, held_out, _training_rows(objective))
-
-
-def with_inherited(own: Watched, inputs: Inputs, stage: str, dtype: str, defaults: Defaults) -> Watched:
-    """The parent's measures, and then the branch's `own`.
-
-    One of its own takes the place of the parent's of that name if both are about the same examples. Otherwise both are
-    measured, and one gets its stage added to its name: the branch's if it is among the `defaults`, else the parent's.
+    The job gets a copy of its objective for that, so the caller's is unchanged.
     """
-    parent, mine = inputs.trainings[0], {series.measure: (series, measure) for series, measure in own}
-    earlier = [series for series in series_in_training(parent) if defaults.get(series.measure) != "off"]
-    taken, inherited, lacking = {*mine, *(series.measure for series in earlier)}, Watched(), list[str]()
-    for series in earlier:
-        name, measure = series.measure, measure_from_settings(series, Inputs(None, [parent]))
-        alike = [key for key, one in mine.items() if type(one[1]) is type(measure) and _is_alike(one[0], series)]
-        for key in alike:
-            if defaults.get(key) == "usual":
-                del mine[key]
-        if measure is None or (name in alike and name in mine):
-            lacking += [name] * (name not in mine)
+    job.options.inherit = job.options.inherit and may_inherit(run)
+    inputs = Inputs(run, ancestors_of(job.model, job.out) if job.options.inherit else [])
+    inputs.tasks_carried = tasks_of_checkpoint(job.model) if job.options.inherit else []
+    if inputs.trainings or inputs.tasks_carried:
+        job.objective = copy.copy(job.objective)
+        job.objective.data = _without_held_out(job.objective.data, inputs)
+    return inputs
+
+
+def prepare_training_measures(job: TrainingJob, lm: LM, inputs: Inputs, run: Run | None) -> PreparedMeasures:
+    """Return the measures of the job's parent, and then its own. What its branches will need is stored in `inputs`."""
+    dtype = dtype_in_training(job.load_options.dtype, lm.model, run, inputs.trainings)
+    data, task = job.objective.data, task_of(job.objective.data)
+    # A task that draws its problems lists none. Its record says what it may have trained on.
+    trained: Sequence[Any] = (
+        data.rows if isinstance(data, Examples) else task._listed_training_problems() if task else []
+    )
+    # Before the measures are prepared, since they leave out whatever is trained on.
+    keep_trained(inputs, trained)
+    inputs.chat, inputs.task_in_training = bool(lm.uses_chat_template), describe_data(data).get("task")
+    measures = prepare_measures(job.measures, inputs, dtype)
+    if inputs.trainings:
+        measures = _add_parents_measures(measures, job, inputs, dtype)
+    held_out: list[Any] = list(task.test_problems) if task else []
+    for _, measure in measures:
+        if isinstance(measure, Loss):
+            keep_examples(inputs, measure.rows)
+            held_out += measure.rows
+        elif test_task := measured_task(measure):
+            keep_task(inputs, test_task)
+            held_out += test_task.test_problems
+    keep_held_out(inputs, held_out, trained)
+    return measures
+
+
+def _without_held_out(data: TrainingData, inputs: Inputs) -> TrainingData:
+    if isinstance(data, Task):
+        return for_training(data, inputs)
+    if isinstance(data, Demonstrations):
+        return replace(data, task=for_training(data.task, inputs))
+    held_out = SeenPrompts(inputs).held_out
+    return data._without(lambda row: not held_out.isdisjoint(prompt_digests(row)), PARENTS_SETS) if held_out else data
+
+
+def _add_parents_measures(measures: PreparedMeasures, job: TrainingJob, inputs: Inputs, dtype: str) -> PreparedMeasures:
+    """Return the parent's measures, and then the branch's.
+
+    One of the branch's replaces the parent's of that name if both are about the same examples. Otherwise both are
+    measured, and one gets its stage added to its name: the branch's if it is a default measure, else the parent's.
+    """
+    parent, choices = inputs.trainings[0], job.measure_choices
+    by_name = {series.measure: (series, measure) for series, measure in measures}
+    parent_series = [series for series in series_in_training(parent) if choices.get(series.measure) != "off"]
+    taken, inherited, missing = {*by_name, *(series.measure for series in parent_series)}, PreparedMeasures(), []
+    for series in parent_series:
+        name, rebuilt = series.measure, measure_from_settings(series, Inputs(None, [parent]))
+        same_class = [other for other, measure in by_name.values() if type(measure) is type(rebuilt)]
+        alike = [other.measure for other in same_class if _examples_of(other) == _examples_of(series)]
+        by_name = {key: pair for key, pair in by_name.items() if not (key in alike and choices.get(key) == "default")}
+        if rebuilt is None and name not in by_name:
+            missing.append(name)
+        if rebuilt is None or (name in alike and name in by_name):
             continue
-        if name in mine and name in defaults:
-            displaced, its_measure = mine.pop(name)
-            other = _unused(f"{name}-{stage}", taken)
-            mine[other] = Series(other, displaced.settings), its_measure
-        elif name in mine:
-            name = _unused(f"{name}-{training_of(parent)['stage']}", taken)
-        inherited.append((Series(name, {**measure.prepare(inputs.of(name)), "dtype": dtype}), measure))
+        if name in by_name and name in choices:
+            displaced, measure = by_name.pop(name)
+            new_name = _claim_name(f"{name}-{job.options.stage or job.objective.name}", taken)
+            by_name[new_name] = Series(new_name, displaced.settings), measure
+        elif name in by_name:
+            name = _claim_name(f"{name}-{training_of(parent)['stage']}", taken)
+        inherited.append((Series(name, {**rebuilt.prepare(inputs.of(name)), "dtype": dtype}), rebuilt))
     if inherited:
         log.info("Measured as in the parent: %s.", listed([series.measure for series, _ in inherited], 12))
-    if lacking:
+    if missing:
         warn(
-            f"The parent's {listed(lacking)} needs code, a judge, an index or examples that its run does not hold. "
+            f"The parent's {listed(missing)} needs code, a judge, an index or examples that its run does not hold. "
             "To go on measuring it, name it among this training's measures."
         )
-    return [*inherited, *mine.values()]
+    return [*inherited, *by_name.values()]
 
 
-def _is_alike(first: Series, second: Series) -> bool:
-    """Whether two series are about the same examples."""
-    examples = [
-        (settings.get("task", {}).get("test_problems"), settings.get("data"), settings.get("probe"))
-        for settings in (first.settings, second.settings)
-    ]
-    return examples[0] == examples[1]
+def _examples_of(series: Series) -> tuple[Any, ...]:
+    """Return the digests of whatever a built-in measure's series was measured on: problems, rows or a probe."""
+    settings = series.settings
+    return settings.get("task", {}).get("test_problems"), settings.get("data"), settings.get("probe")
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    found = next(one for one in (name + f"-{at}" * (at > 1) for at in count(1)) if one not in taken)
-    taken.add(found)
-    return found
-
-
-def task_of(objective: Objective) -> Task | None:
-    data = getattr(objective, "data", None)
-    task = data.task if isinstance(data, Demonstrations) else getattr(objective, "task", None)
-    return task if isinstance(task, Task) else None
-
-
-def _training_rows(objective: Objective) -> Sequence[Problem | Example]:
-    """Nothing for a task that draws its problems, whose record says what it may have trained on."""
-    if task := task_of(objective):
-        return task._listed_training_problems()
-    return data.rows if isinstance(data := getattr(objective, "data", None), Examples) else []
+def _claim_name(name: str, taken: set[str]) -> str:
+    """Return the first of `name`, `name-2`, `name-3` and so on that is not `taken`, and add it to those."""
+    candidates = chain([name], (f"{name}-{number}" for number in count(2)))
+    taken.add(free := next(candidate for candidate in candidates if candidate not in taken))
+    return free
