@@ -1,1 +1,1 @@
-"""Numbers about whole runs: phases, comparisons, correlations, forecasts and warnings."""
+"""Numbers about whole runs: phases, comparisons, correlations, forecasts and warnings. Nothing here draws."""

@@ -1,10 +1,10 @@
-"""Losses and scores made elsewhere, copied into a run so that its report reads nothing else."""
+"""Copies losses and scores that other tools made into a run, so that its report needs to read nothing else."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from phasetrace.analysis.losses import training_losses
+from phasetrace.analysis.training.losses import training_losses
 from phasetrace.data.formats.score_tables import TRAINER_STATE, ScoreRow, read_scores, read_trainer_state
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.lineage import owner_of
@@ -15,12 +15,16 @@ PathLike = str | os.PathLike[str]
 
 
 def read_score_files(paths: PathLike | Sequence[PathLike]) -> dict[Path, list[ScoreRow]]:
+    """Read one or several tables of scores, and return the rows of each file."""
     files = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     return {file: read_scores(file) for file in files}
 
 
-def keep_scores(run: Run, path: Path, rows: Sequence[ScoreRow], origin: str | None = None) -> None:
-    """`origin` ties the scores to the checkpoints of one training, whatever their stage is called."""
+def import_scores(run: Run, path: Path, rows: Sequence[ScoreRow], origin: str | None = None) -> None:
+    """Store in a run the scores that were read from `path`, replacing any from an earlier import of that file.
+
+    `origin` ties the scores to the checkpoints of one training, whatever their stage is called.
+    """
     flat = [
         {"origin": origin, "stage": row.stage, "step": row.step, "tokens": row.tokens, "metric": name, "value": value}
         for row in rows
@@ -29,21 +33,27 @@ def keep_scores(run: Run, path: Path, rows: Sequence[ScoreRow], origin: str | No
     store_scores(run, origin or str(path.resolve()), flat)
 
 
+keep_scores = import_scores  # TEMP
+
+
 def import_trainer_logs(run: Run) -> None:
-    """For each Trainer folder, the log of its latest checkpoint, which holds the whole history; and `train`'s own."""
-    for origin, checkpoint in {one.origin: one for one in run.checkpoints()}.items():
+    """Store in a run the losses logged by the trainings that made its checkpoints: phasetrace's own, or a Trainer's.
+
+    Of a Trainer's folder only the latest checkpoint's log is read, since that holds the whole history.
+    """
+    for origin, checkpoint in {checkpoint.origin: checkpoint for checkpoint in run.checkpoints()}.items():
         if (owner := owner_of(checkpoint)) and owner.path != run.path.resolve():
             store_scores(run, origin, [{**row, "origin": origin} for row in training_losses(owner)])
-    latest: dict[str, Path] = {}
-    for checkpoint in sorted(run.checkpoints(), key=lambda one: one.step or 0):
-        folder = Path(checkpoint.source)
-        for holder in [folder.parent, folder] if checkpoint.step is not None and folder.is_absolute() else []:
-            if (holder / TRAINER_STATE).is_file():
-                latest[checkpoint.origin] = holder / TRAINER_STATE
-    for origin, path in latest.items():
+    latest_logs: dict[str, Path] = {}
+    for checkpoint in sorted(run.checkpoints(), key=lambda checkpoint: checkpoint.step or 0):
+        source = Path(checkpoint.source)
+        for folder in [source.parent, source] if checkpoint.step is not None and source.is_absolute() else []:
+            if (folder / TRAINER_STATE).is_file():
+                latest_logs[checkpoint.origin] = folder / TRAINER_STATE
+    for origin, path in latest_logs.items():
         try:
             rows = read_trainer_state(path)
         except InputError as error:
             warn(f"The training loss is left out. {error}")
-            continue
-        keep_scores(run, path, rows, origin)
+        else:
+            import_scores(run, path, rows, origin)

@@ -1,9 +1,10 @@
-"""Does the trajectory keep its shape under another layer, text count, text length or probe?"""
+"""Whether a run's RankMe curve keeps its shape under another layer, text count, text length or probe."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from phasetrace import keys
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.traces import Trace
 from phasetrace.stats.curves.phases import Phase
@@ -11,7 +12,15 @@ from phasetrace.stats.curves.phases import Phase
 
 @dataclass(frozen=True)
 class Variation:
-    """`rankme` is the last checkpoint's. `correlation` is Spearman's, with the headline RankMe over checkpoints."""
+    """The RankMe curve with one choice in its measurement changed.
+
+    Attributes:
+        changed: What was changed: `nothing`, `text count`, `layer`, `text length` or `probe`.
+        setting: What it was changed to, in words.
+        rankme: RankMe at the last checkpoint.
+        correlation: Spearman's correlation with the unchanged curve over checkpoints, where that is defined.
+        phases: The phases of the changed curve.
+    """
 
     changed: str
     setting: str
@@ -20,40 +29,35 @@ class Variation:
     phases: list[Phase]
 
 
-def variations(trace: Trace, from_init: bool | None = None) -> list[Variation]:
-    """The headline first. Empty unless the run was traced for robustness, or with other probes."""
+def robustness_variations(trace: Trace, from_init: bool | None = None) -> list[Variation]:
+    """Return a geometry's unchanged curve and then each variation of it.
+
+    The list is empty unless the run was traced with `robustness` or with other probes.
+    """
     if not (trace.series.settings.get("robustness") or trace.series.settings.get("other_probes")):
         return []
-    last = max(reversed(trace.stages[-1].points), key=lambda point: point.checkpoint.step or 0)
-    counts = [
-        metric.removeprefix("rankme")
-        for variant, metric in last.rows
-        if variant == last.headline and metric.startswith("rankme@")
-    ]
-    choices = [("nothing", last.headline, last.headline, "")]
-    choices += [("text count", f"{int(suffix[1:]):,} texts", last.headline, suffix) for suffix in counts]
-    for variant, about in last.details["variants"].items():
-        if variant != last.headline:
-            changed, setting = {
-                "layer": ("layer", variant),
-                "length": ("text length", f"{about['cut']} tokens"),
-                "probe": ("probe", f"{about['probe']}, {last.rows[variant, 'rankme']['n']:,} texts"),
-            }[about["varies"]]
-            choices.append((changed, setting, variant, ""))
-    return [
-        Variation(
-            changed,
-            setting,
-            last.rows[variant, f"rankme{suffix}"]["value"],
-            _spearman([(p.rankme, value) for p in trace.points if (value := p.value(f"rankme{suffix}", variant))]),
-            [
-                phase
-                for stage in trace.stages
-                for phase in phases_of_stage(trace, stage, from_init=from_init, variant=variant, suffix=suffix).phases
-            ],
-        )
-        for changed, setting, variant, suffix in choices
-    ]
+    last = trace.stages[-1].last_by_step
+
+    def vary(changed: str, setting: str, variant: str, text_count: int | None = None) -> Variation:
+        metric, phases = keys.at_text_count("rankme", text_count), []
+        for stage in trace.stages:
+            phases += phases_of_stage(trace, stage, from_init=from_init, variant=variant, text_count=text_count).phases
+        pairs = [(point.rankme, value) for point in trace.points if (value := point.value(metric, variant))]
+        return Variation(changed, setting, last.rows[variant, metric]["value"], _spearman(pairs), phases)
+
+    results = [vary("nothing", last.headline, last.headline)]
+    results += [vary("text count", f"{n:,} texts", last.headline, n) for n in last.rows_by_text_count("rankme")]
+    for variant, details in last.details["variants"].items():
+        if details["varies"] == "length":
+            results.append(vary("text length", f"{details['cut']} tokens", variant))
+        elif details["varies"] == "probe":
+            results.append(vary("probe", f"{details['probe']}, {last.rows[variant, 'rankme']['n']:,} texts", variant))
+        elif variant != last.headline:
+            results.append(vary("layer", variant, variant))
+    return results
+
+
+variations = robustness_variations  # TEMP
 
 
 def _spearman(pairs: list[tuple[float, float]]) -> float | None:

@@ -1,1 +1,1 @@
-"""What a run shows: its curves, phases and findings, and the page that draws them."""
+"""Words and draws what `analysis` finds in a run: the report's page, its sentences, tables and charts."""

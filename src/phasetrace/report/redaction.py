@@ -1,4 +1,4 @@
-"""Taking out of a page what belongs to the machine that it was made on: absolute paths, and credentials in URLs."""
+"""Removes from a page what should not be shared: absolute paths, credentials in URLs, and quoted texts."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +10,13 @@ from phasetrace.credentials import public_address, public_url, without_credentia
 from phasetrace.runs.run import Run, every_series, measured, read_manifest
 from phasetrace.runs.storage.results import read_details
 
-# What is not known from the run: the folders of any path without spaces.
+# The folders of any absolute path without spaces, for paths that the run's records do not hold.
 _FOLDERS = re.compile(r"""(?<![^\s"'(=,])(?:/|[A-Za-z]:\\+)(?:[^\s/\\"',]+[/\\]+)+(?=[^\s/\\])""")
 _QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)""")
 
 
 class Redaction:
-    """Shortens each path to `…/name`. Call it on a text, or on tables, charts and lists of them."""
+    """Shortens each absolute path to `…/name`, and removes the credentials that the records of some runs hold."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._secrets: dict[str, str] = {}
@@ -25,14 +25,15 @@ class Redaction:
             path = PureWindowsPath(text) if re.match(r"[A-Za-z]:\\|\\\\", text) else PurePosixPath(text)
             if path.is_absolute() and "\n" not in text:
                 folders |= {str(folder) for folder in path.parents[:-1]}
-            elif (public := _public(name, text)) != text and len(text) > 3:
+            elif (public := _without_secrets(name, text)) != text and len(text) > 3:
                 self._secrets[text] = public
         # In a table of settings, backslashes are doubled.
-        spellings = {one for folder in folders if len(folder) > 1 for one in (folder, folder.replace("\\", "\\\\"))}
+        spellings = {text for folder in folders if len(folder) > 1 for text in (folder, folder.replace("\\", "\\\\"))}
         known = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
         self._known_folders = re.compile(rf"(?<![\w…./])(?:{known})[/\\]+", re.IGNORECASE)
 
     def __call__(self, value: Any) -> Any:
+        """Return a redacted copy of a text, or of tables, charts and containers of them."""
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, Mapping):
@@ -40,7 +41,7 @@ class Redaction:
         if isinstance(value, list | tuple):
             return [self(inner) for inner in value]
         if is_dataclass(value) and not isinstance(value, type):
-            return replace(value, **{one.name: self(getattr(value, one.name)) for one in fields(value)})
+            return replace(value, **{field.name: self(getattr(value, field.name)) for field in fields(value)})
         return value
 
     def _text(self, text: str) -> str:
@@ -54,26 +55,26 @@ class Redaction:
         return text
 
 
-def without_quotations(caution: str) -> str:
-    """A warning may quote a question or a completion."""
-    return _QUOTED.sub("…", caution)
+def without_quotations(warning: str) -> str:
+    """Return a warning without what it quotes, which may be a question or a completion."""
+    return _QUOTED.sub("…", warning)
 
 
 def _records_of(run: Run) -> list[Any]:
-    last = [found[-1][1] for series in every_series(run) if (found := measured(run, series))]
-    return [str(run.path.resolve()), read_manifest(run), *(read_details(run, key)[0] for key in last)]
+    last_keys = [results[-1][1] for series in every_series(run) if (results := measured(run, series))]
+    return [str(run.path.resolve()), read_manifest(run), *(read_details(run, key)[0] for key in last_keys)]
 
 
-def _public(name: str, text: str) -> str:
+def _without_secrets(name: str, text: str) -> str:
     if name in ("url", "api", "server"):
         return public_url(text) if "://" in text else public_address(text)
     return str(without_credentials(text, name))
 
 
 def _texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Each with the key that it stands under."""
+    """Yield every text in a JSON value, with the key that it is stored under."""
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, Mapping | list):
-        for key, inner in value.items() if isinstance(value, Mapping) else ((name, one) for one in value):
+        for key, inner in value.items() if isinstance(value, Mapping) else ((name, item) for item in value):
             yield from _texts_in(inner, key)

@@ -1,1 +1,1 @@
-"""What filtering by reward will do to a model, from its graded samples alone. docs/forecast.md gives the method."""
+"""Forecasts what RL will do to a model, from its graded samples alone. docs/forecast.md gives the method."""

@@ -1,8 +1,8 @@
-"""The odds of a long answer at which greedy decoding turns long, from the word at which the formats part.
+"""Finds the word at which long and short answers diverge, and from it the odds at which greedy decoding turns long.
 
 Greedy decoding follows the long answers' path for as long as, at each word, more answers stay on it than leave it by
-any one other word. Some of a problem's samples choose that path and that word, and the others are counted on them,
-since the commonest word of a few samples would always look commoner than it is.
+any one other word. That path and that word are chosen on some of a problem's samples and counted on the others, since
+the commonest word of a few samples would always look commoner than it is.
 """
 
 from collections import Counter
@@ -12,11 +12,9 @@ from itertools import groupby
 
 import numpy as np
 
-from phasetrace.analysis.forecast.answer_formats import FEWEST
-from phasetrace.analysis.forecast.sample_counts import Array, ratio, resampled
+from phasetrace.analysis.forecast.answer_formats import FEWEST_SAMPLES
+from phasetrace.analysis.forecast.bootstrap import Array, ratio, resampled_sums
 from phasetrace.runs.records import Sample
-
-Words = list[str]
 
 _MOST_WORDS = 48
 _FOLDS = 4
@@ -25,55 +23,60 @@ _END = ""
 
 @dataclass(frozen=True)
 class BranchPoint:
-    """`odds` has the first axis of `resampled`. `word` counts from 1.
+    """The `word`, counted from 1, at which answers diverge, and the resampled `odds` that long ones need there."""
 
-    It is not `seen` where answers are worded so variously that few follow one path as far as the parting.
-    """
-
-    odds: Array
     word: int
-    seen: bool
+    odds: Array
 
 
-def find_branch_point(samples: Iterable[Sample], is_long: Array) -> BranchPoint:
-    """The samples of each problem stand together."""
+def find_branch_point(samples: Iterable[Sample], is_long: Array) -> BranchPoint | None:
+    """Return the branch point, or None if answers are worded so variously that few follow one path as far as that.
+
+    The samples of each problem must be next to one another.
+    """
     problems = {
-        problem: _counted([(_words(sample), bool(long)) for sample, long in own])
-        for problem, own in groupby(zip(samples, is_long, strict=True), key=lambda pair: pair[0]["problem"])
+        problem: _count_paths([(_words(sample), bool(long)) for sample, long in group])
+        for problem, group in groupby(zip(samples, is_long, strict=True), key=lambda pair: pair[0]["problem"])
     }
-    counts = resampled(np.array([problems[at] for at in sorted(problems)]))
+    counts = resampled_sums(np.array([problems[problem] for problem in sorted(problems)]))
     longs, long_staying, shorts, short_staying, short_leaving = np.moveaxis(counts, 1, 0)
     # Where long answers are rare, no problem has two to compare. They are then taken to agree.
     agreement = (long_staying + 1) / (longs + 1)
     odds = np.maximum(0, ratio(short_leaving - short_staying, shorts)) / agreement
     word = int(odds[0].argmax())
-    seen = short_leaving[0, word] >= FEWEST and odds[0, word] > 3 * odds[1:, word].std()
-    return BranchPoint(odds.max(axis=1), word + 1, bool(seen))
+    is_clear = short_leaving[0, word] >= FEWEST_SAMPLES and odds[0, word] > 3 * odds[1:, word].std()
+    return BranchPoint(word + 1, odds.max(axis=1)) if is_clear else None
 
 
-def _words(sample: Sample) -> Words:
+def _words(sample: Sample) -> list[str]:
     return [*sample["completion"].split(maxsplit=_MOST_WORDS), _END][:_MOST_WORDS]
 
 
-def _counted(answers: Sequence[tuple[Words, bool]]) -> Array:
+def _count_paths(answers: Sequence[tuple[list[str], bool]]) -> Array:
+    """Return five counts for each word of one problem's answers, each given as its words and whether it is long.
+
+    They are: long answers, those still on the path, short answers, those still on it, and those that leave it here by
+    their commonest other word.
+    """
     counts = np.zeros((5, _MOST_WORDS))
     for fold in range(_FOLDS):
-        choosing = [one for at, one in enumerate(answers) if at % _FOLDS != fold]
-        guides, rivals, longs, shorts = (
-            [words for words, long in part if long == kind]
-            for part in (choosing, answers[fold::_FOLDS])
-            for kind in (True, False)
+        training = [answer for index, answer in enumerate(answers) if index % _FOLDS != fold]
+        train_longs, train_shorts, longs, shorts = (
+            [words for words, long in part if long == wanted]
+            for part in (training, answers[fold::_FOLDS])
+            for wanted in (True, False)
         )
-        counts[[0, 2]] += np.array([[len(longs)], [len(shorts)]]) * bool(guides)
-        for at in range(_MOST_WORDS):
-            if (word := _commonest(one[at] for one in guides)) is None:
+        if train_longs:
+            counts[[0, 2]] += [[len(longs)], [len(shorts)]]
+        for index in range(_MOST_WORDS):
+            if (word := _commonest(words[index] for words in train_longs)) is None:
                 break
-            rival = _commonest(one[at] for one in rivals if one[at] != word)
-            counts[4, at] += sum(one[at] == rival for one in shorts)
-            guides, rivals, longs, shorts = (
-                [one for one in part if one[at] == word] for part in (guides, rivals, longs, shorts)
+            rival = _commonest(words[index] for words in train_shorts if words[index] != word)
+            counts[4, index] += sum(words[index] == rival for words in shorts)
+            train_longs, train_shorts, longs, shorts = (
+                [words for words in part if words[index] == word] for part in (train_longs, train_shorts, longs, shorts)
             )
-            counts[[1, 3], at] += len(longs), len(shorts)
+            counts[[1, 3], index] += len(longs), len(shorts)
             if word == _END or not (longs or shorts):
                 break
     return counts

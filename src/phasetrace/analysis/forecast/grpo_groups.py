@@ -1,30 +1,30 @@
-"""The share of GRPO's groups whose rewards are not all alike, and so teach something."""
+"""Estimates the share of GRPO's groups whose rewards are not all equal, and which therefore give a gradient."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from phasetrace.analysis.forecast.sample_counts import Array, ratio, resampled
+from phasetrace.analysis.forecast.bootstrap import Array, ratio, resampled_sums
 from phasetrace.stats.pass_at_k import pass_curves
 
 
 def signal_shares(drawn: Array, rewarded: Array, sizes: Sequence[int]) -> Array:
-    """With the first axis of `resampled`, and a column a size. Up to the samples a problem, it is without bias.
+    """Return that share for each group size, in shape (1 + RESAMPLES, sizes), from each problem's counts of samples.
 
-    Past that, the problems' chances are taken to have the beta distribution with their mean and variance.
+    Up to the number of samples a problem, the estimate is unbiased, as that of pass@k is. For larger groups, the
+    problems' chances of a reward are taken to follow the beta distribution with their mean and variance.
     """
-    most = int(drawn.min())
-    alike = [resampled(1 - pass_curves(drawn, hits, most)) for hits in (rewarded, drawn - rewarded)]
-    problems = resampled(np.ones((len(drawn), 1)))
-    wrong, right = (one / problems for one in alike)
+    most, problems = int(drawn.min()), resampled_sums(np.ones((len(drawn), 1)))
+    wrong, right = (
+        resampled_sums(1 - pass_curves(drawn, hits, most)) / problems for hits in (rewarded, drawn - rewarded)
+    )
     mean = right[:, :1]
     # The correlation of two samples of one problem.
-    shared = np.clip(ratio(right[:, 1:2] - mean**2, mean * (1 - mean)), 0, 1)
+    rho = np.clip(ratio(right[:, 1:2] - mean**2, mean * (1 - mean)), 0, 1)
 
-    def all_alike(seen: Array, size: int) -> Array:
+    def all_equal(chances: Array, size: int) -> Array:
         draws = np.arange(most, size)
-        once_more = (seen[:, :1] * (1 - shared) + draws * shared) / (1 - shared + draws * shared)
-        found: Array = seen[:, min(size, most) - 1] * once_more.prod(axis=1)
-        return found
+        once_more = (chances[:, :1] * (1 - rho) + draws * rho) / (1 - rho + draws * rho)
+        return np.asarray(chances[:, min(size, most) - 1] * once_more.prod(axis=1))
 
-    return np.column_stack([np.clip(1 - all_alike(wrong, size) - all_alike(right, size), 0, 1) for size in sizes])
+    return np.column_stack([np.clip(1 - all_equal(wrong, size) - all_equal(right, size), 0, 1) for size in sizes])

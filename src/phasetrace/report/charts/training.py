@@ -1,31 +1,26 @@
-"""Charts of a study: behaviour and geometry with branches leaving their parents, answer formats, and the step log."""
+"""Charts of training runs: their measures, with branches leaving their parents; answer formats; and the step log."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from statistics import median
-from typing import Any
 
-import numpy as np
-
-from phasetrace.analysis.headlines import format_row
-from phasetrace.analysis.losses import EVALUATION_LOSS
-from phasetrace.analysis.training_runs import SeedGroup, Study
-from phasetrace.console import amount, capitalised, number
+from phasetrace import keys
+from phasetrace.analysis.training.headlines import format_row
+from phasetrace.analysis.training.seed_curves import RowPicker, logged_curves, measured_curve
+from phasetrace.analysis.training.seed_groups import SeedGroup, Study
+from phasetrace.console import amount, capitalised
 from phasetrace.errors import InputError
-from phasetrace.report.charts.vega_lite import Chart, Spec, chart, colour, layer, quantity, tooltip
+from phasetrace.report.charts import vega_lite as vl
 from phasetrace.runs.records import Row
-from phasetrace.runs.storage.step_log import AXES
 
-Rows = list[dict[str, Any]]
-Pick = Callable[[Sequence[Row]], Row | None]
-
-_AXIS_TITLES = {"step": "Steps", "sequences": "Sequences seen", "tokens": "Tokens seen"}
-_OVERVIEW = (
+_AXIS_TITLES = {"sequences": "Sequences seen", "step": "Steps", "tokens": "Tokens seen"}
+_OVERVIEW_KINDS = (
     *("greedy accuracy", "sampled accuracy", "greedy length", "held-out loss"),
     *("preference margin", "multiple-choice accuracy", "win rate", "RankMe", "alpha"),
 )
-_LOGGED = {
+# These come first. Whatever else a step logged follows, under the name that it was logged by.
+_LOGGED_TITLES = {
     "loss": "Training loss",
     "reward": "Reward",
     "reward_margin": "Implicit reward margin",
@@ -41,171 +36,132 @@ _LOGGED = {
     "grad_norm": "Gradient norm",
 }
 _MOST_LOGGED_POINTS = 100
-_BRIEF_BRANCH = 0.1
+# Branches that span less of the axis than this get a chart of their own.
+_SHORT_BRANCH = 0.1
 _RARE_FORMAT = 0.05
 
 
-def study_charts(study: Study, axis: str | None, suffix: str) -> list[Chart]:
-    """`suffix` keeps the file names of several studies apart."""
-    axis = _chosen_axis(study, axis)
-    spread = "Shading is the 95% interval over test examples."
-    if any(len(family.members) > 1 for family in study.families):
-        spread = "With several seeds, the line is their median and the shading their range; with one, its 95% interval."
-    headlines = [one for kind in _OVERVIEW for one in study.headlines if one.kind == kind]
-    overview: dict[str, Pick] = {capitalised(one.title): one.row for one in headlines}
-    branches = [family for family in study.families if family.first.parent]
-    drawn = []
+def study_charts(study: Study, axis: str | None, suffix: str) -> list[vl.Chart]:
+    """Return a study's charts over `sequences`, `tokens` or `step`. `suffix` keeps several studies' files apart."""
+    axis, charts = _choose_axis(study, axis), []
+    shading = "Shading is the 95% interval over test examples."
+    if study.has_several_seeds:
+        shading = (
+            "With several seeds, the line is their median and the shading their range; with one, its 95% interval."
+        )
+    headlines = [headline for kind in _OVERVIEW_KINDS for headline in study.headlines if headline.kind == kind]
+    overview: dict[str, RowPicker] = {capitalised(headline.title): headline.row for headline in headlines}
+    branches = [group for group in study.groups if group.first.parent]
+
+    def add(name: str, title: str, caption: str, body: vl.Spec | None) -> None:
+        if body:
+            charts.append(vl.Chart(name + suffix, f"{study.subject}: {title}", caption, body))
+
     if not study.is_plain_geometry:
-        caption = f"{'Each branch leaves its parent at a ring. ' * bool(branches)}{spread}"
-        drawn.append(("training", "behaviour and geometry", caption, _measured(study, study.families, overview, axis)))
-    if branches and _longest(branches, axis, own=True) < _BRIEF_BRANCH * _longest(study.families, axis, own=False):
-        enlarged = _measured(study, branches, overview, axis, own=True)
-        drawn.append(("branches", "the branches, enlarged", "Each counted from its own start.", enlarged))
-    formats = _measured(study, study.families, _format_panels(study), axis)
-    drawn.append(("formats", "answer formats", f"Of sampled answers. {spread}", formats))
+        caption = f"Each branch leaves its parent at a ring. {shading}" if branches else shading
+        add("training", "behaviour and geometry", caption, _measured(study, overview, axis))
+    if branches and _are_short(branches, study, axis):
+        enlarged = _measured(study, overview, axis, branches)
+        add("branches", "the branches, enlarged", "Each is counted from its own start.", enlarged)
+    add("formats", "answer formats", f"Of sampled answers. {shading}", _measured(study, _format_panels(study), axis))
     caption = f"On the training batches, from each run's own start, averaged to at most {_MOST_LOGGED_POINTS} points."
-    drawn.append(("steps", "what each step saw", caption, _logged(study)))
-    return [chart(name + suffix, f"{study.subject}: {title}", text, spec) for name, title, text, spec in drawn if spec]
+    add("steps", "what each step logged", caption, _logged(study))
+    return charts
 
 
-def _chosen_axis(study: Study, wanted: str | None) -> str:
-    if wanted not in (None, *AXES):
+def _choose_axis(study: Study, wanted: str | None) -> str:
+    if wanted not in (None, *_AXIS_TITLES):
         raise InputError(f"The axis is step, sequences or tokens; not {wanted!r}.")
-    counts = [moment.counts for one in study.trainings for moment in one.moments.values()]
-    known = [axis for axis in ("sequences", "step", "tokens") if all(count[axis] is not None for count in counts)]
+    counts = [step.counts for training in study.trainings for step in training.measured_steps.values()]
+    known = [axis for axis in _AXIS_TITLES if all(count[axis] is not None for count in counts)]
     if wanted and wanted not in known:
         raise InputError(f"Not every run has counted its {wanted}, so choose another axis.")
     return wanted or known[0]
 
 
-def _longest(families: Sequence[SeedGroup], axis: str, *, own: bool) -> float:
-    members = [one for family in families for one in family.members]
-    return float(
-        max([0, *(m.counts[axis] + one.before[axis] * (not own) for one in members for m in one.moments.values())])
-    )
+def _are_short(branches: Sequence[SeedGroup], study: Study, axis: str) -> bool:
+    lengths = {run: max([0, *(step.counts[axis] for step in run.measured_steps.values())]) for run in study.trainings}
+    whole_axis = max(length + run.counts_before[axis] for run, length in lengths.items())
+    return all(lengths[member] < _SHORT_BRANCH * whole_axis for group in branches for member in group.members)
 
 
-def _format_panels(study: Study) -> dict[str, Pick]:
-    panels: dict[str, Pick] = {}
-    lengths = [one for one in study.headlines if one.kind == "sampled length"]
-    for length in lengths:
-        rows = [row for one in study.trainings for row in one.rows if row["series"] == length.series]
+def _format_panels(study: Study) -> dict[str, RowPicker]:
+    """Return, by title, the panels for the share and accuracy of each common answer format, and for length."""
+    panels: dict[str, RowPicker] = {}
+    for length in (headline for headline in study.headlines if headline.kind == "sampled length"):
+        rows = [row for training in study.trainings for row in training.rows if row["series"] == length.series]
         # A format that is rare, or that only an untrained model stumbles into, is not worth a panel.
         shares = [row for row in rows if row["metric"] == "share" and row["value"] >= _RARE_FORMAT and row["step"]]
-        common = [format for format, _ in Counter(row["variant"].partition(":")[2] for row in shares).most_common(4)]
-        for format in sorted(common):
-            for title, metric in ((f"share {format}", "share"), (f"accuracy of {format}", "accuracy")):
-                pick = partial(_format_row_in, series=length.series, format=format, metric=metric)
+        for name, _ in sorted(Counter(keys.parse_format(row["variant"]) or "" for row in shares).most_common(4)):
+            for title, metric in ((f"share {name}", "share"), (f"accuracy of {name}", "accuracy")):
+                pick = partial(format_row, answer_format=name, metric=metric, series=length.series)
                 panels[capitalised(length.title.replace(length.kind, title))] = pick
         panels[capitalised(length.title.replace(length.kind, "length"))] = length.row
     return panels
 
 
-def _format_row_in(rows: Sequence[Row], series: str, format: str, metric: str) -> Row | None:
-    return format_row([row for row in rows if row["series"] == series], format, metric)
-
-
 def _measured(
-    study: Study, families: Sequence[SeedGroup], panels: dict[str, Pick], axis: str, *, own: bool = False
-) -> Spec | None:
-    found: dict[str, Rows] = {title: [] for title in panels}
-    for family in families:
-        for moments in family.common_moments():
-            starts = [0 if own else one.before[axis] for one in family.members]
-            x = float(np.median([start + moment.counts[axis] for start, moment in zip(starts, moments, strict=True)]))
-            step = moments[0].counts["step"]
-            for title, pick in panels.items():
-                if all(rows := [pick(moment.rows) or {} for moment in moments]):
-                    interval = (rows[0]["low"], rows[0]["high"])
-                    point = _point(family, x, step, [row["value"] for row in rows], interval)
-                    found[title].append(point | {"leaves": step == 0 and family.first.parent is not None})
-    title = _AXIS_TITLES[axis] + " in the branch" * own
-    return _grid(study, found, title, logarithmic=not own and _is_log_spaced(families), dots=True)
+    study: Study, panels: dict[str, RowPicker], axis: str, branches: Sequence[SeedGroup] = ()
+) -> vl.Spec | None:
+    """Return a grid of measured figures. Given `branches`, it has those alone, each counted from its own start."""
+    data: dict[str, list[Row]] = {title: [] for title in panels}
+    for title, pick in panels.items():
+        for group in branches or study.groups:
+            for row in measured_curve(group, pick, axis, with_ancestors=not branches):
+                data[title].append(_datum(group, row) | {"leaves": row["step"] == 0 and group.first.parent is not None})
+    steps = [step for group in study.groups for step in group.first.measured_steps if step]
+    has_branches = any(group.first.parent for group in study.groups)
+    is_log_spaced = not has_branches and len(steps) > 4 and median(steps) < max(steps) / 8
+    x_title = f"{_AXIS_TITLES[axis]} in the branch" if branches else _AXIS_TITLES[axis]
+    return _grid(study, data, x_title, logarithmic=is_log_spaced, is_step_log=False)
 
 
-def _is_log_spaced(families: Sequence[SeedGroup]) -> bool:
-    steps = [step for family in families for step in family.first.moments if step]
-    return not any(family.first.parent for family in families) and len(steps) > 4 and median(steps) < max(steps) / 8
+def _logged(study: Study) -> vl.Spec | None:
+    data: dict[str, list[Row]] = {title: [] for title in _LOGGED_TITLES.values()}
+    for group in study.groups:
+        for name, curve in logged_curves(group, _MOST_LOGGED_POINTS).items():
+            data.setdefault(_LOGGED_TITLES.get(name, name), []).extend(_datum(group, row) for row in curve)
+    return _grid(study, data, "Steps", logarithmic=False, is_step_log=True)
 
 
-def _logged(study: Study) -> Spec | None:
-    names = dict.fromkeys(name for one in study.trainings for step in one.steps for name in step)
-    titles = _LOGGED | {name: name for name in names if EVALUATION_LOSS.fullmatch(name)}
-    found: dict[str, Rows] = {title: [] for title in titles.values()}
-    for family in study.families:
-        last = min(one.steps[-1]["step"] if one.steps else 0 for one in family.members)
-        width = -(-last // _MOST_LOGGED_POINTS) or 1
-        for name, title in titles.items():
-            # A policy gradient's loss is zero by construction, or near it.
-            if name == "loss" and family.first.objective in ("grpo", "reinforce"):
-                continue
-            binned: list[dict[int, list[float]]] = [{} for _ in family.members]
-            for bins, member in zip(binned, family.members, strict=True):
-                for step in (step for step in member.steps if name in step and step["step"] <= last):
-                    bins.setdefault(min(last, -(-step["step"] // width) * width), []).append(step[name])
-            for end in (end for end in binned[0] if all(end in bins for bins in binned)):
-                found[title].append(_point(family, end, end, [float(np.mean(bins[end])) for bins in binned]))
-    return _grid(study, found, "Steps", logarithmic=False, dots=False)
+def _datum(group: SeedGroup, row: Row) -> Row:
+    return vl.datum(row, x=row["x"], Curve=group.name, Step=amount(row["step"]))
 
 
-def _point(
-    family: SeedGroup, x: float, step: int, values: list[float], interval: tuple[Any, Any] = (None, None)
-) -> dict[str, Any]:
-    low, high = (min(values), max(values)) if len(values) > 1 else interval
-    value = float(np.median(values))
-    shown = number(value) + ("" if low is None else f" ({number(low)} to {number(high)})")
-    return {
-        "x": x,
-        "value": value,
-        "low": low,
-        "high": high,
-        "Curve": family.name,
-        "Step": amount(step),
-        "Value": shown,
-    }
-
-
-def _grid(study: Study, panels: dict[str, Rows], x_title: str, *, logarithmic: bool, dots: bool) -> Spec | None:
-    filled = {title: rows for title, rows in panels.items() if rows}
-    if not filled:
-        return None
-    names = [family.name for family in study.families]
-    legend: Spec = {"orient": "top", "columns": 5, "symbolType": "stroke", "symbolStrokeWidth": 3}
-    shown = {row["Curve"] for rows in filled.values() for row in rows}
-    colours = colour("Curve", names, values=[name for name in names if name in shown], **legend)
+def _grid(
+    study: Study, data: dict[str, list[Row]], x_title: str, *, logarithmic: bool, is_step_log: bool
+) -> vl.Spec | None:
+    """Return a panel for each title that has rows, two to a row; or None if none has."""
+    data = {title: rows for title, rows in data.items() if rows}
+    every_row = [row for rows in data.values() for row in rows]
+    names = [group.name for group in study.groups]
     cells = []
-    for at, (title, rows) in enumerate(filled.items()):
-        # Panels share an axis, unless one is of short runs alone and would be a sliver on it.
-        positions = [row["x"] for one in (filled.values() if dots else [rows]) for row in one]
-        x = _x(positions, x_title if at >= len(filled) - 2 else None, logarithmic)
+    drawn = [name for name in names if any(row["Curve"] == name for row in every_row)]
+    colours = vl.colour("Curve", names, values=drawn, orient="top", columns=5, symbolType="stroke", symbolStrokeWidth=3)
+    ring = {"type": "point", "size": 110, "strokeWidth": 1.5, "color": "#333333", "opacity": 1}
+    for index, (title, rows) in enumerate(data.items()):
+        # A value that only short runs log would be a sliver on a shared axis.
+        positions = [row["x"] for row in (rows if is_step_log else every_row)]
+        x = _x_axis(positions, x_title if index >= len(data) - 2 else None, logarithmic)
+        y = vl.quantity("value", None)
         is_share = any(word in title.lower() for word in ("accuracy", "share", "groups"))
-        is_share = is_share and all(0 <= row["value"] <= 1 for row in rows)
-        scale = {"domain": [0, 1]} if is_share else {}
-        y, tips = quantity("value", None, **scale), tooltip("Curve", "Step", "Value")
-        bounds = {"y": quantity("low", None, **scale), "y2": {"field": "high"}}
-        ring = {"type": "point", "size": 110, "strokeWidth": 1.5, "color": "#333333", "opacity": 1}
+        if is_share and all(0 <= row["value"] <= 1 for row in rows):
+            y["scale"]["domain"] = [0, 1]
         layers = [
-            layer([row for row in rows if row["low"] is not None], {"type": "area", "opacity": 0.18}, **bounds),
-            layer(rows, {"type": "line", "strokeWidth": 2 if dots else 1.5}, y=y),
-            layer(
-                rows,
-                {"type": "circle", "size": 18, "opacity": 1 if dots or len(rows) < 30 else 0.01},
-                y=y,
-                tooltip=tips,
-            ),
+            vl.band(rows, y, color=colours),
+            vl.line(rows, 1.5 if is_step_log else 2, color=colours),
+            vl.dots(rows, 18, ("Curve", "Step", "Value"), visible=not is_step_log or len(rows) < 30, color=colours),
+            vl.layer([row for row in rows if row.get("leaves")], ring),
         ]
-        layers = [one | {"encoding": {**one["encoding"], "color": colours}} for one in layers]
-        layers.append(layer([row for row in rows if row.get("leaves")], ring, y=y))
         heading = {"text": title, "fontSize": 12, "fontWeight": "normal", "offset": 6, "frame": "group"}
-        drawn = [one for one in layers if one["data"]["values"]]
-        cells.append({"title": heading, "width": 320, "height": 130, "encoding": {"x": x}, "layer": drawn})
-    return {"concat": cells, "columns": 2, "spacing": 16}
+        cells.append({"title": heading, **vl.panel(320, 130, layers, x=x, y=y)})
+    return {"concat": cells, "columns": 2, "spacing": 16} if cells else None
 
 
-def _x(positions: list[float], title: str | None, logarithmic: bool) -> Spec:
-    scale: Spec = {"domain": [min(positions), max(positions)], "nice": False}
+def _x_axis(positions: list[float], title: str | None, logarithmic: bool) -> vl.Spec:
+    scale: vl.Spec = {"domain": [min(positions), max(positions)], "nice": False}
     labels = {"grid": False, "labelExpr": "replace(format(datum.value, '~s'), 'G', 'B')"}
-    axis: Spec = {"title": title, "tickCount": 5, "tickMinStep": 1, **labels}
+    axis: vl.Spec = {"title": title, "tickCount": 5, "tickMinStep": 1, **labels}
     if logarithmic:
         smallest = min(filter(None, positions))
         scale |= {"type": "symlog", "constant": smallest / 2}

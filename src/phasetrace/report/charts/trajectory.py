@@ -1,349 +1,274 @@
-"""Charts over training: RankMe, alpha and scores under the phase bands."""
+"""Charts over training, with phases as bands behind them: geometry, every other measure, losses and imported scores."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from phasetrace.analysis.common_text_count import row_at, shared_count
-from phasetrace.analysis.losses import is_loss, told_apart
-from phasetrace.analysis.traces import Stage, Trace
+from phasetrace.analysis.behaviour_curves import Curve, leading_curves
+from phasetrace.analysis.common_text_count import common_text_count, row_at_text_count
+from phasetrace.analysis.traces import Point, Stage, Trace
+from phasetrace.analysis.training.losses import is_loss, rename_unlike_losses
 from phasetrace.console import amount, capitalised, listed, number
-from phasetrace.report.charts.axis import Axis
-from phasetrace.report.charts.vega_lite import (
-    PHASE_COLOURS,
-    WIDTH,
-    Chart,
-    Spec,
-    chart,
-    colour,
-    layer,
-    quantity,
-    tooltip,
-)
+from phasetrace.report.charts import vega_lite as vl
+from phasetrace.report.charts.phases import band_layers, phase_rows, timeline_chart, uncertain_boundaries
+from phasetrace.report.charts.training_axis import TrainingAxis
 from phasetrace.report.sections.alignment import NOT_COPYING
-from phasetrace.report.sections.behaviour import Curve, leading_curves
-from phasetrace.report.sections.geometry_findings import PHASE_TITLES, boundary, shown, with_interval
 from phasetrace.runs.records import Row, digest
 from phasetrace.stats.curves.phases import Phase
+from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 
-MOST_SCORES = 12
+Layers = list[vl.Spec]
+
+_MOST_SCORES = 12
 _MOST_SCORE_POINTS = 300
-_PHASE_EDGES = {"x": "start"} | {name: name for name in ("end", "start_low", "start_high", "end_low", "end_high")}
-
-Rows = list[dict[str, Any]]
+_CROSS = {"type": "point", "shape": "M-1,-1L1,1M-1,1L1,-1", "color": "#d7191c", "size": 130, "opacity": 1}
 
 
 class Trajectories:
-    def __init__(
-        self, traces: Sequence[Trace], phases: dict[Stage, list[Phase]], behaviour: Sequence[Trace] = ()
-    ) -> None:
-        """With no geometry in `traces`, the chart is of behaviour alone."""
-        self._geometry, self._behaviour = traces, behaviour
-        longest = {trace.run: trace for trace in sorted(behaviour, key=lambda trace: len(trace.points))}
-        traces = traces or [replace(trace, label=run.path.resolve().name) for run, trace in longest.items()]
-        self._traces, self._phases = traces, phases
-        self._axis = Axis(traces, behaviour)
-        self.names = {stage: _curve_name(trace, stage, len(traces)) for trace in traces for stage in trace.stages}
-        # Overlaid runs on an axis of mere order are told apart by run; otherwise each stage has its colour.
-        by_run = self._axis.kind == "order" and (len(traces) > 1 or all(len(s.points) == 1 for s in traces[0].stages))
-        self._coloured = {s: trace.label if by_run else self.names[s] for trace in traces for s in trace.stages}
-        for trace in behaviour:
-            # In the colour of the same run's geometry, where it has any.
-            geometry = next((one for one in traces if one.run is trace.run), trace)
-            known = {stage.name: self._coloured.get(stage) for stage in geometry.stages}
-            for stage in trace.stages:
-                self._coloured[stage] = known.get(stage.name) or (geometry.label if by_run else stage.name)
-        self._colour = colour("Curve", list(dict.fromkeys(self._coloured.values())), orient="top", columns=3)
-        scores = [pair for trace in {one.run.path: one for one in reversed(traces)}.values() for pair in trace.scores]
-        renamed = told_apart([(self.names[stage] if stage else "", row) for stage, row in scores])
-        self._imported = [(stage, row) for (stage, _), row in zip(scores, renamed, strict=True)]
-        self._losses = list(dict.fromkeys(row["metric"] for row in renamed if is_loss(row)))
-        self.scores, self.count = self._score_rows(), shared_count(self._geometry)
+    """The curves of some traces on one axis of training time.
 
-    def charts(self) -> list[Chart]:
-        count = f", {self.count:,} texts" if self.count else ""
-        panels = [self._metric_panel("rankme", f"RankMe{count}"), self._metric_panel("alpha", f"Alpha-ReQ{count}")]
-        panels += self._behaviour_panels()
-        losses = [row for name in self._losses for row in self.scores.get(name, [])]
-        panels += [self._score_panel(losses, "Loss")] if losses else []
+    Args:
+        geometry: The geometries to draw. With none, the chart is of behaviour alone.
+        phases: The phases of each of their stages.
+        behaviour: The traces of the other measures.
+
+    Attributes:
+        names: The name of each stage's curve.
+        text_count: The number of texts at which probes of different sizes are drawn, if they differ.
+    """
+
+    def __init__(
+        self, geometry: Sequence[Trace], phases: dict[Stage, list[Phase]], behaviour: Sequence[Trace] = ()
+    ) -> None:
+        longest = {trace.run: trace for trace in sorted(behaviour, key=lambda trace: len(trace.points))}
+        traces = self._traces = geometry or list(longest.values())
+        self._geometry = geometry
+        self._axis = TrainingAxis(traces, behaviour)
+        self.text_count = common_text_count(geometry)
+        self.names = {stage: _curve_name(trace, stage, len(traces)) for trace in traces for stage in trace.stages}
+        self._phases = {stage: phase_rows(self._axis, stage, self.names[stage], phases[stage]) for stage in phases}
+        self._legend = self._legend_names(behaviour)
+        self._colour = vl.colour("Curve", list(dict.fromkeys(self._legend.values())), orient="top", columns=3)
+        first_of_each_run = {trace.run: trace for trace in reversed(traces)}.values()
+        scores = [pair for trace in first_of_each_run for pair in trace.scores]
+        renamed = rename_unlike_losses([(self.names[stage] if stage else "", row) for stage, row in scores])
+        self._scores = self._score_rows([(stage, row) for (stage, _), row in zip(scores, renamed, strict=True)])
+        self._losses = list(dict.fromkeys(row["metric"] for row in renamed if is_loss(row)))
+        self._other_scores = [name for name, rows in self._scores.items() if rows and name not in self._losses]
+        # A training's own held-out losses are already among the scores.
+        drawn = {(stage.points[0].run, row.get("series")) for stage, row in scores if stage}
+        curves = [curve for trace in behaviour for curve in leading_curves(trace, behaviour)]
+        self._curves = [
+            curve for curve in curves if not (curve.is_loss and (curve.trace.run, curve.trace.series.id) in drawn)
+        ]
+
+    def charts(self) -> list[vl.Chart]:
+        """Return the main chart, then those of phases, of other spectrum metrics and of imported scores."""
+        count = f", {self.text_count:,} texts" if self.text_count else ""
+        panels = [
+            self._geometry_panel("rankme", f"RankMe{count}", self.text_count),
+            self._geometry_panel("alpha", f"Alpha-ReQ{count}", self.text_count),
+            *self._behaviour_panels(),
+            self._score_panel([row for name in self._losses for row in self._scores[name]], "Loss"),
+        ]
+        subject = listed(
+            [name for name, curves in (("geometry", self._geometry), ("behaviour", self._curves)) if curves]
+        )
+        charts = self._stack("trajectory", capitalised(f"{subject} over training"), self._caption(), panels)
+        if sum(map(bool, self._phases.values())) > 1:
+            charts.append(timeline_chart(self._axis, [row for rows in self._phases.values() for row in rows]))
+        panels = [self._geometry_panel(name, metric.title) for name, metric in SPECTRUM_METRICS.items()]
+        charts += self._stack(
+            "spectrum-metrics",
+            "Other metrics of the spectrum",
+            "Each is computed from all of the probe's texts.",
+            panels,
+        )
+        panels = [self._score_panel(self._scores[name], name) for name in self._other_scores[:_MOST_SCORES]]
+        return charts + self._stack("scores", "Other scores", "Imported scores, on the same axis.", panels)
+
+    def warnings(self) -> list[str]:
+        """Return warnings that name the imported scores that are not drawn."""
+        unplaced = [name for name, rows in self._scores.items() if not rows]
+        reasons = {
+            "since no row has a stage, step or token count within those of the checkpoints": unplaced,
+            f"past the limit of {_MOST_SCORES} scores": self._other_scores[_MOST_SCORES:],
+        }
+        return [f"{listed(names)}: imported but not drawn, {reason}." for reason, names in reasons.items() if names]
+
+    def _legend_names(self, behaviour: Sequence[Trace]) -> dict[Stage, str]:
+        """Return the name under which each stage is coloured. Behaviour takes the colours of its run's geometry."""
+        traces = self._traces
+        # Overlaid runs on an axis of plain order are told apart by run; otherwise each stage has its colour.
+        all_lone = all(len(stage.points) == 1 for stage in traces[0].stages)
+        by_run = self._axis.kind == "order" and (len(traces) > 1 or all_lone)
+        names = {stage: trace.label if by_run else self.names[stage] for trace in traces for stage in trace.stages}
+        for trace in behaviour:
+            leading = next((other for other in traces if other.run is trace.run), trace)
+            known = {stage.name: names.get(stage) for stage in leading.stages}
+            for stage in trace.stages:
+                names[stage] = known.get(stage.name) or (leading.label if by_run or leading is trace else stage.name)
+        return names
+
+    def _caption(self) -> str:
         caption = "Shading or bars around a curve are 95% intervals over the choice of texts or problems."
-        if self.count:
-            caption += f" The probes differ in size, so all are drawn at their first {self.count:,} texts."
-        if bands := self._band_rows():
-            caption += " Coloured bands are phases"
-            caption += (
-                "."
-                if len({row["Curve"] for row in bands}) == sum(map(bool, self._phases.values()))
-                else f" of {bands[0]['Curve']}."
-            )
-            caption += " A boundary between dashed lines is uncertain." * bool(_uncertain(bands))
+        if self.text_count:
+            caption += f" The probes differ in size, so all are drawn at their first {self.text_count:,} texts."
+        if bands := self._bands():
+            covers_all = len(bands) == sum(map(len, self._phases.values()))
+            caption += " Coloured bands are phases" + ("." if covers_all else f" of {bands[0]['Curve']}.")
+        if uncertain_boundaries(bands):
+            caption += " A boundary between dashed lines is uncertain."
         if any(stage.stale for trace in self._traces for stage in trace.stages):
             caption += " A red cross marks a stale copy of another checkpoint, which is no part of the curve."
-        caption += f" {NOT_COPYING}" * any(curve.metric == "mem" for curve in self._curves())
-        subject = " and ".join(["geometry"] * bool(self._geometry) + ["behaviour"] * bool(self._curves()))
-        title, panels = capitalised(f"{subject} over training"), [panel for panel in panels if panel]
-        charts = [chart("trajectory", title, caption, self._stacked(panels))] if panels else []
-        if sum(map(bool, self._phases.values())) > 1:
-            caption = "Black bars span the checkpoints at which a boundary could lie."
-            charts.append(chart("phases", "Phases of each curve", caption, self._timeline()))
-        if others := [name for name in self.scores if name not in self._losses][:MOST_SCORES]:
-            stacked = self._stacked([self._score_panel(self.scores[name], name) for name in others])
-            charts.append(chart("scores", "Other scores", "Imported scores, on the same axis.", stacked))
-        return charts
+        return f"{caption} {NOT_COPYING}" if any(curve.trace.kind == "alignment" for curve in self._curves) else caption
 
-    def cautions(self) -> list[str]:
-        stored = dict.fromkeys(row["metric"] for _, row in self._imported)
-        unplaced = [name for name in stored if name not in self.scores]
-        surplus = [name for name in self.scores if name not in self._losses][MOST_SCORES:]
-        return [
-            f"{listed(names)}: imported but not drawn, {reason}."
-            for names, reason in (
-                (unplaced, "since no row has a stage, step or token count within those of the checkpoints"),
-                (surplus, f"past the limit of {MOST_SCORES} scores"),
-            )
-            if names
-        ]
-
-    def _stacked(self, panels: list[list[Spec]]) -> Spec:
-        rows = []
-        for at, layers in enumerate(panels):
-            x = self._axis.encoding(titled=at == len(panels) - 1)
-            both = [one for one in [*self._band_layers(labelled=at == 0), *layers] if one["data"]["values"]]
-            rows.append({"width": WIDTH, "height": 230 if at == 0 else 140, "encoding": {"x": x}, "layer": both})
-        return {"vconcat": rows, "spacing": 12}
-
-    def _metric_panel(self, metric: str, title: str) -> list[Spec]:
-        rows = [
-            {
-                "x": self._axis.of(point),
-                **{name: row[name] for name in ("value", "low", "high")},
-                "line": self._line(at, trace, stage),
-                "lone": len(stage.points) == 1,
-                "stale": point.stale,
-                "start": bool(point.continues),
-                "Curve": self._coloured[stage],
-                "Checkpoint": point.name + " (stale copy)" * point.stale,
-                "Step": "unknown" if point.checkpoint.step is None else f"{point.checkpoint.step:,}",
-                "RankMe": shown(row_at(point, "rankme", self.count)),
-                "Alpha": shown(row_at(point, "alpha", self.count)),
-                "Top share": with_interval(point, "top_share"),
-            }
-            for at, trace in enumerate(self._geometry)
-            for stage in trace.stages
-            for point in filter(self._axis.holds, [*stage.points, *stage.stale])
-            if (row := row_at(point, metric, self.count))
-        ]
-        return self._panel(rows, title, tooltip("Curve", "Checkpoint", "Step", "RankMe", "Alpha", "Top share"))
-
-    def _line(self, at: int, trace: Trace, stage: Stage) -> str:
-        """On an axis of mere order, stages are joined up, unless each is known to start from a point of its own."""
-        joined = self._axis.kind == "order" and not any(other.parent for other in trace.stages)
-        return f"{at}" if joined else f"{at} {stage.name}"
-
-    def _curves(self) -> list[Curve]:
-        # A training's own held-out losses are already among the scores.
-        drawn = {(stage.points[0].run, row.get("series")) for stage, row in self._imported if stage}
-        curves = [curve for trace in self._behaviour for curve in leading_curves(trace, self._behaviour)]
-        return [one for one in curves if not (one.is_loss and (one.trace.run, one.trace.series.id) in drawn)]
-
-    def _behaviour_panels(self) -> list[list[Spec]]:
-        panels: dict[tuple[str, str], tuple[Curve, Rows]] = {}
-        for at, curve in enumerate(self._curves()):
-            examples = digest([curve.trace.series.settings.get(name) for name in ("task", "data", "method")])
-            panels.setdefault((curve.title, examples), (curve, []))[1].extend(
-                {
-                    "x": self._axis.of(point),
-                    **{name: row[name] for name in ("value", "low", "high")},
-                    "line": self._line(at, curve.trace, stage),
-                    "lone": len(stage.points) == 1,
-                    "stale": point.stale,
-                    "start": bool(point.continues),
-                    "Curve": self._coloured[stage],
-                    "Checkpoint": point.name,
-                    "Value": shown(row),
-                }
-                for stage in curve.trace.stages
-                for point in filter(self._axis.holds, [*stage.points, *stage.stale])
-                if (row := curve.row(point))
-            )
-        uses, tips = Counter(title for title, _ in panels), tooltip("Curve", "Checkpoint", "Value")
-        return [
-            self._panel(
-                rows, curve.title + f" of {curve.trace.run.path.resolve().name}" * (uses[curve.title] > 1), tips
-            )
-            for curve, rows in panels.values()
-        ][:MOST_SCORES]
-
-    def _panel(self, rows: Rows, title: str, tips: list[Spec]) -> list[Spec]:
-        if not rows:
-            return []
-        y, line = quantity("value", title), {"field": "line"}
-        interval = {"y": quantity("low", title), "y2": {"field": "high"}, "color": self._colour}
-        stale, rows = [row for row in rows if row["stale"]], [row for row in rows if not row["stale"]]
-        bounded = [row for row in rows if row["low"] is not None]
-        cross = {"type": "point", "shape": "M-1,-1L1,1M-1,1L1,-1", "color": "#d7191c", "size": 130, "opacity": 1}
-        return [
-            layer([row for row in bounded if not row["lone"]], {"type": "area", "opacity": 0.2}, **interval),
-            layer([row for row in bounded if row["lone"]], {"type": "rule", "strokeWidth": 2}, **interval),
-            layer(rows, {"type": "line", "color": "#999999", "strokeWidth": 1, "strokeDash": [3, 3]}, y=y, detail=line),
-            layer(rows, {"type": "line", "strokeWidth": 2}, y=y, color=self._colour, detail=line),
-            layer(
-                [row for row in rows if not row["start"]],
-                {"type": "circle", "size": 45 if len(rows) < 60 else 18, "opacity": 1},
-                y=y,
-                color=self._colour,
-                tooltip=tips,
-            ),
-            layer(stale, cross, y=y, tooltip=tips),
-        ]
-
-    def _score_panel(self, rows: Rows, title: str) -> list[Spec]:
-        several = len({row["Score"] for row in rows}) > 1
-        dash = {"field": "Score", "sort": None, "legend": {"title": None, "orient": "top"} if several else None}
-        common = {"y": quantity("value", title), "color": self._colour}
-        dots = {"type": "circle", "size": 30, "opacity": 1 if len(rows) < 60 else 0.01}
-        return [
-            layer(rows, {"type": "line", "strokeWidth": 1.5}, strokeDash=dash, **common),
-            layer(rows, dots, tooltip=tooltip("Curve", "Score", "At", "Value"), **common),
-        ]
-
-    def _phase_rows(self, stage: Stage) -> Rows:
-        rows = []
-        for phase in self._phases.get(stage, []):
-            edges = self._axis.place(stage, phase.axis, [getattr(phase, name) for name in _PHASE_EDGES.values()])
-            rows.append(
-                {
-                    **dict(zip(_PHASE_EDGES, edges, strict=True)),
-                    "Curve": self.names[stage],
-                    "Phase": PHASE_TITLES[phase.name],
-                    "From": boundary(phase.start, phase.start_low, phase.start_high),
-                    "To": boundary(phase.end, phase.end_low, phase.end_high),
-                }
-            )
-        return rows
-
-    def _band_rows(self) -> Rows:
-        """The first trace's phases, leaving out a stage that runs parallel to an earlier one."""
-        bands: Rows = []
+    def _bands(self) -> list[Row]:
+        """Return the phases of the first trace, without those of a stage that runs parallel to an earlier one."""
+        bands: list[Row] = []
         for stage in self._traces[0].stages:
-            rows = self._phase_rows(stage)
-            if rows and (not bands or rows[0]["x"] >= bands[-1]["end"]):
+            if (rows := self._phases.get(stage)) and (not bands or rows[0]["x"] >= bands[-1]["end"]):
                 bands += rows
         return bands
 
-    def _band_layers(self, *, labelled: bool) -> list[Spec]:
-        bands = self._band_rows()
-        if not bands:
-            return []
-        unsure = _uncertain(bands)
-        fill = _phase_fill(bands, labelled)
+    def _stack(self, name: str, title: str, caption: str, panels: list[Layers]) -> list[vl.Chart]:
+        """Return one chart that stacks the panels that have data, or no chart if none has."""
+        panels, plots = [layers for layers in panels if any(layer["data"]["values"] for layer in layers)], []
+        for index, layers in enumerate(panels):
+            bands = band_layers(self._bands(), with_legend=index == 0)
+            x = self._axis.encoding(labelled=layers is panels[-1])
+            plots.append(vl.panel(vl.WIDTH, 140 if index else 230, [*bands, *layers], x=x))
+        body = {"vconcat": plots, "spacing": 12, "resolve": {"scale": {"stroke": "independent"}}}
+        return [vl.Chart(name, title, caption, body)] if plots else []
+
+    def _geometry_panel(self, metric: str, title: str, text_count: int | None = None) -> Layers:
+        pick = partial(row_at_text_count, metric=metric, count=text_count)
+        rows = [row for index, trace in enumerate(self._geometry) for row in self._curve_rows(index, trace, pick)]
+        return self._curve_panel(rows, title)
+
+    def _behaviour_panels(self) -> list[Layers]:
+        """Return a panel for each curve, which other runs' curves of the same title and examples share.
+
+        The variants of one of a user's metrics share a panel too, so that a metric of every layer takes only one.
+        """
+        panels: dict[tuple[str, str], tuple[str, list[Row]]] = {}
+        for index, curve in enumerate(self._curves):
+            title = curve.title if curve.trace.kind else Curve(curve.trace, "", curve.metric).title
+            examples = digest([curve.trace.series.settings.get(name) for name in ("task", "data", "method")])
+            _, rows = panels.setdefault((title, examples), (curve.trace.label, []))
+            rows += [row | {"Variant": curve.variant} for row in self._curve_rows(index, curve.trace, curve.row)]
+        uses = Counter(title for title, _ in panels)
         return [
-            layer(
-                bands,
-                {"type": "rect", "opacity": 0.2},
-                x2={"field": "end"},
-                fill=fill,
-                tooltip=tooltip("Phase", "From", "To"),
-            ),
-            layer(unsure, {"type": "rect", "opacity": 0.5, "color": "white"}, x2={"field": "end"}),
-            layer(
-                [{"x": row[edge]} for row in unsure for edge in ("x", "end")],
-                {"type": "rule", "color": "#777777", "strokeDash": [4, 3]},
-            ),
+            self._curve_panel(rows, f"{title} of {run}" if uses[title] > 1 else title)
+            for (title, _), (run, rows) in panels.items()
         ]
 
-    def _timeline(self) -> Spec:
-        rows = [row for stage in self._phases for row in self._phase_rows(stage)]
-        unsure = _uncertain(rows)
-        y = {"field": "Curve", "type": "nominal", "sort": None, "title": None, "axis": {"labelLimit": 200}}
-        span = {"x2": {"field": "end"}, "tooltip": tooltip("Curve", "Phase", "From", "To")}
-        layers = [
-            layer(rows, {"type": "bar", "opacity": 0.7}, fill=_phase_fill(rows, True), **span),
-            layer(unsure, {"type": "rule", "strokeWidth": 3}, **span),
+    def _curve_rows(self, index: int, trace: Trace, pick: Callable[[Point], Row | None]) -> list[Row]:
+        """Return the points of one curve. `index` tells its line from the others in its panel."""
+        # On an axis of plain order, stages are joined up, unless each is known to start from a point of its own.
+        is_joined = self._axis.kind == "order" and not any(stage.parent for stage in trace.stages)
+        return [
+            vl.datum(
+                row,
+                x=self._axis.position(point),
+                line=f"{index}" if is_joined else f"{index} {stage.name}",
+                lone=len(stage.points) == 1,
+                stale=point.stale,
+                start=bool(point.continues),
+                Curve=self._legend[stage],
+                Checkpoint=f"{point.name} (stale copy)" if point.stale else point.name,
+                Step="unknown" if point.checkpoint.step is None else f"{point.checkpoint.step:,}",
+            )
+            for stage in trace.stages
+            for point in filter(self._axis.holds, [*stage.points, *stage.stale])
+            if (row := pick(point))
         ]
-        return {
-            "width": WIDTH - 100,
-            "height": {"step": 28},
-            "encoding": {"x": self._axis.encoding(), "y": y},
-            "layer": layers,
-        }
 
-    def _score_rows(self) -> dict[str, Rows]:
-        found: dict[str, Rows] = {}
+    def _curve_panel(self, rows: list[Row], title: str) -> Layers:
+        y = vl.quantity("value", title)
+        tips = ["Curve", "Checkpoint", "Step", "Value"]
+        by_line = {"field": "line"}
+        line_style: vl.Spec = {"color": self._colour}
+        if len({row.get("Variant") for row in rows}) > 1:
+            line_style = {"stroke": {"field": "Variant", "type": "ordinal", "sort": None, "scale": {"scheme": "turbo"}}}
+            tips.append("Variant")
+        stale, rows = [row for row in rows if row["stale"]], [row for row in rows if not row["stale"]]
+        lone = [row for row in rows if row["lone"] and row["low"] is not None]
+        joining = {"type": "line", "color": "#999999", "strokeWidth": 1, "strokeDash": [3, 3]}
+        return [
+            vl.band([row for row in rows if not row["lone"]], y, color=self._colour, detail=by_line),
+            vl.band(lone, y, color=self._colour) | {"mark": {"type": "rule", "strokeWidth": 2}},
+            vl.layer(rows, joining, y=y, detail=by_line),
+            vl.line(rows, y=y, detail=by_line, **line_style),
+            vl.dots(
+                [row for row in rows if not row["start"]], 45 if len(rows) < 60 else 18, tips, y=y, color=self._colour
+            ),
+            vl.layer(stale, _CROSS, y=y, tooltip=vl.tooltip(*tips)),
+        ]
+
+    def _score_panel(self, rows: list[Row], title: str) -> Layers:
+        legend = {"title": None, "orient": "top"} if len({row["Score"] for row in rows}) > 1 else None
+        y = vl.quantity("value", title)
+        return [
+            vl.line(rows, 1.5, y=y, color=self._colour, strokeDash={"field": "Score", "sort": None, "legend": legend}),
+            vl.dots(rows, 30, ("Curve", "Score", "At", "Value"), visible=len(rows) < 60, y=y, color=self._colour),
+        ]
+
+    def _score_rows(self, scores: Sequence[tuple[Stage | None, Row]]) -> dict[str, list[Row]]:
+        """Return by name the points to draw of each imported score and loss. One that lies off the axis has none."""
+        curves: dict[tuple[Stage, str, str], list[tuple[float, float]]] = {}
+        for stage, row in scores:
+            unit = (
+                "tokens"
+                if row["step"] is None or (self._axis.kind == "tokens" and row["tokens"] is not None)
+                else "step"
+            )
+            if stage:
+                curves.setdefault((stage, row["metric"], unit), []).append((row[unit], row["value"]))
+        points: dict[str, list[Row]] = {row["metric"]: [] for _, row in scores}
         low, high = self._axis.span()
-        for stage, metric, unit, at, values in _score_curves(self._imported, self._axis.kind):
-            x = np.array(self._axis.place(stage, unit, at.tolist()))
-            inside = np.flatnonzero((x >= low) & (x <= high))
-            for members in _thinned(inside, at):
-                value = float(values[members].mean())
-                found.setdefault(metric, []).append(
-                    {
-                        "x": float(x[members].mean()),
-                        "value": value,
-                        "Curve": self._coloured[stage],
-                        "Score": metric,
-                        "At": f"{unit} {amount(round(at[members].mean()))}",
-                        "Value": number(value),
-                    }
+        for (stage, metric, unit), pairs in curves.items():
+            times, values = np.array(sorted(pairs), dtype=float).T
+            x = np.array(self._axis.positions(stage, unit, times.tolist()))
+            names = {"Curve": self._legend[stage], "Score": metric}
+            for group in _log_bins(np.flatnonzero((x >= low) & (x <= high)), times):
+                value, time = float(values[group].mean()), f"{unit} {amount(round(times[group].mean()))}"
+                points[metric].append(
+                    {"x": float(x[group].mean()), "value": value, "At": time, "Value": number(value), **names}
                 )
-        return found
+        return points
 
 
-def later_stage_charts(trace: Trace, phases: dict[Stage, list[Phase]]) -> list[Chart]:
-    """OLMo's stage 2 is the last 1% of its tokens, and so one vertical line on the whole series' log axis."""
-    if len(trace.stages) < 2 or Axis([trace]).kind != "tokens":
+def later_stage_charts(trace: Trace, phases: dict[Stage, list[Phase]]) -> list[vl.Chart]:
+    """Return an enlarged chart of the stages that would be one vertical line on the log axis, like OLMo's stage 2."""
+    if len(trace.stages) < 2 or TrainingAxis([trace]).kind != "tokens":
         return []
-    end = max(point.checkpoint.tokens or 0 for point in trace.points)
-    brief = [stage for stage in trace.stages if all((p.checkpoint.tokens or 0) > 0.8 * end for p in stage.points)]
-    part = replace(trace, measured=[point for stage in brief for point in stage.points])
+    near_end = 0.8 * max(point.checkpoint.tokens or 0 for point in trace.points)
+    late = [stage for stage in trace.stages if all((point.checkpoint.tokens or 0) > near_end for point in stage.points)]
+    part = replace(trace, measured=[point for stage in late for point in stage.points])
     if len({point.checkpoint.tokens for point in part.points}) < 2:
         return []
-    part.stages = brief
-    spec = Trajectories([part], {stage: phases[stage] for stage in brief}).charts()[0].spec
-    return [chart("later-stages", "The later stages, enlarged", "The right edge of the first chart.", spec)]
+    part.stages = late
+    body = Trajectories([part], {stage: phases[stage] for stage in late}).charts()[0].body
+    return [vl.Chart("later-stages", "The later stages, enlarged", "The right edge of the first chart.", body)]
 
 
-def _curve_name(trace: Trace, stage: Stage, traces: int) -> str:
+def _curve_name(trace: Trace, stage: Stage, trace_count: int) -> str:
     if len(trace.stages) == 1:
         return trace.label
-    return stage.name if traces == 1 else f"{trace.label}: {stage.name}"
+    return stage.name if trace_count == 1 else f"{trace.label}: {stage.name}"
 
 
-def _uncertain(phases: Rows) -> Rows:
-    """The range of each uncertain boundary, once even where two phases share it."""
-    ranges = {
-        (row["Curve"], row[f"{side}_low"], row[f"{side}_high"]): row for row in phases for side in ("start", "end")
-    }
-    return [{**row, "x": low, "end": high} for (_, low, high), row in ranges.items() if low < high]
-
-
-def _phase_fill(rows: Rows, labelled: bool) -> Spec:
-    names = [name for name in PHASE_COLOURS if any(row["Phase"] == name for row in rows)]
-    fill = colour("Phase", names, [PHASE_COLOURS[name] for name in names])
-    legend = {"title": None, "orient": "top", "symbolType": "square", "symbolOpacity": 0.5, "symbolStrokeWidth": 0}
-    return {**fill, "legend": legend} if labelled else {"field": "Phase", "type": "nominal"}
-
-
-def _score_curves(scores: Sequence[tuple[Stage | None, Row]], kind: str) -> Iterator[tuple[Stage, str, str, Any, Any]]:
-    curves: dict[tuple[Stage, str, str], list[tuple[float, float]]] = {}
-    for stage, row in scores:
-        unit = "tokens" if row["step"] is None or (kind == "tokens" and row["tokens"] is not None) else "step"
-        if stage:
-            curves.setdefault((stage, row["metric"], unit), []).append((row[unit], row["value"]))
-    for (stage, metric, unit), pairs in curves.items():
-        positions, values = np.array(sorted(pairs), dtype=float).T
-        yield stage, metric, unit, positions, values
-
-
-def _thinned(indices: Any, positions: Any) -> list[Any]:
-    """Groups to average, of equal width on a log axis, so that a long log stays a small page."""
+def _log_bins(indices: Any, times: Any) -> list[Any]:
+    """Divide indices into groups of equal width on a log axis. Drawing their means keeps a page small."""
     if len(indices) <= _MOST_SCORE_POINTS:
         return list(indices[:, None])
-    logs = np.log1p(positions[indices])
+    logs = np.log1p(times[indices])
     edges = np.searchsorted(logs, np.linspace(logs[0], math.nextafter(logs[-1], math.inf), _MOST_SCORE_POINTS))
     return [indices[start:end] for start, end in pairwise(edges) if start < end]

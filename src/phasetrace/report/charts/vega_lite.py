@@ -1,15 +1,22 @@
-"""The pieces of Vega-Lite that the charts share."""
+"""The pieces of Vega-Lite that the charts share: layers, axes, colours and tooltips."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from phasetrace.analysis.traces import Point
+from phasetrace.report.formatting import with_interval
+from phasetrace.runs.records import Row
+
 Spec = dict[str, Any]
 
 WIDTH = 700
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-CURVE_COLOURS = ["#0b4f8a", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
-PHASE_COLOURS = {"Warm-up": "#e8837a", "Expansion": "#6aaed6", "Compression": "#a98fd6"}
+_CURVE_COLOURS = ["#0b4f8a", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#882255"]
+# Viridis without its palest end: darker is earlier.
+_CHECKPOINT_COLOURS = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#9bc53d", "#e0b400"]
 _CONFIG = {
     "font": "Helvetica, Arial, sans-serif",
     "view": {"stroke": None},
@@ -22,35 +29,72 @@ _CONFIG = {
 
 @dataclass(frozen=True)
 class Chart:
-    """`name` is the file name that it is exported under."""
+    """A chart with its title and caption. `name` is the name of the file that it is exported to."""
 
     name: str
+    title: str
     caption: str
-    spec: Spec
+    body: Spec
+
+    @property
+    def spec(self) -> Spec:
+        """The whole Vega-Lite specification."""
+        return {"title": self.title, "config": _CONFIG, "background": "white", "padding": 10, **self.body}
 
 
-def chart(name: str, title: str, caption: str, spec: Spec) -> Chart:
-    return Chart(name, caption, {"title": title, "config": _CONFIG, "background": "white", "padding": 10, **spec})
+def datum(row: Row, **fields: Any) -> Row:
+    """Return a point to draw: a row's `value`, `low` and `high`, those as the text `Value`, and any other fields."""
+    return {"value": row["value"], "low": row["low"], "high": row["high"], "Value": with_interval(row), **fields}
 
 
-def layer(rows: Sequence[dict[str, Any]], mark: Spec, **encoding: Any) -> Spec:
+def layer(rows: Sequence[Row], mark: Spec, **encoding: Any) -> Spec:
+    """Return a layer that draws some rows with one kind of mark."""
     return {"data": {"values": list(rows)}, "mark": mark, "encoding": encoding}
 
 
+def line(rows: Sequence[Row], width: float = 2, **encoding: Any) -> Spec:
+    """Return a layer that joins some rows with lines."""
+    return layer(rows, {"type": "line", "strokeWidth": width}, **encoding)
+
+
+def dots(rows: Sequence[Row], size: int, tips: Sequence[str], *, visible: bool = True, **encoding: Any) -> Spec:
+    """Return a layer of dots that show the fields `tips` under the pointer, which invisible ones do too."""
+    mark = {"type": "circle", "size": size, "opacity": 1 if visible else 0.01}
+    return layer(rows, mark, tooltip=tooltip(*tips), **encoding)
+
+
+def band(rows: Sequence[Row], y: Spec, **encoding: Any) -> Spec:
+    """Return a layer that shades from `low` to `high` on the axis `y`, for the rows that have an interval."""
+    bounded = [row for row in rows if row["low"] is not None]
+    return layer(bounded, {"type": "area", "opacity": 0.18}, y=y | {"field": "low"}, y2={"field": "high"}, **encoding)
+
+
+def panel(width: int, height: Any, layers: Sequence[Spec], **encoding: Any) -> Spec:
+    """Return a plot of the layers that have rows, which share `encoding`. Vega warns about an empty layer."""
+    filled = [layer for layer in layers if layer["data"]["values"]]
+    return {"width": width, "height": height, "encoding": encoding, "layer": filled or layers[-1:]}
+
+
 def quantity(field: str, title: str | None, **scale: Any) -> Spec:
-    return {
-        "field": field,
-        "type": "quantitative",
-        "title": title,
-        "scale": scale if "type" in scale else {"zero": False, **scale},
-    }
+    """Return the encoding of a numeric field. Its scale need not include 0, unless `scale` says so."""
+    scale = scale if "type" in scale else {"zero": False, **scale}
+    return {"field": field, "type": "quantitative", "title": title, "scale": scale}
 
 
-def colour(field: str, names: Sequence[str], palette: Sequence[str] = CURVE_COLOURS, **legend: Any) -> Spec:
-    scale = {"domain": list(names), "range": [palette[at % len(palette)] for at in range(len(names))]}
+def colour(field: str, names: Sequence[str], palette: Sequence[str] = _CURVE_COLOURS, **legend: Any) -> Spec:
+    """Return an encoding that gives each name a colour. It has a legend if there are several, or given a title."""
+    scale = {"domain": list(names), "range": [palette[index % len(palette)] for index in range(len(names))]}
     shown = {"title": None, "symbolOpacity": 1, **legend} if len(names) > 1 or legend.get("title") else None
     return {"field": field, "type": "nominal", "scale": scale, "legend": shown}
 
 
+def checkpoint_colour(points: Sequence[Point]) -> Spec:
+    """Return an encoding that colours the field `Checkpoint` from dark to light, in the order of training."""
+    palest = len(_CHECKPOINT_COLOURS) - (3 if len(points) < 4 else 1)
+    palette = [_CHECKPOINT_COLOURS[round(index)] for index in np.linspace(0, palest, len(points))]
+    return colour("Checkpoint", [point.name for point in points], palette, title="Checkpoint", labelLimit=150)
+
+
 def tooltip(*fields: str) -> list[Spec]:
+    """Return a tooltip that shows these fields as text."""
     return [{"field": field, "type": "nominal"} for field in fields]

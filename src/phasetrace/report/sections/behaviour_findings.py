@@ -1,64 +1,83 @@
-"""A measure of behaviour in plain sentences."""
+"""The sentences that sum up each measure other than geometry."""
 
+from phasetrace import keys
+from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
+from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs, excludes_zero
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import listed, number
-from phasetrace.report.sections.alignment import MEM, NOT_COPYING, paper_findings, peak_findings
-from phasetrace.report.sections.behaviour import Curve, kind_of, leading_curves
-from phasetrace.report.sections.comparisons import compared, comparison_sentences, usual_pairs
+from phasetrace.console import counted, listed, number
+from phasetrace.report.formatting import significance_clause, with_interval
+from phasetrace.report.sections.alignment import alignment_findings
 from phasetrace.report.sections.forecasts import forecast_findings
-from phasetrace.report.sections.geometry_findings import shown
+
+_MOST_CURVES = 8
 
 
 def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
-    """With `levels`, a lone checkpoint's values too, which a table beside them would repeat."""
-    if kind_of(trace) == "ablation":
+    """Return a measure's findings. Without `levels`, leave out a lone checkpoint's values, as a table has them."""
+    if trace.kind == "ablation":
         return _ablation_findings(trace) if levels else []
-    if kind_of(trace) == "intervention":
+    if trace.kind == "intervention":
         return _intervention_findings(trace)
-    if kind_of(trace) == "forecast":
+    if trace.kind == "forecast":
         return forecast_findings(trace)
-    curves = leading_curves(trace)
-    if kind_of(trace) == "alignment":
-        changes = _changes(trace, [Curve(trace, *MEM)], levels)
-        return [*changes, *peak_findings(trace), *paper_findings(trace), NOT_COPYING]
-    return _changes(trace, curves, levels)
+    if trace.kind == "alignment":
+        return _change_findings(trace, [Curve(trace, *MEM)], levels) + alignment_findings(trace)
+    return _change_findings(trace, leading_curves(trace), levels)
 
 
-def _changes(trace: Trace, curves: list[Curve], levels: bool) -> list[str]:
-    last = trace.points[-1]
+def comparison_sentences(change: Comparison, title: str) -> list[str]:
+    """Return the finding for one comparison of two checkpoints. `title` names the curve that was compared."""
+    sentence = (
+        f"From {change.start} to {change.end}, {title} goes from {number(change.before)} to {number(change.after)}"
+    )
+    sentence += significance_clause(change.low, change.high, excludes_zero(change.low, change.high))
+    # A user's metric may be called pass@k too, but it has no interval, since its scores by problem are not known.
+    if change.low is None or not keys.parse_pass_at(change.metric):
+        return [f"{sentence}. {change.reason or ''}".rstrip()]
+    solved = f"solves {counted(len(change.only_before), 'problem')}, and only the second {len(change.only_after):,}"
+    doubt = "" if change.crossing_is_clear else ", but the leads are within their uncertainty on one side or both"
+    crossing = f"cross at k = {listed(list(map(str, change.crossings)))}{doubt}" if change.crossings else "do not cross"
+    return [f"{sentence}. Only the first {solved}. Their pass@k curves {crossing}."]
+
+
+def _change_findings(trace: Trace, curves: list[Curve], levels: bool) -> list[str]:
     if len(trace.points) == 1:
-        values = [f"{curve.title} {shown(row)}" for curve in curves if (row := curve.row(last))]
-        return [f"{last.name} has {listed(values, 8)}."] * (levels and bool(values))
-    found = [(compared(curve, *pair), curve) for pair in usual_pairs(trace) for curve in curves]
-    return [sentence for one, curve in found if one for sentence in comparison_sentences(one, curve.title)]
+        values = [f"{curve.title} {with_interval(row)}" for curve in curves if (row := curve.row(trace.points[0]))]
+        return [f"{trace.points[0].name} has {listed(values, _MOST_CURVES)}."] if levels and values else []
+    named = curves if trace.kind else curves[:_MOST_CURVES]
+    changes = compare_curves(named, default_pairs(trace))
+    sentences = [sentence for change, curve in changes for sentence in comparison_sentences(change, curve.title)]
+    if rest := len(curves) - len(named):
+        sentences.append(f"{trace.series.measure} has {counted(rest, 'more curve')}, in its charts and its table.")
+    return sentences
 
 
 def _intervention_findings(trace: Trace) -> list[str]:
     last = trace.points[-1]
-    compared = {variant: row for (variant, metric), row in last.rows.items() if metric == "beyond_control"}
-    worse = [variant for variant, row in compared.items() if row["high"] < 0]
-    better = [variant for variant, row in compared.items() if row["low"] > 0]
+    if not (differences := last.rows_by_variant("beyond_control")):
+        return []
+    worse = [variant for variant, row in differences.items() if row["high"] < 0]
+    better = [variant for variant, row in differences.items() if row["low"] > 0]
     parts = [f"{how} under {listed(names, 12)}" for how, names in (("lower", worse), ("higher", better)) if names]
-    found = "; and ".join(parts) or "never clearly different"
-    sentence = (
-        f"{trace.series.measure}, {last.name}: beside as large a change in random directions, accuracy is {found}."
-    )
-    return [sentence] * bool(compared)
+    result = f"accuracy is {'; and '.join(parts) or 'never clearly different'}"
+    return [f"{trace.series.measure}, {last.name}: compared with an equally large edit in random directions, {result}."]
 
 
 def _ablation_findings(trace: Trace) -> list[str]:
-    last = trace.points[-1]
-    values = {variant: row["value"] for (variant, metric), row in last.rows.items() if metric == "accuracy"}
-    sentences = []
-    for ranks in (name.removeprefix("keep-") for name in values if name.startswith("keep-") and "random" not in name):
-        which = f"ranks {ranks.replace('-', ' to ')}" if "-" in ranks else f"the top {ranks} directions"
+    last, sentences = trace.points[-1], []
+    accuracies = {variant: number(row["value"]) for variant, row in last.rows_by_variant("accuracy").items()}
+
+    def with_control(variant: str) -> str:
+        control = accuracies.get(keys.control_variant(variant))
+        return f"{accuracies[variant]} (random: {control})" if control else accuracies[variant]
+
+    for first_rank, last_rank in filter(None, map(keys.parse_kept_ranks, accuracies)):
+        which = f"ranks {first_rank} to {last_rank}" if first_rank > 1 else f"the top {last_rank} directions"
         kept, removed = (
-            number(values[name])
-            + (f" (random: {number(values[f'{name}-random'])})" if f"{name}-random" in values else "")
-            for name in (f"keep-{ranks}", f"remove-{ranks}")
+            with_control(keys.ablation_variant(first_rank, last_rank, keep=keep)) for keep in (True, False)
         )
         sentences.append(
-            f"{trace.series.measure}, {last.name}: from {number(values['original'])}, accuracy goes to {kept} with "
+            f"{trace.series.measure}, {last.name}: from {accuracies[keys.ORIGINAL]}, accuracy goes to {kept} with "
             f"only {which}, and to {removed} without them."
         )
     return sentences

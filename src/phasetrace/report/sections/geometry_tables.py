@@ -1,105 +1,75 @@
-"""Tables of text, for the page and the terminal alike."""
+"""The tables of a geometry: its checkpoints, phases, robustness checks and dominant texts."""
 
 from collections.abc import Sequence
 
+from phasetrace import keys
 from phasetrace.analysis.robustness import Variation
 from phasetrace.analysis.traces import Point, Trace
 from phasetrace.console import Table, amount, number
-from phasetrace.report.sections.geometry_findings import PHASE_TITLES, boundary, with_interval
+from phasetrace.report import formatting
+from phasetrace.report.formatting import PHASE_TITLES, phase_boundary, with_interval, without_empty_columns
+from phasetrace.report.formatting import without_empty_columns as without_empty_columns  # noqa  # TEMP
 from phasetrace.stats.curves.phases import Phase
-
-STALE_MARK = "†"
-
-
-def without_empty_columns(header: Sequence[str], rows: list[list[str]], footnote: str = "") -> Table:
-    used = [at for at in range(len(header)) if any(row[at] for row in rows)]
-    return Table([header[at] for at in used], [[row[at] for at in used] for row in rows], footnote)
+from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 
 
 def checkpoint_table(points: Sequence[Point], *, every_layer: bool = False, brief: bool = False) -> Table:
-    header = ["Checkpoint", "Stage", "Step", "Tokens", "Layer", "RankMe (95%)", "Alpha (95%)"]
-    companions = {"R²": "alpha_r2", "Top share": "top_share", "Tail RankMe": "tail_rankme"}
-    companions = {} if brief else {**companions, "Participation": "participation_ratio"}
+    """Return each checkpoint's metrics, for its headline variant or `every_layer`. `brief` keeps RankMe and alpha."""
+    titles = {"rankme": "RankMe (95%)", "alpha": "Alpha (95%)"}
+    if not brief:
+        titles |= {"alpha_r2": "R²"} | {name: metric.title for name, metric in SPECTRUM_METRICS.items()}
     several_stages = len({point.checkpoint.stage for point in points}) > 1
-    rows = []
+    rows, has_tokens = [], any(point.checkpoint.tokens for point in points)
     for point in points:
-        checkpoint = point.checkpoint
-        layers = [name for name, about in point.details["variants"].items() if about["varies"] == "layer"]
-        for variant in layers if every_layer else [point.headline]:
-            rows.append(
-                [
-                    point.name + f" {STALE_MARK}" * point.stale,
-                    (checkpoint.stage or "") if several_stages and checkpoint.stage != point.name else "",
-                    "" if checkpoint.step is None else f"{checkpoint.step:,}",
-                    amount(checkpoint.tokens or 0)
-                    if checkpoint.tokens is not None and any(p.checkpoint.tokens for p in points)
-                    else "",
-                    variant if variant != "last" or (every_layer and len(layers) > 1) else "",
-                    *(with_interval(point, metric, variant) for metric in ("rankme", "alpha", *companions.values())),
-                ]
-            )
-    return without_empty_columns([*header, *companions], rows, stale_footnote(points))
-
-
-def stale_footnote(points: Sequence[Point]) -> str:
-    return f"{STALE_MARK} A stale copy of another checkpoint." * any(point.stale for point in points)
+        checkpoint, variants = point.checkpoint, point.layers if every_layer else [point.headline]
+        stage = (checkpoint.stage or "") if several_stages and checkpoint.stage != point.name else ""
+        step = "" if checkpoint.step is None else f"{checkpoint.step:,}"
+        tokens = amount(checkpoint.tokens) if has_tokens and checkpoint.tokens is not None else ""
+        for variant in variants:
+            values = [with_interval(point.row(metric, variant)) for metric in titles]
+            layer = "" if variants == [keys.LAST] else variant
+            rows.append([formatting.marked_name(point), stage, step, tokens, layer, *values])
+    header = ["Checkpoint", "Stage", "Step", "Tokens", "Layer", *titles.values()]
+    return without_empty_columns(header, rows, formatting.stale_footnote(points))
 
 
 def phase_table(phases: Sequence[tuple[str, Phase]]) -> Table:
-    """Each phase comes with the name of its curve, which may be empty."""
-    rows = [
-        [
-            curve,
-            PHASE_TITLES[phase.name],
-            phase.axis,
-            boundary(phase.start, phase.start_low, phase.start_high),
-            boundary(phase.end, phase.end_low, phase.end_high),
-            _change(phase.rankme_start, phase.rankme_end),
-            _change(phase.alpha_start, phase.alpha_end) + " (disagrees)" * (phase.alpha_agrees is False),
-        ]
-        for curve, phase in phases
-    ]
-    uncertain = any(one.start_low != one.start_high or one.end_low != one.end_high for _, one in phases)
-    footnote = "In brackets: the checkpoints at which an uncertain boundary could lie." * uncertain
+    """Return the boundaries of phases. Each is given with the name of its curve, which may be empty."""
+    rows = []
+    for curve, phase in phases:
+        start = phase_boundary(phase.start, phase.start_low, phase.start_high)
+        end = phase_boundary(phase.end, phase.end_low, phase.end_high)
+        alpha = _arrow(phase.alpha_start, phase.alpha_end) + (" (disagrees)" if phase.alpha_agrees is False else "")
+        rankme = _arrow(phase.rankme_start, phase.rankme_end)
+        rows.append([curve, PHASE_TITLES[phase.name], phase.axis, start, end, rankme, alpha])
+    uncertain = any(phase.start_low != phase.start_high or phase.end_low != phase.end_high for _, phase in phases)
+    footnote = "In brackets: the checkpoints at which an uncertain boundary could lie." if uncertain else ""
     return without_empty_columns(["Curve", "Phase", "Axis", "Start", "End", "RankMe", "Alpha"], rows, footnote)
 
 
 def robustness_table(variations: Sequence[Variation]) -> Table:
-    any_phases = any(variation.phases for variation in variations)
-    rows = [
-        [
-            variation.changed,
-            variation.setting,
-            number(variation.rankme),
-            "" if variation.correlation is None else f"{variation.correlation:.2f}",
-            ", ".join(f"{PHASE_TITLES[p.name].lower()} to {amount(p.end)}" for p in variation.phases)
-            or "none" * any_phases,
-        ]
-        for variation in variations
-    ]
+    """Return a line for each variation of a RankMe curve, with its correlation and its phases."""
+    rows, no_phases = [], "none" if any(variation.phases for variation in variations) else ""
+    for variation in variations:
+        correlation = "" if variation.correlation is None else f"{variation.correlation:.2f}"
+        phases = ", ".join(f"{PHASE_TITLES[phase.name].lower()} to {amount(phase.end)}" for phase in variation.phases)
+        rows.append([variation.changed, variation.setting, number(variation.rankme), correlation, phases or no_phases])
     return without_empty_columns(["Changed", "Setting", "Last RankMe", "Rank correlation", "Phases"], rows)
 
 
 def dominant_table(trace: Trace, *, with_texts: bool) -> Table:
-    rows = [
-        [
-            point.name,
-            variant,
-            text["place"],
-            f"{text['share']:.1%}",
-            with_interval(point, "rankme_without_dominant", variant)
-            + f", not {number(point.value('rankme', variant) or 0)}"
-            if at == 0
-            else "",
-            text["text"] * with_texts,
-        ]
-        for point in trace.points
-        for variant, about in point.details["variants"].items()
-        for at, text in enumerate(about["dominant"][: 5 if variant == point.headline else 1])
-    ]
+    """Return the texts that dominate a spectrum: up to five for the headline variant, and one for each other."""
+    rows = []
+    for point in trace.points:
+        for variant, details in point.details["variants"].items():
+            without = with_interval(point.row(keys.without_dominant("rankme"), variant))
+            effect = f"{without}, not {number(point.value('rankme', variant) or 0)}"
+            for index, text in enumerate(details["dominant"][: 5 if variant == point.headline else 1]):
+                share, excerpt = f"{text['share']:.1%}", text["text"] if with_texts else ""
+                rows.append([point.name, variant, text["place"], share, "" if index else effect, excerpt])
     header = ["Checkpoint", "Layer", "Place", "Share of variance", "RankMe without all such texts", "Text begins"]
     return without_empty_columns(header, rows)
 
 
-def _change(before: float | None, after: float | None) -> str:
+def _arrow(before: float | None, after: float | None) -> str:
     return "" if before is None or after is None else f"{number(before)} → {number(after)}"

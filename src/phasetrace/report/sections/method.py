@@ -1,5 +1,6 @@
-"""How a trace's numbers were made, in the words that a paper would need."""
+"""The paragraph that says how a geometry was measured, in the words that a paper would need."""
 
+from phasetrace import keys
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import listed
 from phasetrace.runs.run import read_manifest
@@ -15,28 +16,33 @@ _RANKME = {
     "reptrix": "the top 2,048 eigenvalues, with 1e-7 added to each share",
     "garrido": "the normalised singular values of the uncentred features",
 }
+_SITES = {
+    keys.LAST: "the input of the output head",
+    keys.LAST_PRENORM: "the last block's output, before the final norm",
+}
 
 
-def method(trace: Trace) -> list[str]:
+def method_sentences(trace: Trace) -> list[str]:
+    """Return sentences on a geometry's probe, features and formulas, and on the libraries that measured it."""
     settings, last = trace.series.settings, trace.points[-1]
-    site = {"last": "the input of the output head", "last-prenorm": "the last block's output, before the final norm"}
-    fits = [fit for point in trace.points if (fit := point.about()["fit"])]
-    windows = listed(sorted({"{} to {}".format(*fit["window"]) for fit in fits}))
     devices = listed(sorted({point.details["device"] for point in trace.points}))
-    commands = [command for command in read_manifest(trace.run)["commands"] if trace.series.id in command["series"]]
-    versions = [f"{name} {version}" for command in commands for name, version in command["versions"].items()]
-    outcomes = (pair for point in trace.points for pair in point.details.get("shortcuts", {}).items())
-    dropped = {name: why for name, why in outcomes if why != "used"}
     sentences = [
         f"The probe is {settings['texts']:,} texts from {last.details['probe']}, cut at {settings['max_tokens']} "
         "tokens, with no EOS or chat template added.",
-        f"The feature is {site.get(last.headline, f'the hidden state at {last.headline}')}, "
+        f"The feature is {_SITES.get(last.headline, f'the hidden state at {last.headline}')}, "
         f"{_POOLING[settings['pooling']]}, computed in {settings['dtype']} on {devices}. Its covariance is centred, "
         "divided by the sample count, and in float64.",
         f"RankMe is exp of the entropy of {_RANKME[settings['convention']]}.",
-        f"Alpha-ReQ is the slope of ln λ on -ln rank over ranks {windows}, each squared residual weighted by 1/rank."
-        * bool(fits),
-        *(f"It ran without {name}, since {why.rstrip('.')}." for name, why in dropped.items()),
-        f"Measured with {', '.join(dict.fromkeys(versions))}.",
     ]
-    return [sentence for sentence in sentences if sentence]
+    if ranks := listed(
+        sorted({"{} to {}".format(*point.alpha_window) for point in trace.points if point.alpha_window})
+    ):
+        sentences.append(
+            f"Alpha-ReQ is the slope of ln λ on -ln rank over ranks {ranks}, each squared residual weighted by 1/rank."
+        )
+    outcomes = (pair for point in trace.points for pair in point.details.get("shortcuts", {}).items())
+    unused = {shortcut: outcome for shortcut, outcome in outcomes if outcome != "used"}
+    sentences += [f"It ran without {shortcut}, since {why.rstrip('.')}." for shortcut, why in unused.items()]
+    commands = [command for command in read_manifest(trace.run)["commands"] if trace.series.id in command["series"]]
+    versions = [f"{name} {version}" for command in commands for name, version in command["versions"].items()]
+    return [*sentences, f"Measured with {', '.join(dict.fromkeys(versions))}."]

@@ -1,178 +1,114 @@
-"""A study in words and tables: its findings, cautions, checkpoints, samples and settings."""
+"""The findings and tables about training runs: how their figures moved, each measured step, and their settings."""
 
 import json
-from collections import Counter
 from pathlib import PurePath
-from statistics import median
 from typing import Any
 
-from phasetrace.analysis.headlines import LOSS, Headline, headline_of, headlines_in, hidden_skill, nothing_to_amplify
-from phasetrace.analysis.training_runs import Moment, SeedGroup, Study, TrainingRun
-from phasetrace.console import Table, amount, capitalised, counted, listed, number, printable
-from phasetrace.report.sections.geometry_tables import without_empty_columns
-from phasetrace.report.sections.truncation import training_truncation_warnings
-from phasetrace.runs.storage.results import read_samples
+from phasetrace.analysis.training.headlines import headlines_in
+from phasetrace.analysis.training.long_answers import hidden_skill, nothing_to_amplify
+from phasetrace.analysis.training.losses import HELD_OUT_LOSS
+from phasetrace.analysis.training.seed_curves import measured_curve
+from phasetrace.analysis.training.seed_groups import SeedGroup, Study, TrainingRun
+from phasetrace.analysis.warnings import study_warnings as study_warnings  # TEMP
+from phasetrace.console import Table, amount, capitalised, counted, listed, number
+from phasetrace.report.formatting import without_empty_columns
+from phasetrace.runs.records import Row
 
-_TITLES = {"star": "STaR"}
-_LEADING = ("greedy accuracy", "sampled accuracy", "preference margin", LOSS, "RankMe")
-_SAMPLES_A_STEP = 4
-_EXCERPT = 400
+_LEADING_KINDS = ("greedy accuracy", "sampled accuracy", "preference margin", HELD_OUT_LOSS, "RankMe")
 
 
-def family_findings(family: SeedGroup) -> list[str]:
-    first, moments = family.first, family.common_moments()
-    last = min(one.steps[-1]["step"] if one.steps else max(one.moments, default=0) for one in family.members)
-    method = _TITLES.get(first.objective or "", (first.objective or "").upper()) or "training"
-    opening = f"{family.name}: {counted(last, 'step')} of {method}{_origin(family)}."
-    headlines = [one for kind in _LEADING for one in headlines_in(first.rows) if one.kind == kind]
-    ends = {one: found for one in headlines if (found := _ends(family, one))}
-    # Every loss is told, since one may rise while another falls.
-    told = [one for at, one in enumerate(ends) if at < 2 or one.kind == LOSS]
-    if changes := [_change(one.title + _steps_of(family, one), *ends[one]) for one in told]:
-        span = "" if moments[-1][0].counts["step"] == last else f"By step {moments[-1][0].counts['step']:,}, "
-        opening += f" {capitalised(span + listed(changes, len(changes)))}."
-    sentences = [opening]
-    whose = f" in {first.name}" * (len(family.members) > 1)
-    if moments and (skill := hidden_skill(moments[-1][0].rows)):
+def training_findings(group: SeedGroup) -> list[str]:
+    """Return sentences on what a group of seeds was trained with, and on how its leading figures moved."""
+    first, steps = group.first, group.common_steps()
+    method = "STaR" if first.objective == "star" else (first.objective or "").upper() or "training"
+    last = min(run.steps[-1]["step"] if run.steps else max(run.measured_steps, default=0) for run in group.members)
+    sentences = [f"{group.name}: {counted(last, 'step')} of {method}{_starting_point(group)}."]
+    changes: list[str] = []
+    for headline in (
+        headline for kind in _LEADING_KINDS for headline in headlines_in(first.rows) if headline.kind == kind
+    ):
+        curve = measured_curve(group, headline.row)
+        # Every loss is given, since one may rise while another falls.
+        if len(curve) > 1 and (len(changes) < 2 or headline.kind == HELD_OUT_LOSS):
+            ends, (before, after) = (curve[0]["step"], curve[-1]["step"]), _end_values(curve)
+            span = "" if ends == (min(steps), max(steps)) else f" over steps {ends[0]:,} to {ends[1]:,}"
+            movement = f"stays at {after}" if before == after else f"goes from {before} to {after}"
+            seed_range = _seed_range(group, curve[-1])
+            changes.append(f"{headline.title}{span} {movement}{seed_range and f' ({seed_range} over the seeds)'}")
+    if changes:
+        when = "" if max(steps) == last else f"By step {max(steps):,}, "
+        sentences[0] += f" {capitalised(when + listed(changes, len(changes)))}."
+    if steps and (skill := hidden_skill(steps[max(steps)][0].rows)):
         sentences.append(f"At the end of {first.name}, {skill}")
-    if moments and first.objective in ("star", "reinforce", "grpo") and (why := nothing_to_amplify(moments[0][0].rows)):
-        sentences.append(f"At the start{whose}, {why}")
+    if steps and first.is_rl and (reason := nothing_to_amplify(steps[min(steps)][0].rows)):
+        sentences.append(f"At the start{f' in {first.name}' if len(group.members) > 1 else ''}, {reason}")
     return sentences
 
 
-def study_warnings(study: Study) -> list[str]:
-    cautions = []
-    for one in study.trainings:
-        if notes := Counter(step["note"] for step in one.steps if "note" in step):
-            reason = notes.most_common(1)[0][0]
-            counts = f"{notes.total():,} of {counted(len(one.steps), 'step')}"
-            cautions.append(f"{one.name}: {counts} had nothing to learn from, most often because {reason}")
-        cautions += training_truncation_warnings(one.name, one.steps)
-        if one.origin.get("run") and one.parent is None:
-            cautions.append(f"{one.name}: its parent {one.origin['run']} is gone or replaced. Name it to draw it too.")
-    for family in study.families:
-        if len({tuple(one.moments) for one in family.members}) > 1:
-            cautions.append(f"{family.name}: only the steps that every seed has measured are drawn.")
-    settings = set(
-        {series.curve: (series.measure, series.curve) for one in study.trainings for series in one.series}.values()
-    )
-    if differing := [name for name, count in Counter(name for name, _ in settings).items() if count > 1]:
-        names = listed(sorted(differing))
-        cautions.append(f"{study.subject}: the runs differ in their settings for {names}, so each has its own panel.")
-    return cautions
+family_findings = training_findings  # TEMP
 
 
 def summary_table(study: Study) -> Table:
-    families = study.families
+    """Return each figure's first and last value, with a column for each group of seeds."""
 
-    def cell(family: SeedGroup, headline: Headline) -> str:
-        ends = _ends(family, headline)
-        return f"{number(median(ends[0]))} → {number(median(ends[1]))}\n{_range(ends[1]).strip()}" if ends else ""
+    def cell(group: SeedGroup, curve: list[Row]) -> str:
+        if len(curve) < 2:
+            return ""
+        seed_range = _seed_range(group, curve[-1])
+        return f"{' → '.join(_end_values(curve))}\n{seed_range and f'({seed_range})'}"
 
-    rows = [[capitalised(one.title), *(cell(family, one) for family in families)] for one in study.headlines]
-    footnote = "Medians over seeds, with the last step's range." * any(len(one.members) > 1 for one in families)
-    return Table(["", *(family.name for family in families)], [row for row in rows if any(row[1:])], footnote)
+    rows = [
+        [capitalised(headline.title), *(cell(group, measured_curve(group, headline.row)) for group in study.groups)]
+        for headline in study.headlines
+    ]
+    footnote = "Medians over seeds, with the last step's range." if study.has_several_seeds else ""
+    return Table(["", *(group.name for group in study.groups)], [row for row in rows if any(row[1:])], footnote)
 
 
 def training_table(training: TrainingRun) -> Table:
-    headlines = headlines_in(training.rows)
-
-    def shown(moment: Moment, headline: Headline) -> str:
-        return number(row["value"]) if (row := headline.row(moment.rows)) else ""
-
-    rows = [
-        [
-            f"{moment.counts['step']:,}",
-            *("" if moment.counts[axis] is None else amount(moment.counts[axis]) for axis in ("sequences", "tokens")),
-            *(shown(moment, one) for one in headlines),
-            "yes" * moment.entry.saved,
-        ]
-        for moment in training.moments.values()
-    ]
-    titles = [capitalised(one.title) for one in headlines]
+    """Return one training's figures at each step that was measured."""
+    headlines, rows = headlines_in(training.rows), []
+    for step in training.measured_steps.values():
+        counts = ["" if step.counts[axis] is None else amount(step.counts[axis]) for axis in ("sequences", "tokens")]
+        values = [number(row["value"]) if (row := headline.row(step.rows)) else "" for headline in headlines]
+        rows.append([f"{step.counts['step']:,}", *counts, *values, "yes" if step.entry.saved else ""])
+    titles = [capitalised(headline.title) for headline in headlines]
     return without_empty_columns(["Step", "Sequences", "Tokens", *titles, "Saved"], rows)
 
 
-def sample_table(training: TrainingRun) -> Table:
-    """At the first and last steps: the first greedy answer, and the first of each commonest kind of sampled one."""
-    moments, rows = list(training.moments.values()), []
-    # A branch's first step is its parent's, which has a table of its own.
-    for moment in [*moments[: training.parent is None], *moments[1:][-1:]]:
-        lead = headline_of(moment.rows, "greedy accuracy") or headline_of(moment.rows, "sampled accuracy")
-        counts, first = Counter[Any](), dict[Any, Any]()
-        for one in read_samples(training.run, moment.keys[lead["measure"]]) if lead else ():
-            kind = "greedy" if one["variant"] == "greedy" else (one["format"], one["correct"])
-            first.setdefault(kind, one)
-            counts[kind] += 1
-        kinds = ["greedy"] * bool(counts.pop("greedy", 0)) + [
-            kind for kind, _ in counts.most_common(_SAMPLES_A_STEP - 1)
-        ]
-        chosen = [first[kind] for kind in kinds]
-        rows += [
-            [
-                f"{moment.counts['step']:,}",
-                f"{one['variant']}, {one['format']}",
-                *(_excerpt(one[part]) for part in ("prompt", "completion", "answer")),
-                "right" if one["correct"] else "wrong",
-            ]
-            for one in chosen
-        ]
-    return Table(["Step", "Kind", "Prompt", "Completion", "Answer", "Grade"], rows)
+def settings_table(group: SeedGroup) -> Table:
+    """Return the settings of a group's model, objective, loop and measures."""
+    record, seeds = group.first.record, [member.seeds[0] for member in group.members]
+    parts = {
+        "Model": record.get("model"),
+        "Objective": record.get("objective"),
+        "Loop": record["settings"] | {"seed": seeds},
+    }
+    parts |= {f"Measure: {series.measure}": series.settings for series in group.first.series}
+    return Table(["Part", "Settings"], [[name, _as_text(settings)] for name, settings in parts.items() if settings])
 
 
-def settings_table(family: SeedGroup) -> Table:
-    about = family.first.about
-    parts = {"Model": about.get("model"), "Objective": about.get("objective"), "Loop": about["settings"]}
-    parts["Loop"] = {**parts["Loop"], "seed": [one.about["settings"]["seed"] for one in family.members]}
-    parts |= {f"Measure: {series.measure}": series.settings for series in family.first.series}
-    return Table(["Part", "Settings"], [[name, _spelled(values)] for name, values in parts.items() if values])
-
-
-def _spelled(values: Any) -> str:
+def _as_text(settings: Any) -> str:
     return ", ".join(
-        f"{name} ({_spelled(value)})" if isinstance(value, dict) else f"{name} {json.dumps(value, ensure_ascii=False)}"
-        for name, value in values.items()
+        f"{name} ({_as_text(value)})" if isinstance(value, dict) else f"{name} {json.dumps(value, ensure_ascii=False)}"
+        for name, value in settings.items()
         if value not in (None, {}, [])
     )
 
 
-def _origin(family: SeedGroup) -> str:
-    first = family.first
-    if not first.origin.get("run"):
-        return " from scratch" if first.about.get("from_scratch") else ""
-    names = [one.parent.name if one.parent else PurePath(one.origin["run"]).name for one in family.members]
-    return f" from step {first.origin['step']:,} of {listed(list(dict.fromkeys(names)), 2)}"
+def _starting_point(group: SeedGroup) -> str:
+    if not group.first.start.get("run"):
+        return " from scratch" if group.first.record.get("from_scratch") else ""
+    names = [member.parent.name if member.parent else PurePath(member.start["run"]).name for member in group.members]
+    return f" from step {group.first.start['step']:,} of {listed(list(dict.fromkeys(names)), 2)}"
 
 
-def _ends(family: SeedGroup, headline: Headline) -> tuple[list[float], list[float]] | None:
-    """Each seed's value at the first and at the last step that all of them have it for."""
-    sides = [[headline.row(moment.rows) or {} for moment in side] for side in family.common_moments()]
-    values = [[row["value"] for row in side] for side in sides if all(side)]
-    return (values[0], values[-1]) if len(values) > 1 else None
+def _end_values(curve: list[Row]) -> tuple[str, str]:
+    return number(curve[0]["value"]), number(curve[-1]["value"])
 
 
-def _steps_of(family: SeedGroup, headline: Headline) -> str:
-    """Words for a series that covers only a part of the measured steps, as after a change of settings."""
-    every = [side[0] for side in family.common_moments()]
-    own = [moment for moment in every if headline.row(moment.rows)]
-    if own[0] is every[0] and own[-1] is every[-1]:
+def _seed_range(group: SeedGroup, row: Row) -> str:
+    """Return a figure's range over the seeds, or an empty text if there is one seed or they all agree."""
+    if len(group.members) == 1 or number(row["low"]) == number(row["high"]):
         return ""
-    return f" over steps {own[0].counts['step']:,} to {own[-1].counts['step']:,}"
-
-
-def _change(title: str, before: list[float], after: list[float]) -> str:
-    start, end = number(median(before)), number(median(after))
-    move = f"stays at {end}" if start == end else f"goes from {start} to {end}"
-    return f"{title} {move}{_range(after, ' over the seeds')}"
-
-
-def _range(values: list[float], words: str = "") -> str:
-    low, high = number(min(values)), number(max(values))
-    return f" ({low} to {high}{words})" * (low != high)
-
-
-def _excerpt(value: Any) -> str:
-    parts = [value] if isinstance(value, str) else value
-    text = " | ".join(one if isinstance(one, str) else f"{one['role']}: {one['content']}" for one in parts)
-    # The end is kept, since that is where the answer is.
-    return printable(text if len(text) <= _EXCERPT else f"{text[: _EXCERPT // 2]} … {text[-_EXCERPT // 2 :]}")
+    return f"{number(row['low'])} to {number(row['high'])}"
