@@ -29,8 +29,8 @@ from phasetrace.tasks.rows.completions import COMPLETIONS, completions_of, finis
 from phasetrace.tasks.scores import Sample, measurement_of
 from phasetrace.tasks.task import Task
 
-_LOOKED_AT = 10_000
-_PROBLEMS = ("problem_id", *cells.QUESTIONS, "id")
+_ROWS_FOR_NUMBERING = 10_000
+_PROBLEM_COLUMNS = ("problem_id", *cells.QUESTIONS, "id")
 # What samplers call an answer that did not end. `length` and its like are given for either limit.
 _CUT_REASONS = {
     "length": UNKNOWN,
@@ -44,9 +44,16 @@ _CUT_REASONS = {
 
 
 def grade(source: Any, task: str | Task | None = None, *, columns: Mapping[str, str] | None = None) -> list[Row]:
-    """The scores of a file, or rows, of completions with their answers; or of a run, whose samples are graded again.
+    """Grade completions that were generated elsewhere, or grade a run's stored samples again. No model is needed.
 
-    `task` names the grader: `math-answer` for a file unless given, and for a run the one that each task had.
+    Args:
+        source: A file or a list of rows, each with a completion and its answer; or a run.
+        task: The grader: `math-answer`, `short-answer` or `multiple-choice`, or for a run also a `Task`. By default it
+            is `math-answer` for a file, and for a run the one that each task had.
+        columns: The names of the file's columns, where they are not the usual ones: `{"completion": "text"}`.
+
+    Returns:
+        The scores, as rows with the same columns as a run's.
     """
     if isinstance(source, str | os.PathLike) and is_run(Path(source).expanduser()):
         return regrade_run(Run.open(source), task)
@@ -59,13 +66,14 @@ class Completions:
     def __init__(self, source: Any, task: str | Task | None, columns: Mapping[str, str] | None) -> None:
         if isinstance(task, Task):
             raise InputError("A file is graded by name: math-answer, short-answer or multiple-choice.")
-        self._source, self._kind, self._columns = source, grader_of(task or Mathematics.kind), columns
-        self._wanted = names_to_find([*COMPLETIONS, *cells.ANSWERS, *_PROBLEMS, *LISTS], columns)
+        self._source, self._grader, self._columns = source, grader_of(task or Mathematics.kind), columns
+        self._wanted = names_to_find([*COMPLETIONS, *cells.ANSWERS, *_PROBLEM_COLUMNS, *LISTS], columns)
         self.files = source_files(source, self._wanted, "testing")
-        self._source = list(source) if isinstance(source, Iterator) and self._kind is MultipleChoice else source
-        self._say_how_they_ended, self._openings = False, Counter[str]()
+        self._source = list(source) if isinstance(source, Iterator) and self._grader is MultipleChoice else source
+        self._has_finish_reasons, self._openings = False, Counter[str]()
 
     def graded(self) -> Sequence[Sample]:
+        """Grade every completion, showing the progress, and return the samples."""
         meter, status, started = ReadingMeter([file.path for file in self.files]), StatusLine(5), time.monotonic()
         samples, shown = SampleFile(), started
         with meter.running():
@@ -79,50 +87,48 @@ class Completions:
         if not samples:
             raise InputError(f"{name_of(self._source)} has no completions.")
         # A share of 0 cut off would claim more than the file says.
-        unsaid = [] if self._say_how_they_ended else ["finished", "cut_by"]
-        unsaid += ["characters", "reasoning_characters"] * (self._openings.keys() == {"none"})
+        omitted = [] if self._has_finish_reasons else ["finished", "cut_by"]
+        if self._openings.keys() == {"none"}:
+            omitted += ["characters", "reasoning_characters"]
         # Where reasoning is closed but never opened, the chat template opened it, and did so for every completion.
-        closing, unclosed = self._openings["the prompt's"], self._openings["none"]
-        is_opened = closing > max(self._openings["own"], unclosed / 4)
+        closing, unclosed = self._openings["in prompt"], self._openings["none"]
+        is_opened = closing > max(self._openings["in completion"], unclosed / 4)
         if is_opened and unclosed:
             warn(
                 f"The prompts of {name_of(self._source)} seem to open the reasoning, since many completions only close "
                 f"it. {counted(unclosed, 'completion')} never did, and so gave no answer."
             )
-        found = (_still_reasoning(one) if is_opened and not one["reasoning_characters"] else one for one in samples)
-        return SampleFile({name: one[name] for name in one if name not in unsaid} for one in found)
+        corrected = map(_unless_still_reasoning, samples) if is_opened else samples
+        return SampleFile({name: sample[name] for name in sample if name not in omitted} for sample in corrected)
 
     def _verdicts(self) -> Iterator[Sample]:
         # By hashes, since the texts of all problems together may be large.
         problems: dict[int, tuple[int, int, str]] = {}
-        numbering = Numbering.of(islice(self._records(), _LOOKED_AT)) if self._kind is MultipleChoice else Numbering()
+        numbering = Numbering.of(islice(self._records(), _ROWS_FOR_NUMBERING)) if self._grader is MultipleChoice else Numbering()
         for record in self._records():
-            row, problem = cells.row_of(record), problem_of(record, self._kind, numbering)
+            row, problem = cells.row_of(record), problem_of(record, self._grader, numbering)
             answer, completions = problem.answer, completions_of(record)
             opening = opening_at_end(prompt) if isinstance(prompt := row.get("prompt"), str) else ""
-            key = next((str(row[name]) for name in _PROBLEMS if row.get(name) not in (None, "")), None)
-            if key is None and completions == [""] and any(name in row for name in _PROBLEMS):
+            key = next((str(row[name]) for name in _PROBLEM_COLUMNS if row.get(name) not in (None, "")), None)
+            if key is None and completions == [""] and any(name in row for name in _PROBLEM_COLUMNS):
                 raise InputError(f"{record.where}: an answer with no problem and no completion. Is it a row of totals?")
-            at, known, place = problems.setdefault(
-                hash(key or record.where), (len(problems), hash(str(answer)), record.place)
-            )
-            if known != hash(str(answer)):
+            answer_hash = hash(str(answer))
+            index, known, place = problems.setdefault(hash(key or record.where), (len(problems), answer_hash, record.place))
+            if known != answer_hash:
                 raise InputError(f"{record.where}: the same problem as at {place}, but with another answer.")
             reasons = finish_reasons(row)
-            self._say_how_they_ended |= reasons is not None
+            self._has_finish_reasons |= reasons is not None
             reasons = reasons if isinstance(reasons, list) else [reasons] * len(completions)
             if len(reasons) != len(completions):
-                raise InputError(
-                    f"{record.where}: {len(completions)} completions, but {len(reasons)} of finish_reason."
-                )
+                raise InputError(f"{record.where}: {len(completions)} completions, but {len(reasons)} of finish_reason.")
             for completion, reason in zip(completions, reasons, strict=True):
                 cut_by = _CUT_REASONS.get(str(reason).strip().lower())
                 completion = completion if OPENING.match(completion.lstrip()) else opening + completion
-                verdict, end = self._kind.verdict(completion, problem, cut_by is None), reasoning_end(completion)
-                self._openings["own" if OPENING.search(completion) else "the prompt's" if end else "none"] += 1
+                verdict, end = self._grader.verdict(completion, problem, cut_by is None), reasoning_end(completion)
+                self._openings["in completion" if OPENING.search(completion) else "in prompt" if end else "none"] += 1
                 yield {
                     "variant": "given",
-                    "problem": at,
+                    "problem": index,
                     "place": record.place,
                     "answer": answer,
                     "completion": completion,
@@ -144,6 +150,7 @@ class Completions:
 
 
 def rows_of_file(samples: Sequence[Sample], source: Any) -> list[Row]:
+    """Return the scores of a source's graded samples as rows, and warn of answers that were cut off."""
     result = measurement_of(samples)
     for note in result.notes:
         warn(note)
@@ -152,6 +159,9 @@ def rows_of_file(samples: Sequence[Sample], source: Any) -> list[Row]:
     return [dict.fromkeys(COLUMNS) | {"checkpoint": name_of(source), "measure": "grade", **row} for row in result.rows]
 
 
-def _still_reasoning(sample: Sample) -> Sample:
+def _unless_still_reasoning(sample: Sample) -> Sample:
+    """Return a sample whose prompt opened the reasoning: as it is if it closed that, and otherwise with no answer."""
+    if sample["reasoning_characters"]:
+        return sample
     exact = {"exact": False} if "exact" in sample else {}
     return sample | exact | {"correct": False, "given": None, "reasoning_characters": sample["characters"]}

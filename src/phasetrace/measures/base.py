@@ -14,6 +14,10 @@ from phasetrace.runs.records import Checkpoint, Measurement
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.tasks.task import Task
 
+Result = Measurement | Mapping[str, SupportsFloat] | SupportsFloat
+# Each layer's matrix by the layer's name, such as `last` or `layer-3`.
+Features = Mapping[str, NDArray[Any]]
+
 
 class Measure(Protocol):
     """A measurement of one checkpoint: a function of an `LM`, or an object that is called with one.
@@ -26,7 +30,7 @@ class Measure(Protocol):
     Everything else is optional, and the built-in measures use the same attributes and methods as anyone's.
 
     Attributes:
-        name: What its rows are called in a run. The default is the name of the function or class.
+        name: See `HasName`.
         prepare: See `HasSettings`.
         feature_request: See `UsesFeatures`.
         reference_checkpoint: See `UsesReference`.
@@ -35,12 +39,11 @@ class Measure(Protocol):
         estimate_memory: See `EstimatesMemory`.
         runs_on_every_process: Under torchrun, the main process alone calls a measure. If its class sets this to
             True, every process calls it, and they divide the work of the `LM`'s methods. All must then make the same
-            calls in the same order. A subclass may break that promise, so it does not inherit the setting.
+            calls in the same order, and only the main process may read the matrices in `features`. A subclass may
+            break that promise, so it does not inherit the setting.
     """
 
-    def __call__(
-        self, lm: LM, /, *args: Any, **kwargs: Any
-    ) -> Measurement | Mapping[str, SupportsFloat] | SupportsFloat:
+    def __call__(self, lm: LM, /, *args: Any, **kwargs: Any) -> Result:
         """Measure the model.
 
         Args:
@@ -55,8 +58,15 @@ class Measure(Protocol):
 
 
 @runtime_checkable
+class HasName(Protocol):
+    """A measure that says what its rows are called in a run. Any other goes by the name of its function or class."""
+
+    name: str
+
+
+@runtime_checkable
 class HasSettings(Protocol):
-    """A measure that says what its result depends on. For one that does not, every value that it holds counts."""
+    """A measure that says what its result depends on. For one that does not, the values that it holds count."""
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Read the measure's data, once, before any model is measured.
@@ -134,7 +144,7 @@ class ReferenceCheckpoint:
 
     checkpoint: Checkpoint
     lm: LM
-    features: Mapping[str, NDArray[Any]]
+    features: Features
 
 
 def measured_task(measure: Measure) -> Task | None:

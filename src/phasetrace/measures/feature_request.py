@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from phasetrace import keys
 from phasetrace.data.probes import Probe, whole_characters
@@ -21,7 +22,8 @@ class FeatureRequest:
     """The hidden states that a measure needs. Set it as the measure's `feature_request`, and a sweep supplies them.
 
     The measure is then called with `features`, which maps each layer's name (`last`, `last-prenorm`, `layer-3`) to
-    a matrix with one row a text, in the order given, or with `pooling="tokens"` one row a token.
+    a matrix with one row a text, in the order given, or with `pooling="tokens"` one row a token. Requests that
+    differ only in `layers` and `final_norm` share one forward pass, with each other and with `Geometry`.
 
     Args:
         texts: A list of strings.
@@ -43,24 +45,26 @@ class FeatureRequest:
         raw_cut: bool = False,
     ) -> None:
         check_pooling(pooling)
-        if isinstance(texts, Probe):
-            self._texts, order = texts.texts, list(range(len(texts.texts)))
-        else:
-            given = [] if isinstance(texts, str) else list(texts)
-            if not given or not all(isinstance(text, str) and text.strip() for text in given):
-                raise InputError(f"A FeatureRequest needs a list of strings, none of them empty; not {texts!r:.60}.")
-            # A probe shuffles its texts this way. With the same order, and so the same batches, both can share a pass.
-            order = list(random_order(len(given)))
-            self._texts = tuple(whole_characters(given[index]) for index in order)
-        # For each text in the order given, its position among the token ids.
-        self.positions = np.argsort(order)
+        if max_tokens < 1:
+            raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
         self.pooling, self._layers = pooling, parse_layers(layers)
         self._max_tokens, self._final_norm, self._raw_cut = int(max_tokens), bool(final_norm), bool(raw_cut)
         self._encoded: tuple[object, list[list[int]]] | None = None
-
-    def fingerprint(self) -> str:
-        """Return a digest of everything that the features depend on, apart from the model."""
-        return digest([self._texts, self._max_tokens, self._layers, self.pooling, self._final_norm, self._raw_cut])
+        # For each text in the order given, its position in the forward pass. None if the two orders are the same.
+        self.positions: NDArray[Any] | None = None
+        # What the request adds to the settings of its measure's series. A measure on a `Probe` records all that itself.
+        self.settings: dict[str, str] = {}
+        if isinstance(texts, Probe):
+            self._texts = texts.texts
+            return
+        given = [] if isinstance(texts, str) else list(texts)
+        if not given or not all(isinstance(text, str) and text.strip() for text in given):
+            raise InputError(f"A FeatureRequest needs a list of strings, none of them empty; not {texts!r:.60}.")
+        # A probe shuffles its texts this way. With the same order, and so the same batches, both can share a pass.
+        order = list(random_order(len(given)))
+        self._texts, self.positions = tuple(whole_characters(given[index]) for index in order), np.argsort(order)
+        options = [self._max_tokens, self._layers, pooling, self._final_norm, self._raw_cut]
+        self.settings = {"feature_request": digest([given, options])}
 
     def specs(self, lm: LM) -> dict[str, FeatureSpec]:
         """Return the requested layers of this model by name, from the shallowest to the deepest."""
@@ -68,23 +72,16 @@ class FeatureRequest:
         return named_layers(lm, {lm.resolve_layer(layer, self._final_norm) for layer in wanted})
 
     def pass_key(self, lm: LM) -> tuple[Any, ...]:
-        """Return a key that is equal for requests which one forward pass serves with the very same numbers.
+        """Return a key that is equal for the requests that one forward pass of this model can serve."""
+        return self._texts, lm.shared_token_limit(self._max_tokens), self._raw_cut, self.pooling
 
-        A pass takes shortcuts in its deepest block that change the rounding, so that layer is part of the key.
-        """
-        *_, deepest = self.specs(lm).values()
-        return self._texts, lm.shared_token_limit(self._max_tokens), self._raw_cut, self.pooling, deepest
-
-    def token_ids(self, lm: LM, shorter_limits: Sequence[int] = ()) -> list[list[int]]:
-        """Return each text's token ids, which are kept for the next checkpoint unless its tokenizer differs.
-
-        `shorter_limits` are further lengths at which the texts will be read.
-        """
+    def token_ids(self, lm: LM) -> list[list[int]]:
+        """Return each text's token ids, which are kept for the next checkpoint unless its tokenizer differs."""
         limit = lm.shared_token_limit(self._max_tokens)
-        cache_key = (tokens.identity(lm.text_tokenizer) or object(), limit, shorter_limits)
+        cache_key = (tokens.identity(lm.text_tokenizer) or object(), limit)
         if self._encoded is None or self._encoded[0] != cache_key:
-            ids = lm.encode_texts(self._texts, limit, shorter_limits=shorter_limits, raw_cut=self._raw_cut)
-            self._encoded = cache_key, ids
+            cuts = [spec.cut for spec in self.specs(lm).values() if spec.cut]
+            self._encoded = cache_key, lm.encode_texts(self._texts, limit, shorter_limits=cuts, raw_cut=self._raw_cut)
         return self._encoded[1]
 
 

@@ -1,4 +1,4 @@
-"""A probe that the run keeps, so that later commands see the same texts."""
+"""Reading a probe and storing a copy in the run, so that later commands see the same texts."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ Texts = str | os.PathLike[str] | Iterable[str] | Probe
 
 
 def source_or_probe(texts: Texts, limit: int | None, column: str | None) -> str | Probe:
-    """A source's name as it is; texts themselves are taken now, and no further than the limit."""
+    """Return the name of a file or data set as it is, and read any other texts into a probe of up to `limit`."""
     if isinstance(texts, str | os.PathLike):
         return os.fspath(texts)
     if isinstance(texts, Probe):
@@ -28,43 +28,48 @@ def source_or_probe(texts: Texts, limit: int | None, column: str | None) -> str 
 
 
 def prepare_probe(inputs: Inputs, role: str, texts: str | Probe | None, limit: int | None, column: str | None) -> Probe:
-    """With no `texts`, the probe that this `role` last had in the run, or else FineWeb."""
+    """Return a measure's probe, and store it in `inputs` under its `role`, such as `probe` or `probe 2`.
+
+    With no `texts`, it is the probe that this role last had in the run, or else FineWeb.
+    """
     role = f"{inputs.measure} {role}"
     last = stored_probe(inputs, role) if texts is None else None
     if last and column in (None, last.column) and (limit or 0) <= len(last.texts):
         log.info("Probe: %s that the run keeps from %s.", counted(len(last.texts[:limit]), "text"), last.source)
-        # It may have come from a training's run.
-        _keep(inputs, role, last)
+        # Stored again, since it may have come from the run of the checkpoints' training.
+        _store(inputs, role, last)
         return last.first(limit)
     if isinstance(texts, Probe):
         probe = texts.first(limit)
     elif last:
-        probe = _from_source(inputs, last.source, limit or len(last.texts), column or last.column)
+        probe = _read_source(inputs, last.source, limit or len(last.texts), column or last.column)
     else:
-        probe = _from_source(inputs, FINEWEB if texts is None else texts, limit or PAPER_TEXTS, column)
-    _keep(inputs, role, probe)
+        probe = _read_source(inputs, FINEWEB if texts is None else texts, limit or PAPER_TEXTS, column)
+    _store(inputs, role, probe)
     where = f", column {probe.column}" if probe.column else ""
     log.info("Probe: %s from %s%s.", counted(len(probe.texts), "text"), probe.source, where)
     return probe
 
 
-def _from_source(inputs: Inputs, source: str, limit: int, column: str | None) -> Probe:
+def _read_source(inputs: Inputs, source: str, limit: int, column: str | None) -> Probe:
     request = f"probe {digest([source, limit, column])}"
-    # A file is read again, so that a changed row is noticed. A stream or Python's own text may drift unasked.
+    # A file is read again, so that a changed row is noticed. A stream or the built-in texts could change without the
+    # user's doing, so the stored copy is used.
     probe = None if Path(source).expanduser().exists() else stored_probe(inputs, request)
     if probe and source != BUILTIN and not is_hub_dataset(source):
         warn(f"{source} is gone, so the run's own copy of its texts is used.")
     if not probe and is_hub_dataset(source) and not inputs.may_stream:
         raise NotStreamed
     probe = probe or read_probe(source, limit=limit, column=column)
-    _keep(inputs, request, probe)
+    _store(inputs, request, probe)
     return probe
 
 
 def stored_probe(inputs: Inputs, request: str) -> Probe | None:
+    """Return the probe that is stored under this name, such as `geometry probe`, if there is one."""
     content, about = inputs.get(request) or (b"", {})
     return Probe.from_jsonl(content, about["source"], about["dropped"], about["column"]) if about else None
 
 
-def _keep(inputs: Inputs, request: str, probe: Probe) -> None:
+def _store(inputs: Inputs, request: str, probe: Probe) -> None:
     inputs.put(request, probe.to_jsonl(), {"source": probe.source, "dropped": probe.dropped, "column": probe.column})

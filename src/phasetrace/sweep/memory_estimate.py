@@ -1,65 +1,58 @@
-"""The memory and scratch space that a sweep will take, from its models' configs alone."""
+"""Estimating the memory and scratch space that a sweep will take, from its models' configs alone."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.errors import CheckpointError, warn
 from phasetrace.machine import own_memory
-from phasetrace.measures.base import Measure
-from phasetrace.models.loading import loader
-from phasetrace.models.loading.device_map import (
-    HOST_CACHE_BYTES,
-    OVERHEAD_BYTES,
-    Placement,
-    spare_memory,
-    usual_batch_tokens,
-)
+from phasetrace.measures.base import EstimatesMemory, Measure, requested_reference
+from phasetrace.models.loading import device_map, loader
+from phasetrace.sweep.plan import Plan
 
-_DESCRIBES = re.compile(r"model/(config\.json|.*\.py)")
+_ARCHITECTURE_FILES = re.compile(r"model/(config\.json|.*\.py)")
 
 
-@dataclass(frozen=True)
-class Footprint:
-    memory_bytes: int
-    gpu_bytes: int
-    scratch_bytes: int
-    placement: str
-
-
-def footprint_of(models: Sequence[ModelFiles], measures: Sequence[Measure], options: LoadOptions) -> Footprint | None:
-    """That of the largest model. None if no config can be read."""
-    found = []
-    for files in {one.files["model/config.json"].digest: one for one in models}.values():
-        config = ModelFiles({path: file for path, file in files.files.items() if _DESCRIBES.fullmatch(path)})
+def with_memory_estimate(plan: Plan, measures: Sequence[Measure], options: LoadOptions) -> Plan:
+    """Return the plan with the needs of its largest pending model, or as it is if no config can be read."""
+    models = [item.files for item in plan.items if item.pending and item.files]
+    estimates = []
+    for files in {model.files["model/config.json"].digest: model for model in models}.values():
+        config = ModelFiles({path: file for path, file in files.files.items() if _ARCHITECTURE_FILES.fullmatch(path)})
         try:
-            with Downloads() as downloads:
-                downloads.reserve(config)
+            with Downloads() as downloads, downloads.borrowing(config, {}):
                 downloads.fetch(config)
                 with downloads.staged(config) as folder:
                     placement = loader.placement_of(loader.skeleton(folder / "model", options), options)
-                downloads.release(config)
         except CheckpointError as error:
             warn(f"A model's memory cannot be estimated. {error}")
         else:
-            found.append(_footprint(placement, measures, options))
-    return max(found, key=lambda one: one.memory_bytes + one.gpu_bytes, default=None)
+            estimates.append(_estimate(plan, placement, measures, options))
+    return max(estimates, key=lambda estimate: (estimate.memory_bytes or 0) + (estimate.gpu_bytes or 0), default=plan)
 
 
-def _footprint(placement: Placement, measures: Sequence[Any], options: LoadOptions) -> Footprint:
+def _estimate(plan: Plan, placement: device_map.Placement, measures: Sequence[Measure], options: LoadOptions) -> Plan:
     shape, on_gpu = placement.shape, placement.main.type == "cuda"
-    weights = placement.bytes_on("cpu") + placement.bytes_on("mps")
-    spare = spare_memory(options.memory_bytes) - OVERHEAD_BYTES - weights
-    tokens = options.batch_tokens or usual_batch_tokens(placement.main)
-    passing = shape.pass_bytes(tokens, offloaded=bool(placement.devices))
-    if not on_gpu and any(not hasattr(one, "_footprint") for one in measures):
-        passing += min(HOST_CACHE_BYTES, max(0, spare - passing))
-    needs = [one._footprint(shape, spare, 0 if on_gpu else passing) for one in measures if hasattr(one, "_footprint")]
-    working, scratch = (max(sizes) for sizes in zip((0 if on_gpu else passing, 0), *needs, strict=True))
-    on_gpus = shape.weights - weights - placement.bytes_on("disk") + passing if on_gpu else 0
-    told = str(placement) if placement.devices else ""
-    return Footprint(own_memory() + OVERHEAD_BYTES + weights + working, on_gpus, scratch, told)
+    # Each reference stays in memory beside the checkpoint, and is taken to be as large.
+    copies = 1 + len(set(map(requested_reference, measures)) - {None})
+    host_weights = copies * (placement.bytes_on("cpu") + placement.bytes_on("mps"))
+    gpu_weights = copies * (shape.weights - placement.bytes_on("disk")) - host_weights
+    spare = device_map.spare_memory(options.memory_bytes) - device_map.OVERHEAD_BYTES - host_weights
+    batch_tokens = options.batch_tokens or device_map.usual_batch_tokens(placement.main)
+    forward = shape.pass_bytes(batch_tokens, offloaded=bool(placement.devices))
+    estimating = [measure for measure in measures if isinstance(measure, EstimatesMemory)]
+    host_forward = 0 if on_gpu else forward
+    if not on_gpu and len(estimating) < len(measures):
+        host_forward += min(device_map.HOST_CACHE_BYTES, max(0, spare - forward))
+    needs = [measure.estimate_memory(shape.width, len(shape.blocks), spare, host_forward) for measure in estimating]
+    working, scratch = (max(sizes) for sizes in zip((host_forward, 0), *needs, strict=True))
+    return replace(
+        plan,
+        memory_bytes=own_memory() + device_map.OVERHEAD_BYTES + host_weights + working,
+        gpu_bytes=gpu_weights + forward if on_gpu else 0,
+        scratch_bytes=scratch,
+        placement=str(placement) if placement.devices else "",
+    )

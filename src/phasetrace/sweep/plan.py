@@ -1,8 +1,8 @@
 """What a sweep will measure and download, worked out from metadata before it starts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from phasetrace.analysis.warnings import weight_warnings
@@ -11,20 +11,36 @@ from phasetrace.checkpoints.dropped_tensors import apart_from_dropped
 from phasetrace.checkpoints.file_digests import HubFile
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
+from phasetrace.checkpoints.series import one_checkpoint
 from phasetrace.console import byte_size, counted, listed
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError
+from phasetrace.measures.base import Measure, requested_reference
 from phasetrace.runs.duplicate_weights import find_copies
-from phasetrace.runs.records import Checkpoint, Entry, Series, Weights
+from phasetrace.runs.records import Checkpoint, Entry, Series, Weights, digest
 from phasetrace.runs.run import Run, every_series, finished_keys, read_entries
 from phasetrace.runs.stage_starts import stage_starts_of
-from phasetrace.sweep.shared_tokenization import SharedFormat, Tokenizers
+from phasetrace.sweep.shared_tokenization import RunTokenizers, SharedFormat
+from phasetrace.sweep.store import find_same_comparison, with_reference
 
 _LISTINGS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Planned:
-    """`weights` is None for local files that the run has not seen: reading those waits until their turn."""
+class PlannedCheckpoint:
+    """One checkpoint of a plan.
+
+    Attributes:
+        checkpoint: Its address, stage and step.
+        files: Its files, or None if it is unusable.
+        weights: Their digests. Reading local files that the run has not seen usually waits until their turn.
+        done: Whether the run has all of its measurements.
+        error: Why it is unusable, if it is.
+        served: Whether a running server has its weights, so that they are not needed here.
+        format: How its texts are encoded, if its tokenizer could be read.
+        series: The series that are to have a measurement of it.
+        references: By the id of a series, the model that it is compared with.
+        reusable: By the id of a series, the key under which another series has the same comparison.
+    """
 
     checkpoint: Checkpoint
     files: ModelFiles | None = None
@@ -33,36 +49,55 @@ class Planned:
     error: str | None = None
     served: bool = False
     format: SharedFormat | None = None
-
-    def read_weights(self) -> Weights:
-        assert self.files
-        return self.format.marked(self.files.weights()) if self.format else self.files.weights()
+    series: Sequence[Series] = ()
+    references: Mapping[str, "PlannedCheckpoint"] = field(default_factory=dict)
+    reusable: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def pending(self) -> bool:
+        """Whether it is still to be measured."""
         return not (self.done or self.error)
 
     @property
-    def needed(self) -> ModelFiles:
-        """The files that must be on disk."""
+    def needed_files(self) -> ModelFiles:
+        """The files that must be on disk to measure it."""
         assert self.files
         return self.files.without_weights() if self.served else self.files
 
+    def read_weights(self) -> Weights:
+        """Return the digests of its files, which may mean reading all of them."""
+        assert self.files
+        return self.format.mark(self.files.weights()) if self.format else self.files.weights()
+
+    def missing_series(self, run: Run | None, weights: Weights | None) -> list[Series]:
+        """Return those of its series in which the run has no measurement of these weights."""
+        finished = finished_keys(run) if run else {}
+        return [series for series in self.series if not weights or series.key(self.checkpoint, weights) not in finished]
+
     def downloads(self) -> dict[str, int]:
-        """Sizes by digest."""
-        needed = self.needed.hub_files() if self.files and self.pending else []
-        return {file.digest: file.size for file in needed if not hub.cached_path(file)}
+        """Return the size of each file that measuring it will download, by digest."""
+        models = [model for model in (self, *self.references.values()) if model.files and self.pending]
+        files = [file for model in models for file in model.needed_files.hub_files()]
+        return {file.digest: file.size for file in files if not hub.cached_path(file)}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`download_bytes` is fetched in all, and `disk_bytes` is the most of it on disk at one time.
+    """What a sweep will do. Print it for a summary. Only a dry run estimates the memory, which is for one process.
 
-    The rest are estimates for one process, where a dry run could make them. `scratch_bytes` is for features that wait
-    on disk, and `placement` says where the blocks of a model go that does not fit on one device.
+    Attributes:
+        items: The checkpoints, in order.
+        series: The series of each measure.
+        download_bytes: The size of all downloads.
+        disk_bytes: The most of them that are on disk at one time.
+        memory_bytes: The main memory that the largest model takes to measure.
+        gpu_bytes: The GPU memory that it takes.
+        scratch_bytes: The size of the features that wait on disk.
+        placement: Where the blocks of a model go, if it does not fit on one device.
     """
 
-    items: list[Planned]
+    items: list[PlannedCheckpoint]
+    series: list[Series]
     download_bytes: int
     disk_bytes: int
     memory_bytes: int | None = None
@@ -70,77 +105,134 @@ class Plan:
     scratch_bytes: int | None = None
     placement: str = ""
 
-    def cautions(self) -> list[str]:
-        """What the metadata already shows: unusable checkpoints, shared weights, stale files."""
-        planned = [Entry(item.checkpoint, item.weights, item.error) for item in self.items]
-        return weight_warnings(planned, find_copies(planned, {}, stage_starts_of(one.checkpoint for one in planned)))
+    def list_warnings(self) -> list[str]:
+        """Return what the metadata already shows: unusable checkpoints, shared weights, stale files."""
+        entries = [Entry(item.checkpoint, item.weights, item.error) for item in self.items]
+        stage_starts = stage_starts_of(item.checkpoint for item in self.items)
+        return weight_warnings(entries, find_copies(entries, {}, stage_starts))
+
+    cautions = list_warnings  # TEMP
 
     def __str__(self) -> str:
-        done, failed = sum(item.done for item in self.items), sum(bool(item.error) for item in self.items)
-        parts = [f"{len(self.items) - done - failed} to measure", *[f"{done} done"] * bool(done)]
-        size = "Nothing to download."
+        counts = {"done": sum(item.done for item in self.items), "unusable": sum(bool(item.error) for item in self.items)}
+        states = [f"{sum(item.pending for item in self.items)} to measure"]
+        states += [f"{count} {state}" for state, count in counts.items() if count]
+        sizes = "Nothing to download."
         if self.download_bytes:
-            size = f"Download: {byte_size(self.download_bytes)}; on disk at once: {byte_size(self.disk_bytes)}."
-        states = ", ".join([*parts, *[f"{failed} unusable"] * bool(failed)])
+            sizes = f"Download: {byte_size(self.download_bytes)}; on disk at once: {byte_size(self.disk_bytes)}."
         needs = {"memory": self.memory_bytes, "GPU memory": self.gpu_bytes, "scratch disk": self.scratch_bytes}
-        if held := [f"{byte_size(count)} of {name}" for name, count in needs.items() if count]:
-            size += f" It takes about {listed(held)}. {self.placement}".rstrip()
-        return f"{counted(len(self.items), 'checkpoint')}: {states}. {size}"
+        if amounts := [f"{byte_size(size)} of {name}" for name, size in needs.items() if size]:
+            sizes += f" It takes about {listed(amounts)}. {self.placement}".rstrip()
+        return f"{counted(len(self.items), 'checkpoint')}: {', '.join(states)}. {sizes}"
 
 
 def make_plan(
     checkpoints: Sequence[Checkpoint],
-    series: Sequence[Series],
+    measures: Sequence[tuple[Series, Measure]],
     run: Run | None,
     options: LoadOptions,
-    tokenizers: Tokenizers | None,
-    keep: bool,
-    *,
+    tokenizers: RunTokenizers | None,
+    keep_downloads: bool,
     served: bool = False,
 ) -> Plan:
+    """Locate each checkpoint's files, choose its references, and find out which measurements the run lacks."""
+    wanted = [requested_reference(measure) for _, measure in measures]
+    # A reference's weights are part of a series, so they are read now.
+    compared = checkpoints if "previous" in wanted else checkpoints[:1] if "first" in wanted else []
+    items = _locate_all(checkpoints, run, options, read_now=compared)
+    formats = tokenizers.shared_formats({item.checkpoint: item.files for item in items if item.files}) if tokenizers else {}
+    items = [replace(item, format=formats.get(item.checkpoint), served=served) for item in items]
+    items = [replace(item, weights=item.read_weights()) if item.weights else item for item in items]
+    all_series, references = [], {}
+    for series, measure in measures:
+        if requested_reference(measure) is not None:
+            chosen = _choose_references(measure, items, options)
+            fingerprints = {address: model.weights and model.weights.fingerprint for address, model in chosen.items()}
+            # With one reference for all, a checkpoint that is added later joins the same series.
+            is_chain = requested_reference(measure) == "previous"
+            series = with_reference(series, digest(fingerprints if is_chain else list(fingerprints.values())[:1]))
+            references[series.id] = chosen
+        all_series.append(series)
+    items = [_with_work(item, all_series, references, run) for item in items]
+    return Plan(items, all_series, *_sizes([item.downloads() for item in items if item.pending], keep_downloads))
+
+
+def _locate_all(
+    checkpoints: Sequence[Checkpoint], run: Run | None, options: LoadOptions, read_now: Sequence[Checkpoint]
+) -> list[PlannedCheckpoint]:
     finished = set(finished_keys(run)) if run else set()
     known = {entry.checkpoint.address for entry in read_entries(run) if entry.weights} if run else set()
-    stored = every_series(run) if run else []
+    stored_series = every_series(run) if run else []
     absent: dict[Checkpoint, str] = {}
 
-    def plan(checkpoint: Checkpoint) -> Planned:
+    def locate_one(checkpoint: Checkpoint) -> PlannedCheckpoint:
         try:
             files = locate(checkpoint, options)
             if run and checkpoint.address in known:
-                files = apart_from_dropped(files, checkpoint, run, stored, finished)
+                files = apart_from_dropped(files, checkpoint, run, stored_series, finished)
             on_hub = all(isinstance(file, HubFile) for file in files.files.values())
-            weights = files.weights() if on_hub or checkpoint.address in known else None
+            weights = files.weights() if on_hub or checkpoint.address in known or checkpoint in read_now else None
         except (CheckpointError, InputError, OSError) as error:
             if isinstance(error, hub.NotOnHubError):
                 absent[checkpoint] = str(error)
-            return Planned(checkpoint, error=str(error) if isinstance(error, PhasetraceError) else repr(error))
-        return Planned(checkpoint, files, weights, served=served)
-
-    def in_format(item: Planned, shared: SharedFormat | None) -> Planned:
-        weights = shared.marked(item.weights) if shared and item.weights else item.weights
-        done = bool(series) and all(weights and one.key(item.checkpoint, weights) in finished for one in series)
-        return replace(item, weights=weights, done=done, format=shared)
+            return PlannedCheckpoint(checkpoint, error=str(error) if isinstance(error, PhasetraceError) else repr(error))
+        return PlannedCheckpoint(checkpoint, files, weights)
 
     pool = ThreadPoolExecutor(_LISTINGS_AT_ONCE)
     try:
-        items = list(pool.map(plan, checkpoints))
+        items = list(pool.map(locate_one, checkpoints))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    # A mistyped name is the call's fault. One revision missing from a series is not.
+    # A mistyped name stops the command. One revision that is missing from a series does not.
     for checkpoint, reason in absent.items():
         if checkpoint.revision is None or len(absent) == len(items):
             raise InputError(reason)
-    located = {item.checkpoint: item.files for item in items if item.files}
-    formats = tokenizers.shared_formats(located) if tokenizers else {}
-    items = [in_format(item, formats.get(item.checkpoint)) for item in items]
-    return Plan(items, *_sizes([item.downloads() for item in items if item.pending], keep))
+    return items
+
+
+def _choose_references(
+    measure: Measure, items: list[PlannedCheckpoint], options: LoadOptions
+) -> dict[str, PlannedCheckpoint]:
+    """Return the model that a measure compares each checkpoint with, by the address of the checkpoint."""
+    wanted, reference = requested_reference(measure), items[0]
+    if wanted == "previous":
+        if len(items) < 2:
+            raise InputError("To compare each checkpoint with the previous one, name at least two checkpoints.")
+        return {item.checkpoint.address: previous for previous, item in pairwise(items)}
+    if wanted not in ("first", None):
+        checkpoint = one_checkpoint(wanted)
+        (reference,) = _locate_all([checkpoint], None, options, read_now=[checkpoint])
+        if reference.error:
+            raise InputError(f"The reference {checkpoint.address} cannot be used. {reference.error}")
+    return {item.checkpoint.address: reference for item in items}
+
+
+def _with_work(
+    item: PlannedCheckpoint,
+    all_series: list[Series],
+    references: Mapping[str, Mapping[str, PlannedCheckpoint]],
+    run: Run | None,
+) -> PlannedCheckpoint:
+    """Return the checkpoint with its series and references, and whether it is done."""
+    address = item.checkpoint.address
+    chosen = {series_id: by_address[address] for series_id, by_address in references.items() if address in by_address}
+    # The first checkpoint has no previous one, and so no place in such a series.
+    applying = [series for series in all_series if series.id in chosen or series.id not in references]
+    item = replace(item, series=applying, references=chosen)
+    missing, reusable = item.missing_series(run, item.weights), {}
+    for series in missing:
+        reference = chosen.get(series.id)
+        if run and item.weights and reference and reference.weights:
+            reusable |= find_same_comparison(run, series, item.checkpoint, item.weights, reference.weights)
+    return replace(item, reusable=reusable, done=bool(all_series and item.weights) and len(reusable) == len(missing))
 
 
 def _sizes(downloads: list[dict[str, int]], keep: bool) -> tuple[int, int]:
+    """Return the bytes downloaded in all, and the most that are on disk at one time."""
     if keep:
-        total = sum({digest: size for files in downloads for digest, size in files.items()}.values())
+        total = sum({file: size for files in downloads for file, size in files.items()}.values())
         return total, total
     # A file that the next checkpoint also needs stays on disk for it.
     pairs = list(pairwise([{}, *downloads]))
-    total = sum(size for before, now in pairs for digest, size in now.items() if digest not in before)
+    total = sum(size for before, now in pairs for file, size in now.items() if file not in before)
     return total, max((sum((before | now).values()) for before, now in pairs), default=0)

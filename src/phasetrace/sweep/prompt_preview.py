@@ -1,23 +1,23 @@
-"""One real row as a model gets it, for a dry run."""
+"""Showing one real example exactly as a model gets it, for a dry run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.console import counted, listed
 from phasetrace.data.row_shapes import Example
 from phasetrace.errors import CheckpointError
-from phasetrace.measures.behaviour.answers import answer_room, posed, prompts_of, stops_of
+from phasetrace.measures.base import Measure
+from phasetrace.measures.behaviour import answers
 from phasetrace.measures.behaviour.loss import Loss
 from phasetrace.models.lm import LM, load_without_weights
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.runs.run import Run
 from phasetrace.sweep.plan import Plan
-from phasetrace.sweep.shared_tokenization import Tokenizers
-from phasetrace.sweep.store import format_of_stage
+from phasetrace.sweep.shared_tokenization import RunTokenizers
+from phasetrace.sweep.store import stage_uses_chat
 from phasetrace.tasks.problem import Problem
 from phasetrace.tasks.task import Task
 
@@ -28,47 +28,50 @@ _ROWS_TRIED = 50
 
 @dataclass(frozen=True)
 class Preview:
-    """`sequences` are texts with their scored tokens marked, each under a label."""
+    """One example under a title. `sequences` are pairs of a label and a text whose scored tokens are marked."""
 
     title: str
     sequences: list[tuple[str, str]]
     unused_columns: Sequence[str]
 
     def lines(self) -> list[str]:
-        found = [f"{self.title}:"]
+        """Return the lines to print."""
+        lines = [f"{self.title}:"]
         for label, text in self.sequences:
-            found += [f"  {label}", *(f"    | {line}" for line in text.split("\n"))]
-        return [*found, f"  Columns not used: {', '.join(self.unused_columns) or 'none'}.", ""]
+            lines += [f"  {label}", *(f"    | {line}" for line in text.split("\n"))]
+        return [*lines, f"  Columns not used: {', '.join(self.unused_columns) or 'none'}.", ""]
 
 
-def previews_of_plan(plan: Plan, measures: Sequence[Any], run: Run | None, options: LoadOptions) -> list[Preview]:
-    """For the first checkpoint of each stage, without repeats."""
+def previews_of_plan(plan: Plan, measures: Sequence[Measure], run: Run | None, options: LoadOptions) -> list[Preview]:
+    """Return a preview of each loss and task, as the first checkpoint of each stage gets it. Repeats are left out."""
     located = {item.checkpoint: item.files for item in plan.items if item.files}
-    found: list[Preview] = []
+    previews: list[Preview] = []
     with Downloads() as downloads:
-        formats = Tokenizers(run, options, downloads).shared_formats(located)
-        for checkpoint in (next(own) for _, own in groupby(formats, lambda one: one.stage)):
+        formats = RunTokenizers(run, options, downloads).shared_formats(located)
+        for _, (checkpoint, *_) in groupby(formats, lambda checkpoint: checkpoint.stage):
             try:
                 lm = load_without_weights(located[checkpoint], options, downloads)
             except CheckpointError:
                 continue
             formats[checkpoint].apply(lm)
-            if run and (stored := format_of_stage(run, checkpoint)) is not None:
-                lm.uses_chat_template = stored
-            is_undecided = lm.uses_chat_template is None and bool(lm.tokenizer.chat_template)
+            if run and (in_chat := stage_uses_chat(run, checkpoint)) is not None:
+                lm.uses_chat_template = in_chat
             for measure in measures:
-                title = f"{measure.name}, as {checkpoint.stage} gets it"
-                if isinstance(measure, Loss):
-                    own = preview_of_rows(
-                        lm, title, measure._rows, measure.max_tokens, measure._unused, measure._paired
-                    )
-                elif isinstance(task := getattr(measure, "task", None), Task):
-                    title += UNDECIDED * (is_undecided and task._follows_the_model)
-                    own = preview_of_problem(lm, title, task, measure._problems[0], measure.max_new_tokens)
-                else:
-                    continue
-                found += [own] * all(own.sequences != other.sequences for other in found)
-    return found
+                preview = _preview_of_measure(lm, measure, checkpoint.stage)
+                if preview and all(preview.sequences != earlier.sequences for earlier in previews):
+                    previews.append(preview)
+    return previews
+
+
+def _preview_of_measure(lm: LM, measure: Measure, stage: str | None) -> Preview | None:
+    if not isinstance(measure, Loss | answers.TaskMeasure):
+        return None
+    title = f"{measure.name}, as {stage} gets it"
+    if isinstance(measure, Loss):
+        return preview_of_rows(lm, title, measure.rows, measure.max_tokens, measure.unused_columns, measure.is_paired)
+    if lm.uses_chat_template is None and lm.tokenizer.chat_template and measure.task._follows_the_model:
+        title += UNDECIDED
+    return preview_of_problem(lm, title, measure.task, measure.problems[0], measure.max_new_tokens)
 
 
 def preview_of_rows(
@@ -80,45 +83,50 @@ def preview_of_rows(
     paired: bool = False,
     score_prompts: bool = False,
 ) -> Preview:
-    """The first row that has anything to score."""
+    """Return a preview of the first row that has tokens to score. `unused` are the columns that nothing reads."""
     renderer, limit, rows = lm.renderer(), lm.token_limit(max_tokens), rows[:_ROWS_TRIED]
     rendered = renderer.pairs(rows) if paired else renderer.answers(rows, score_prompts=score_prompts)
-    whole = next((row for row in rendered if row.first(limit).teaches), rendered[0])
-    sides = {"Chosen": whole.chosen, "Rejected": whole.rejected or []} if paired else {"Sequence": whole.chosen}
-    sequences = []
-    for side, own in sides.items():
-        for at, one in enumerate(own, 1):
-            cut = one.first(limit)
-            label = side + f" {at} of {len(own)}" * (len(own) > 1) + f", {_sizes(cut)}"
-            sequences.append((label + f", cut from {len(one.ids):,}" * (cut != one), _marked(lm, cut)))
-    return Preview(title, sequences, unused)
+    row = next((row for row in rendered if row.first(limit).teaches), rendered[0])
+    sides = {"Chosen": row.chosen, "Rejected": row.rejected or []} if paired else {"Sequence": row.chosen}
+    shown = []
+    for side, sequences in sides.items():
+        for number, whole in enumerate(sequences, 1):
+            kept = whole.first(limit)
+            name = f"{side} {number} of {len(sequences)}" if len(sequences) > 1 else side
+            cut = f", cut from {len(whole.ids):,}" if kept != whole else ""
+            shown.append((f"{name}, {_scored_count(kept)}{cut}", _mark_scored(lm, kept)))
+    return Preview(title, shown, unused)
 
 
 def preview_of_problem(lm: LM, title: str, task: Task, problem: Problem, max_new_tokens: int | None) -> Preview:
-    (asked,) = posed(lm, [problem])
-    format = "Plain text" if isinstance(asked.prompt, str) else "Chat template"
-    if asked.choices:
-        (whole,) = lm.renderer().choices([(asked.prompt, asked.answer)], [asked._options])
-        one = lm.fit_to_context(whole)
-        label = f"{format}, with the right one of {counted(len(asked.choices), 'choice')}, {_sizes(one)}"
-        return Preview(title, [(label, _marked(lm, one))], task._unused)
-    (ids,) = prompts_of(lm, [asked])
-    stops = "".join(f", up to {listed(list(map(repr, own)))}" for own in [stops_of(task, asked).strings] if own)
-    room = max_new_tokens or answer_room(lm, task)
-    label = f"{format}, {counted(len(ids), 'token')} and at most {room:,} more{stops}"
-    sequences = [(label, _marked(lm, Tokens(ids, ())) + "⟦…⟧")]
-    return Preview(title, sequences + [("Right answer", str(asked.answer))] * (asked.answer is not None), task._unused)
+    """Return a preview of a problem's prompt, with its right choice or its right answer."""
+    (problem,) = answers.format_problems(lm, [problem])
+    format = "Plain text" if isinstance(problem.prompt, str) else "Chat template"
+    if problem.choices:
+        (whole,) = lm.renderer().choices([(problem.prompt, problem.answer)], [problem._options])
+        kept = lm.fit_to_context(whole)
+        label = f"{format}, with the right one of {counted(len(problem.choices), 'choice')}, {_scored_count(kept)}"
+        return Preview(title, [(label, _mark_scored(lm, kept))], task._unused)
+    (ids,) = answers.encode_prompts(lm, [problem])
+    limit = max_new_tokens or answers.default_max_new_tokens(lm, task)
+    label = f"{format}, {counted(len(ids), 'token')} and at most {limit:,} more"
+    if stops := answers.answer_stop_strings(task, problem).strings:
+        label += f", up to {listed(list(map(repr, stops)))}"
+    shown = [(label, _mark_scored(lm, Tokens(ids, ())) + "⟦…⟧")]
+    if problem.answer is not None:
+        shown.append(("Right answer", str(problem.answer)))
+    return Preview(title, shown, task._unused)
 
 
-def _sizes(sequence: Tokens) -> str:
+def _scored_count(sequence: Tokens) -> str:
     return f"{len(sequence.scored):,} of {counted(len(sequence.ids), 'token')} scored"
 
 
-def _marked(lm: LM, sequence: Tokens) -> str:
-    scored, parts, done = set(sequence.scored), [], ""
-    for is_scored, places in groupby(range(len(sequence.ids)), scored.__contains__):
+def _mark_scored(lm: LM, sequence: Tokens) -> str:
+    scored, parts, decoded = set(sequence.scored), [], ""
+    for is_scored, positions in groupby(range(len(sequence.ids)), scored.__contains__):
         # From the start, since a span that is decoded alone may lose its leading space.
-        text = lm.tokenizer.decode(sequence.ids[: max(places) + 1], clean_up_tokenization_spaces=False)
-        parts.append(f"⟦{text[len(done) :]}⟧" if is_scored else text[len(done) :])
-        done = text
+        text = lm.tokenizer.decode(sequence.ids[: max(positions) + 1], clean_up_tokenization_spaces=False)
+        parts.append(f"⟦{text[len(decoded) :]}⟧" if is_scored else text[len(decoded) :])
+        decoded = text
     return "".join(parts)

@@ -1,4 +1,4 @@
-"""Measuring a model while it trains, into a run. Our loop and the callback both go through here."""
+"""Recording a training in a run: its log, its checkpoints and their measurements. The loop and the callback use it."""
 
 import math
 import random
@@ -16,7 +16,8 @@ from phasetrace.checkpoints.model_files import locate
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError, warn
 from phasetrace.ingest.regrade import regrade_unloadable
-from phasetrace.measures.base import Measure
+from phasetrace.measures.base import Measure, measured_task, requested_features
+from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.lm import LM
 from phasetrace.models.modes import own_random_state, restoring_model_state
 from phasetrace.models.weight_fingerprint import weights_in_memory
@@ -26,69 +27,83 @@ from phasetrace.runs.records import Checkpoint, Entry, Row, Series, Weights
 from phasetrace.runs.run import Run, edit_manifest, finished_keys, read_entries, training_of
 from phasetrace.runs.storage.step_log import Step, append_steps, rewind_steps
 from phasetrace.sweep.runner import failure_reason
-from phasetrace.sweep.store import measure_and_store
+from phasetrace.sweep.store import LoadedCheckpoint, measure_and_store
 
 
 class Recorder:
-    """In a team, every process calls `log` and `measure`, and only the first one anything else."""
+    """Writes a training into a run. `measures` are what `prepare_measures` returns.
+
+    In a process group, every process calls `log` and `measure`, and only the main one calls the other methods.
+    """
 
     def __init__(self, run: Run, measures: Sequence[tuple[Series, Measure]]) -> None:
         self.run, self._measures = run, measures
         self._steps: list[Step] = []
 
     def begin(self, training: Mapping[str, Any], parent: Mapping[str, Any] | None, step: int | None) -> None:
-        """`step` is the one resumed from, if any. What the run has from after it becomes an earlier curve."""
+        """Start or resume the training.
+
+        Args:
+            training: Its record for the run's manifest: id, stage and settings.
+            parent: The record of the checkpoint that it branched from, if any.
+            step: The step that it resumes from, if any. What the run has from after that becomes an earlier curve.
+        """
         last = -1 if step is None else step
         with edit_manifest(self.run) as content:
             # Rows are keyed by address, so a run that has been moved goes on under its first one.
             home = content.get("training", {}).get("home", str(self.run.path.resolve()))
             content["training"] = {**training, "home": home, "inputs": content["inputs"]}
             content["parent"] = parent if step is None else content["parent"]
-            content["checkpoints"] = [one for one in content["checkpoints"] if (one["checkpoint"]["step"] or 0) <= last]
+            content["checkpoints"] = [row for row in content["checkpoints"] if (row["checkpoint"]["step"] or 0) <= last]
         rewind_steps(self.run.path, last)
         manifest_updates.begin(self.run, [], [series for series, _ in self._measures], {"from_step": step})
-        regrade_unloadable(self.run, self._measures, in_training=True)
+        tasks = [(series, measured_task(measure)) for series, measure in self._measures]
+        regrade_unloadable(self.run, tasks, in_training=True)
 
     def log(self, step: Step) -> None:
+        """Buffer one step's log until `flush`. Values that are NaN or infinite are left out."""
+        finite = {name: value for name, value in step.items() if not isinstance(value, float) or math.isfinite(value)}
         if process_group().is_main:
-            self._steps.append(
-                {name: one for name, one in step.items() if not isinstance(one, float) or math.isfinite(one)}
-            )
+            self._steps.append(finite)
 
     def flush(self) -> None:
+        """Write the buffered steps to the run."""
         append_steps(self.run.path, self._steps)
         self._steps = []
 
     def enter(self, lm: LM, step: int, sequences: int | None, tokens: int | None, *, saved: bool) -> Entry:
-        """List the model as it now is among the run's checkpoints."""
+        """Add the model as it now is to the run's checkpoints, and return its entry.
+
+        `sequences` and `tokens` count what it has been trained on, and `saved` says whether its files are in the run.
+        """
         training = training_of(self.run)
         checkpoint = Checkpoint(f"{training['home']}/checkpoints/step-{step}", None, training["stage"], step, tokens)
-        known = next((one for one in read_entries(self.run) if one.checkpoint.address == checkpoint.address), None)
-        if known and known.saved and known.weights:
-            return known
+        for known in read_entries(self.run):
+            if known.checkpoint.address == checkpoint.address and known.saved and known.weights:
+                return known
         entry = Entry(checkpoint, self._weights(lm, step, saved), None, sequences, saved)
         with edit_manifest(self.run) as content:
-            others = [one for one in content["checkpoints"] if one["checkpoint"]["source"] != checkpoint.source]
+            others = [row for row in content["checkpoints"] if row["checkpoint"]["source"] != checkpoint.source]
             content["checkpoints"] = [*others, asdict(entry)]
         return entry
 
     def measure(self, lm: LM, entry: Entry) -> list[Row]:
-        """A measure that fails costs its own rows, and not the training."""
+        """Take the measurements that an entry lacks, and return all its rows. A failed one does not stop training."""
         assert entry.weights
         processes, errors = process_group(), {}
         keys = [series.key(entry.checkpoint, entry.weights) for series, _ in self._measures]
-        missing = processes.on_main_process(
-            "what is missing", lambda: [key not in finished_keys(self.run) for key in keys]
-        )
-        for series, measure in compress(self._measures, missing):
+        lacking = processes.on_main_process("missing", lambda: [key not in finished_keys(self.run) for key in keys])
+        missing = list(compress(self._measures, lacking))
+        features = SharedFeatures(lm, [requested_features(measure) for _, measure in missing])
+        for series, measure in missing:
             try:
-                with _leaving_no_trace(lm):
-                    measure_and_store(self.run, series, measure, lm, entry.checkpoint, entry.weights)
+                with _isolate_from_training(lm):
+                    measure_and_store(self.run, series, measure, LoadedCheckpoint(entry.checkpoint, entry.weights, lm, features))
             except Exception as error:
                 # A wrong input shows at step 0, where stopping loses nothing.
-                late = isinstance(error, InputError) and entry.checkpoint.step
-                errors[entry.checkpoint.address] = why = f"{series.measure}: {error if late else failure_reason(error)}"
-                warn(f"Step {entry.checkpoint.step:,} lacks {why}")
+                reason = error if isinstance(error, InputError) and entry.checkpoint.step else failure_reason(error)
+                errors[entry.checkpoint.address] = f"{series.measure}: {reason}"
+                warn(f"Step {entry.checkpoint.step:,} lacks {series.measure}: {reason}")
         return processes.on_main_process("the rows", partial(self._rows, entry, keys, errors))
 
     def _rows(self, entry: Entry, keys: list[str], errors: dict[str, str]) -> list[Row]:
@@ -97,14 +112,14 @@ class Recorder:
         return [row for key in keys for row in finished_keys(self.run).get(key, [])]
 
     def end(self) -> None:
+        """Mark the training as ended, and write its report."""
         self.flush()
         manifest_updates.end(self.run, "incomplete" if self.run.failures() else "finished")
         write_report(self.run)
 
     def abandon(self) -> None:
-        with suppress(PhasetraceError):
-            manifest_updates.end(self.run, "interrupted")
-            write_report(self.run)
+        """Mark the training as interrupted, and write its report if that can be done."""
+        mark_interrupted(self.run)
 
     def _weights(self, lm: LM, step: int, saved: bool) -> Weights:
         if saved:
@@ -115,9 +130,16 @@ class Recorder:
         return weights_in_memory(lm.model)
 
 
+def mark_interrupted(run: Run) -> None:
+    """Mark a run as interrupted and write its report, without hiding the error that interrupted it."""
+    with suppress(PhasetraceError):
+        manifest_updates.end(run, "interrupted")
+        write_report(run)
+
+
 @contextmanager
-def _leaving_no_trace(lm: LM) -> Iterator[None]:
-    """A user's measure may draw random numbers, which must not change the training."""
+def _isolate_from_training(lm: LM) -> Iterator[None]:
+    """Restore the model's modes and all random generators afterwards, so that measuring cannot change the training."""
     states = random.getstate(), np.random.get_state()
     try:
         with own_random_state(lm.model.device), restoring_model_state(lm.model):

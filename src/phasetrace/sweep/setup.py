@@ -1,10 +1,12 @@
-"""What every command that measures does first."""
+"""The first steps of every command that measures: checking its options, choosing a precision, preparing measures."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 from filelock import Timeout
@@ -16,7 +18,8 @@ from phasetrace.credentials import without_credentials
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
 from phasetrace.folder_kinds import check_folder
-from phasetrace.measures.base import Measure
+from phasetrace.measures import base
+from phasetrace.measures.held_values import digest_held_values
 from phasetrace.models.loading.loader import choose_device
 from phasetrace.models.precision import default_dtype, has_tf32, require_dtype
 from phasetrace.runs.records import Series
@@ -27,6 +30,7 @@ from phasetrace.tasks.code_fingerprint import code_fingerprint
 
 
 def parse_load_options(values: Mapping[str, Any]) -> LoadOptions:
+    """Check the keywords that a user gave for loading models, including that the device and named models exist."""
     paths = {name: os.fspath(value) for name, value in values.items() if isinstance(value, os.PathLike)}
     options = build(LoadOptions, {**values, **paths}, "Loading")
     choose_device(options.device)
@@ -37,74 +41,100 @@ def parse_load_options(values: Mapping[str, Any]) -> LoadOptions:
 
 
 def existing_run(out: str | os.PathLike[str]) -> Run | None:
+    """Return the run at `out`, or None if there is none yet. A folder that holds other files is refused."""
     check_folder(Path(out).expanduser(), "run")
     return Run.open(out) if is_run(Path(out).expanduser()) else None
 
 
-def dtype_for(given: str, device: Any, run: Run | None, trainings: Sequence[Run] = ()) -> str:
-    """For `auto`: what the run began in, or else the training behind its checkpoints, or else the device's default."""
+def resolve_dtype(given: str, device: Any, run: Run | None, trainings: Sequence[Run] = ()) -> str:
+    """Replace `auto` with the run's first precision, or that of the checkpoints' training, or the device's default."""
     if given != "auto":
         return given
-    if began := _dtypes_of(run):
-        return began[0]
-    usable = {"float32", default_dtype(device)}
-    return next((one for own in trainings for one in _dtypes_of(own)[:1] if one in usable), default_dtype(device))
+    usable = [dtype for dtype in map(_first_dtype, trainings) if dtype and dtype in ("float32", default_dtype(device))]
+    return (run and _first_dtype(run)) or next(iter(usable), default_dtype(device))
 
 
 def dtype_in_training(given: str, model: Any, run: Run | None, trainings: Sequence[Run] = ()) -> str:
-    """A model that trains is measured in the type of its weights, and goes on if its new device lacks TF32."""
-    if (own := str(model.dtype).removeprefix("torch.")) != "float32":
-        return own
+    """Return the precision in which a training is measured: that of its weights, or TF32 where the device has it."""
+    if (dtype := str(model.dtype).removeprefix("torch.")) != "float32":
+        return dtype
     require_dtype(given, model.device)
-    return "tf32" if dtype_for(given, model.device, run, trainings) == "tf32" and has_tf32(model.device) else own
+    return "tf32" if resolve_dtype(given, model.device, run, trainings) == "tf32" and has_tf32(model.device) else dtype
 
 
-def _dtypes_of(run: Run | None) -> list[str]:
-    """In the order in which its commands first used them."""
-    if run is None:
-        return []
-    dtypes = {one.id: one.settings.get("dtype") for one in every_series(run)}
-    used = [*(one for command in read_manifest(run)["commands"] for one in command["series"]), *dtypes]
-    return [dtype for one in used if (dtype := dtypes.get(one)) in DTYPES]
+def _first_dtype(run: Run) -> str | None:
+    dtypes = {series.id: series.settings.get("dtype") for series in every_series(run)}
+    used = [series_id for command in read_manifest(run)["commands"] for series_id in command["series"]]
+    return next((dtypes[series_id] for series_id in [*used, *dtypes] if dtypes.get(series_id) in DTYPES), None)
 
 
-def prepare_measures(measures: Measure | Sequence[Measure], inputs: Inputs, dtype: str) -> list[tuple[Series, Measure]]:
+def as_list(measures: base.Measure | Sequence[base.Measure]) -> list[base.Measure]:
+    """Return one measure, or several, as a list."""
+    return list(measures) if isinstance(measures, Sequence) and not isinstance(measures, str) else [measures]
+
+
+def prepare_measures(
+    measures: base.Measure | Sequence[base.Measure], inputs: Inputs, dtype: str, *, allow_references: bool = False
+) -> list[tuple[Series, base.Measure]]:
+    """Check each measure, let it read its data, and return it with its series. A repeated name gets a number.
+
+    A series holds all that a result depends on but the weights, so that no stale result is ever reused.
+    """
     uses: Counter[str] = Counter()
-    found = []
-    for measure in measures if isinstance(measures, Sequence) else [measures]:
-        if not hasattr(measure, "prepare") or isinstance(measure, type):
-            raise InputError(f"A measure is a Geometry(...), an Accuracy(...) or a Loss(...); not {measure!r:.60}.")
-        if measure.name == "training" or (measure.name == "geometry" and hasattr(measure, "task")):
-            raise InputError(f"The name {measure.name} is taken by other rows of a run. Give another, with --name.")
-        uses[measure.name] += 1
-        name = measure.name if uses[measure.name] == 1 else f"{measure.name}-{uses[measure.name]}"
-        settings = {**without_credentials(dict(measure.prepare(inputs.of(name)))), "dtype": dtype}
-        found.append(
-            (Series(name, settings | ({"code": code} if (code := code_fingerprint(type(measure))) else {})), measure)
-        )
-    return found
+    prepared = []
+    for measure in as_list(measures):
+        if not callable(measure) or isinstance(measure, type):
+            raise InputError(f"A measure is a function of an LM, or an object like Geometry(...); not {measure!r:.60}.")
+        name = measure_name(measure)
+        if name == "training" or (name == "geometry" and base.measured_task(measure)):
+            raise InputError(f"The name {name} is taken by other rows of a run. Give another, with --name.")
+        if base.requested_reference(measure) is not None:
+            if not allow_references:
+                raise InputError(f"{name} has a reference_checkpoint, so trace the saved checkpoints with it instead.")
+            if not base.accepts(measure, "reference"):
+                raise InputError(f"{name} has a reference_checkpoint, so give it a parameter named `reference`.")
+        uses[name] += 1
+        name = name if uses[name] == 1 else f"{name}-{uses[name]}"
+        if isinstance(measure, base.HasSettings):
+            settings = without_credentials(dict(measure.prepare(inputs.of(name))))
+            code = code_fingerprint(measure if isinstance(measure, FunctionType) else type(measure))
+        else:
+            settings, code = {"held_values": digest_held_values(measure)}, code_fingerprint(measure)
+        if request := base.requested_features(measure):
+            settings |= request.settings
+        prepared.append((Series(name, {**settings, "dtype": dtype, **({"code": code} if code else {})}), measure))
+    return prepared
+
+
+def measure_name(measure: base.Measure) -> str:
+    """Return a measure's `name`, or else the name of its function or class."""
+    if isinstance(measure, base.HasName):
+        return measure.name
+    if isinstance(measure, partial):
+        return measure_name(measure.func)
+    return measure.__name__.strip("<>") if isinstance(measure, FunctionType | MethodType) else type(measure).__name__
 
 
 def save_inputs(inputs: Inputs, run: Run) -> None:
-    """One worker at a time, so that the others find the slow answers of a web service already there."""
+    """Write the inputs into the run, one worker at a time, so that the others find a web service's answers there."""
     with lock(run, "inputs"):
         inputs.save(run)
 
 
 @contextmanager
 def command_lock(run: Run, command: str) -> Iterator[None]:
-    """The same command started twice takes turns, and the second finds the work done."""
-    turn = lock(run, command)
+    """Wait until no other process runs this command in the run. One that had to wait then finds the work done."""
+    file_lock = lock(run, command)
 
-    def take() -> None:
+    def acquire() -> None:
         try:
-            turn.acquire(timeout=0)
+            file_lock.acquire(timeout=0)
         except Timeout:
             log.info("The same command is already running in %s. Waiting for it.", run.path)
-            turn.acquire()
+            file_lock.acquire()
 
-    process_group().on_main_process("its turn", take)
+    process_group().on_main_process("the command's lock", acquire)
     try:
         yield
     finally:
-        turn.release()
+        file_lock.release()

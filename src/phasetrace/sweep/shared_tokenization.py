@@ -22,20 +22,22 @@ from phasetrace.runs.run import Run, edit_manifest, read_entries, read_manifest
 
 @dataclass(frozen=True)
 class SharedFormat:
-    """The format that a checkpoint is measured in. `differs` says that its own tokenizer would give other ids.
+    """How a checkpoint's texts are encoded in a run.
 
-    `chat` says whether its stage is asked in the chat template, and is None where only its weights can show that.
+    Attributes:
+        format: The tokenizer settings of the run's first checkpoint with the same vocabulary.
+        differs: Whether the checkpoint's own tokenizer would give other ids.
+        chat: Whether its stage is asked in the chat template. None if only its weights can show that.
     """
 
     format: TextFormat
     differs: bool
     chat: bool | None = None
 
-    def marked(self, weights: Weights) -> Weights:
-        """The weights, under another fingerprint if measurements in their own format must not stand in for these."""
-        return (
-            replace(weights, fingerprint=digest([weights.fingerprint, self.format.rules])) if self.differs else weights
-        )
+    def mark(self, weights: Weights) -> Weights:
+        """Give the weights another fingerprint if the format differs, so that results on other ids are not reused."""
+        fingerprint = digest([weights.fingerprint, self.format.rules])
+        return replace(weights, fingerprint=fingerprint) if self.differs else weights
 
     def apply(self, lm: LM) -> list[str]:
         """Make the model encode text in this format. Returns notes for the user."""
@@ -49,7 +51,14 @@ class SharedFormat:
         ]
 
 
-class Tokenizers:
+def format_for_other_model(lm: LM, formats: Sequence[SharedFormat | None]) -> SharedFormat | None:
+    """Return the format for a model that is not among the run's checkpoints, if one of `formats` has its vocabulary."""
+    settings = lm.text_format()
+    matching = (shared.format for shared in formats if shared and shared.format.vocabulary == settings.vocabulary)
+    return next((SharedFormat(format, format.rules != settings.rules) for format in matching), None)
+
+
+class RunTokenizers:
     """The text formats of a run's checkpoints. `downloads` is None in a dry run, which then reads no tokenizer."""
 
     def __init__(self, run: Run | None, options: LoadOptions, downloads: Downloads | None) -> None:
@@ -59,40 +68,37 @@ class Tokenizers:
         self._by_address: dict[str, str] = stored.get("checkpoints", {})
 
     def shared_formats(self, located: Mapping[Checkpoint, ModelFiles]) -> dict[Checkpoint, SharedFormat]:
-        """For each of these checkpoints whose tokenizer could be read."""
+        """Return the format of each of these checkpoints whose tokenizer can be read."""
         self._read_earlier([checkpoint.address for checkpoint in located])
         for checkpoint, files in located.items():
             self._read(checkpoint.address, files)
         formats = {address: TextFormat(**self._formats[key]) for address, key in self._by_address.items()}
         first: dict[str, TextFormat] = {}
-        for own in formats.values():
-            leading = first.get(own.vocabulary, own)
-            first[own.vocabulary] = replace(leading, context=min(leading.context, own.context))
+        for format in formats.values():
+            leading = first.get(format.vocabulary, format)
+            first[format.vocabulary] = replace(leading, context=min(leading.context, format.context))
+        readable = {checkpoint: formats[checkpoint.address] for checkpoint in located if checkpoint.address in formats}
         stages: dict[str | None, set[bool | None]] = {}
-        for checkpoint in (one for one in located if one.address in formats):
-            chat = False if is_named_base(checkpoint.source) else formats[checkpoint.address].chat
-            stages.setdefault(checkpoint.stage, set()).add(chat)
-        # One checkpoint without a template settles a stage, and else one that is a chat model.
-        chats = {stage: False if False in own else True in own or None for stage, own in stages.items()}
-        return {
-            checkpoint: SharedFormat(
-                first[known.vocabulary], first[known.vocabulary].rules != known.rules, chats[checkpoint.stage]
-            )
-            for checkpoint in located
-            if (known := formats.get(checkpoint.address))
-        }
+        for checkpoint, format in readable.items():
+            stages.setdefault(checkpoint.stage, set()).add(False if is_named_base(checkpoint.source) else format.chat)
+        # One base model puts its whole stage in plain text. Failing that, one chat model puts it in the template.
+        chat = {stage: False if False in votes else True in votes or None for stage, votes in stages.items()}
+        shared = {}
+        for checkpoint, format in readable.items():
+            leading = first[format.vocabulary]
+            shared[checkpoint] = SharedFormat(leading, leading.rules != format.rules, chat[checkpoint.stage])
+        return shared
 
     def save(self, run: Run) -> None:
+        """Add the formats that were read to the run's manifest."""
         with edit_manifest(run) as content:
             stored = content.get("tokenizers", {"formats": {}, "checkpoints": {}})
             by_address, formats = stored["checkpoints"] | self._by_address, stored["formats"] | self._formats
-            content["tokenizers"] = {
-                "formats": {key: formats[key] for key in by_address.values()},
-                "checkpoints": by_address,
-            }
+            in_use = {key: formats[key] for key in by_address.values()}
+            content["tokenizers"] = {"formats": in_use, "checkpoints": by_address}
 
     def _read_earlier(self, named: Sequence[str]) -> None:
-        """A training adds checkpoints to its run without coming here. They were measured first, so they lead."""
+        """Read the formats of checkpoints that a training added to the run. They were measured first, so they lead."""
         earlier = [entry.checkpoint for entry in (read_entries(self._run) if self._run else []) if entry.saved]
         origins = {checkpoint.origin for checkpoint in earlier if checkpoint.address in (*self._by_address, *named)}
         for checkpoint in earlier:

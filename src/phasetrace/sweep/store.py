@@ -1,78 +1,156 @@
-"""Taking one measurement into a run."""
+"""Calling one measure on a loaded checkpoint, with all that it has asked for, and storing the result in a run."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, SupportsFloat
 
 from phasetrace.distributed import process_group
-from phasetrace.measures.base import Measure
+from phasetrace.errors import CheckpointError, InputError
+from phasetrace.measures import base
+from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.lm import LM
 from phasetrace.models.precision import computing_in
 from phasetrace.models.tokenization.chat_detection import asks_in_chat
 from phasetrace.runs.records import BY_MODEL, Checkpoint, Measurement, Series, Weights
 from phasetrace.runs.run import Run, every_series, finished_keys, measured, store
-from phasetrace.runs.storage.results import read_details, read_samples
+from phasetrace.runs.storage.results import read_arrays, read_details, read_samples
+
+# In a series' settings, a digest of all of its references. In a measurement's details, the fingerprint of its own.
+_REFERENCE_WEIGHTS = "reference_weights"
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    """A checkpoint whose model is in memory. `notes` are about its loading, and are stored with each measurement."""
+
+    checkpoint: Checkpoint
+    weights: Weights
+    lm: LM
+    features: SharedFeatures
+    notes: Sequence[str] = ()
 
 
 def measure_and_store(
-    run: Run,
-    series: Series,
-    measure: Measure,
-    lm: LM,
-    checkpoint: Checkpoint,
-    weights: Weights,
-    notes: Sequence[str] = (),
+    run: Run, series: Series, measure: base.Measure, model: LoadedCheckpoint, reference: LoadedCheckpoint | None = None
 ) -> None:
-    """A measure that can build on samples stored under other settings is given those of the same weights."""
-    processes = process_group()
-    builder: Any = measure
+    """Call a measure on `model`, and store its result in `series`. Every process of a group must make this call."""
+    processes, lm, request = process_group(), model.lm, base.requested_features(measure)
+    models = [model, reference] if reference else [model]
+    details: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
+    if _follows_chat_models(series):
+        in_chat = processes.on_main_process("the stage's format", partial(stage_uses_chat, run, model.checkpoint))
+        if in_chat is not None:
+            lm.uses_chat_template = in_chat
+        details["chat_by_model"] = asks_in_chat(lm)
+    if isinstance(measure, base.ReusesSamples) and base.accepts(measure, "stored"):
+        find = partial(_keys_with_samples, run, series, measure, model, details.get("chat_by_model", False))
+        keys = processes.on_main_process("stored samples", find)
+        arguments["stored"] = ((read_details(run, key)[0].get("max_new_tokens"), read_samples(run, key)) for key in keys)
 
-    in_chat = False
-    if BY_MODEL.items() <= series.settings.items():
-        if (
-            stored := processes.on_main_process("the stage's format", partial(format_of_stage, run, checkpoint))
-        ) is not None:
-            lm.uses_chat_template = stored
-        in_chat = asks_in_chat(lm)
+    def keep(returned: base.Result) -> None:
+        for loaded in models:
+            loaded.lm.require_unchanged_files()
+        result = _as_measurement(returned, series.measure)
+        shortcuts = {"shortcuts": dict(lm.self_checks.outcomes)} if lm.self_checks.outcomes else {}
+        result.notes, result.details = [*result.notes, *model.notes], result.details | shortcuts | details
+        store(run, series, model.checkpoint, model.weights, result)
 
-    def usable_keys() -> list[str]:
-        usable = [one for one in every_series(run) if builder.builds_on(one.settings, series.settings)]
-        keys = [key for one in usable if (key := one.key(checkpoint, weights)) in finished_keys(run)]
-        return [key for key in keys if read_details(run, key)[0].get("chat_by_model", False) == in_chat]
+    with ExitStack() as stack:
+        for loaded in models:
+            stack.enter_context(_series_precision(loaded.lm, series))
+        if request:
+            arguments["features"] = processes.collectively("requested features", partial(model.features.get, request))
+        if reference:
+            features = processes.collectively("reference", lambda: reference.features.get(request) if request else {})
+            arguments["reference"] = base.ReferenceCheckpoint(reference.checkpoint, reference.lm, features)
+            details |= {"reference": reference.checkpoint.address, _REFERENCE_WEIGHTS: reference.weights.fingerprint}
+        call = partial(measure, lm, **arguments)
+        if base.runs_on_every_process(measure):
+            processes.on_main_process("storing", partial(keep, processes.collectively(series.measure, call)))
+        else:
+            processes.on_main_process(series.measure, lambda: keep(call()))
+    # The features of a comparison stay, since this checkpoint may be the reference of later ones.
+    if request and not reference:
+        model.features.release(request)
 
-    def keep(found: Measurement) -> None:
-        lm.require_unchanged_files()
-        found.notes += notes
-        found.details |= {"shortcuts": dict(lm.self_checks.outcomes)} if lm.self_checks.outcomes else {}
-        found.details |= {"chat_by_model": in_chat} if BY_MODEL.items() <= series.settings.items() else {}
-        store(run, series, checkpoint, weights, found)
 
-    take = partial(builder, lm)
-    if hasattr(builder, "builds_on"):
-        keys = processes.on_main_process("stored samples", usable_keys)
-        take = partial(
-            take, ((read_details(run, key)[0].get("max_new_tokens"), read_samples(run, key)) for key in keys)
-        )
-    # The series names the precision, so nothing else may choose one.
-    own, lm.compute_dtype = lm.compute_dtype, None
+@contextmanager
+def _series_precision(lm: LM, series: Series) -> Iterator[None]:
+    """Compute in the precision that the series names, whatever the `LM` was loaded for."""
+    before, lm.compute_dtype = lm.compute_dtype, None
     try:
         with computing_in(lm.model, series.settings["dtype"]):
-            # Only a class that says so itself: a user's code may not make the same calls in every process.
-            if vars(type(measure)).get("_splits"):
-                processes.on_main_process("storing", partial(keep, processes.collectively(series.measure, take)))
-            else:
-                processes.on_main_process(series.measure, lambda: keep(take()))
+            yield
     finally:
-        lm.compute_dtype = own
+        lm.compute_dtype = before
 
 
-def format_of_stage(run: Run, checkpoint: Checkpoint) -> bool | None:
-    """Whether the checkpoints of its stage were asked in chat, if any has been asked. A curve keeps one format."""
-    asked = (
-        one
-        for series in every_series(run)
-        if BY_MODEL.items() <= series.settings.items()
-        for one in measured(run, series)
-    )
-    key = next((key for entry, key, _ in asked if entry.checkpoint.stage == checkpoint.stage), None)
-    return None if key is None else bool(read_details(run, key)[0].get("chat_by_model"))
+def _as_measurement(returned: base.Result, name: str) -> Measurement:
+    """Return what a measure returned as a `Measurement`. Plain numbers get the variant `all`."""
+    if isinstance(returned, Measurement) and returned.rows:
+        return returned
+    values = returned if isinstance(returned, Mapping) else {name: returned}
+    numbers = {str(metric): float(value) for metric, value in values.items() if isinstance(value, SupportsFloat)}
+    if not numbers or len(numbers) < len(values):
+        raise InputError(
+            f"The measure {name} must return a number, a dict of numbers, or a Measurement with rows; "
+            f"not {returned!r:.60}."
+        )
+    if not all(map(math.isfinite, numbers.values())):
+        raise CheckpointError(f"The measure {name} returned NaN or infinity: {numbers!r:.120}.")
+    return Measurement([{"variant": "all", "metric": metric, "value": value} for metric, value in numbers.items()])
+
+
+def _keys_with_samples(
+    run: Run, series: Series, measure: base.ReusesSamples, model: LoadedCheckpoint, in_chat: bool
+) -> list[str]:
+    """Return the keys of the run's measurements of these weights whose samples the measure can use."""
+    usable = [earlier for earlier in every_series(run) if measure.can_reuse_samples(earlier.settings, series.settings)]
+    keys = [key for earlier in usable if (key := earlier.key(model.checkpoint, model.weights)) in finished_keys(run)]
+    return [key for key in keys if read_details(run, key)[0].get("chat_by_model", False) == in_chat]
+
+
+def _follows_chat_models(series: Series) -> bool:
+    return BY_MODEL.items() <= series.settings.items()
+
+
+def stage_uses_chat(run: Run, checkpoint: Checkpoint) -> bool | None:
+    """Return whether this checkpoint's stage was asked in the chat template, or None if it has not been asked yet."""
+    for series in filter(_follows_chat_models, every_series(run)):
+        for entry, key, _ in measured(run, series):
+            if entry.checkpoint.stage == checkpoint.stage:
+                return bool(read_details(run, key)[0].get("chat_by_model"))
+    return None
+
+
+def with_reference(series: Series, references_digest: str | None) -> Series:
+    """Return the series of the same measure against particular reference weights."""
+    return Series(series.measure, {**series.settings, _REFERENCE_WEIGHTS: references_digest})
+
+
+def find_same_comparison(
+    run: Run, series: Series, checkpoint: Checkpoint, weights: Weights, reference: Weights
+) -> dict[str, str]:
+    """Find this comparison of two models in a series that differs only in the references of other checkpoints.
+
+    Returns:
+        The id of `series` with the key of that measurement, or nothing if the run has none.
+    """
+    for earlier in reversed(every_series(run)):
+        key = with_reference(series, earlier.settings.get(_REFERENCE_WEIGHTS)).key(checkpoint, weights)
+        if key in finished_keys(run) and read_details(run, key)[0][_REFERENCE_WEIGHTS] == reference.fingerprint:
+            return {series.id: key}
+    return {}
+
+
+def copy_measurement(run: Run, key: str, series: Series, checkpoint: Checkpoint, weights: Weights) -> None:
+    """Store the run's measurement with this key in another series too."""
+    result = Measurement(finished_keys(run)[key], {}, *read_details(run, key), list(read_samples(run, key)))
+    # A measurement need not have any arrays.
+    with suppress(InputError):
+        result.arrays = read_arrays(run, key)
+    store(run, series, checkpoint, weights, result)

@@ -1,4 +1,4 @@
-"""Which checkpoint a worker measures next, when any number of others may share its sweep.
+"""Choosing the checkpoint that a worker measures next, when any number of other workers may share its sweep.
 
 They agree through locks that the system frees when a process dies, so a dead worker's checkpoint is taken up again.
 """
@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from filelock import BaseFileLock, Timeout
 
@@ -16,114 +17,113 @@ from phasetrace.checkpoints.hub import may_pass
 from phasetrace.console import counted, log
 from phasetrace.errors import warn
 from phasetrace.machine import in_background, locks_stay_local
-from phasetrace.runs.records import Series, Weights, digest
-from phasetrace.runs.run import Run, finished_keys, lock, read_entries
-from phasetrace.sweep.plan import Planned
+from phasetrace.runs.records import Weights, digest
+from phasetrace.runs.run import Run, lock, read_entries
+from phasetrace.sweep.plan import PlannedCheckpoint
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class _Fetch:
-    at: int
+class _Claim:
+    """A job that this worker holds a lock on. `weights` is ready once its files have been fetched."""
+
+    index: int
     weights: Future[Weights]
-    held: BaseFileLock
+    lock: BaseFileLock
 
 
 class WorkQueue:
-    """A worker reserves the checkpoint that it fetches ahead. One with nothing else to do may still take that."""
+    """Deals out the checkpoints of a sweep, and downloads the next one while the current one is measured.
 
-    def __init__(self, run: Run, jobs: Sequence[Planned], series: Sequence[Series], downloads: Downloads) -> None:
-        self._run, self._jobs, self._series, self._downloads = run, jobs, series, downloads
+    Each checkpoint has two locks. The "measuring" lock makes it one worker's alone. The "fetching" lock only reserves
+    it for the worker that prefetches it: another with nothing else to do may still take it.
+    """
+
+    def __init__(self, run: Run, jobs: Sequence[PlannedCheckpoint], downloads: Downloads) -> None:
+        self._run, self._jobs, self._downloads = run, jobs, downloads
         self._waiting = list(range(len(jobs)))
         self._failed_before = run.failures()
         if "SLURM_JOB_ID" in os.environ and (option := locks_stay_local(run.path)):
             warn(f"{run.path} is mounted with {option}, so workers on other machines cannot share it safely.")
 
     @property
-    def left(self) -> int:
+    def remaining(self) -> int:
+        """The number of jobs that this worker has neither begun nor seen finished."""
         return len(self._waiting)
 
-    def missing(self, at: int, weights: Weights) -> list[int]:
-        """The places of the series that a job lacks."""
-        checkpoint, finished = self._jobs[at].checkpoint, finished_keys(self._run)
-        return [place for place, one in enumerate(self._series) if one.key(checkpoint, weights) not in finished]
-
     def __iter__(self) -> Generator[tuple[int, Future[Weights]], None, None]:
-        """Each job with its fetch, which has ended. It is this worker's alone until the next is asked for."""
-        ahead, announced = None, False
+        """Yield each job's index with its finished fetch. It is this worker's alone until the next is asked for."""
+        prefetched, announced = None, False
         try:
             while self._waiting:
-                current, ahead = self._started(ahead or self._fetch_first(reserving=True)), None
-                if current := current or self._fetch_first(reserving=False):
+                current, prefetched = self._start(prefetched or self._claim_next(reserve=True)), None
+                if current := current or self._claim_next(reserve=False):
                     try:
                         # The next fetch starts when this one has ended, and the one before is off the disk by now.
                         current.weights.exception()
-                        self._waiting.remove(current.at)
-                        ahead = self._fetch_first(reserving=True)
-                        yield current.at, current.weights
+                        self._waiting.remove(current.index)
+                        prefetched = self._claim_next(reserve=True)
+                        yield current.index, current.weights
                     finally:
-                        self._drop(current)
+                        self._release(current)
                 elif self._waiting:
                     if not announced:
-                        log.info("Waiting for other workers, which have %s.", counted(self.left, "checkpoint"))
+                        log.info("Waiting for other workers, which have %s.", counted(self.remaining, "checkpoint"))
                     announced = True
-                    time.sleep(_SECONDS_BETWEEN_LOOKS)
+                    time.sleep(_POLL_SECONDS)
         finally:
-            if ahead:
-                ahead.held.release()
+            if prefetched:
+                prefetched.lock.release()
 
-    def _started(self, reserved: _Fetch | None) -> _Fetch | None:
-        if reserved is None:
-            return None
-        if held := self._claim(reserved.at, "measuring"):
-            reserved.held.release()
-            return _Fetch(reserved.at, reserved.weights, held)
-        reserved.weights.exception()
-        self._drop(reserved)
-        return self._started(self._fetch_first(reserving=True))
+    def _start(self, reserved: _Claim | None) -> _Claim | None:
+        """Swap a reservation for the lock to measure. If another worker has taken the job, try the next one."""
+        while reserved:
+            if measuring := self._try_lock(reserved.index, "measuring"):
+                reserved.lock.release()
+                return _Claim(reserved.index, reserved.weights, measuring)
+            reserved.weights.exception()
+            self._release(reserved)
+            reserved = self._claim_next(reserve=True)
+        return None
 
-    def _fetch_first(self, *, reserving: bool) -> _Fetch | None:
-        for at in list(self._waiting):
-            reservation = self._claim(at, "fetching") if reserving else None
-            if reserving and not reservation:
+    def _claim_next(self, *, reserve: bool) -> _Claim | None:
+        """Lock the first free job and start to fetch it. With `reserve`, only its "fetching" lock is held."""
+        for index in list(self._waiting):
+            reservation = self._try_lock(index, "fetching") if reserve else None
+            if reserve and not reservation:
                 continue
-            if held := self._claim(at, "measuring"):
+            if measuring := self._try_lock(index, "measuring"):
                 if reservation:
-                    held.release()
-                return _Fetch(at, self._fetch_behind(at), reservation or held)
+                    measuring.release()
+                self._downloads.reserve(self._jobs[index].needed_files)
+                return _Claim(index, in_background(partial(self._fetch, self._jobs[index])), reservation or measuring)
             if reservation:
                 reservation.release()
         return None
 
-    def _claim(self, at: int, purpose: str) -> BaseFileLock | None:
-        """None if another worker holds the lock, or has dealt with the checkpoint."""
-        address = self._jobs[at].checkpoint.address
-        held = lock(self._run, f"{purpose}-{digest([address, [one.id for one in self._series]])}")
+    def _try_lock(self, index: int, purpose: str) -> BaseFileLock | None:
+        """Return the acquired lock, or None if another worker holds it or has dealt with the checkpoint."""
+        job = self._jobs[index]
+        address = job.checkpoint.address
+        file_lock = lock(self._run, f"{purpose}-{digest([address, [series.id for series in job.series]])}")
         try:
-            held.acquire(timeout=0)
+            file_lock.acquire(timeout=0)
         except Timeout:
             return None
-        entry = next(one for one in read_entries(self._run) if one.checkpoint.address == address)
-        weights = self._jobs[at].weights or entry.weights
+        entry = next(entry for entry in read_entries(self._run) if entry.checkpoint.address == address)
         has_failed = entry.error and address not in self._failed_before and not may_pass(entry.error)
-        if has_failed or (weights and not self.missing(at, weights)):
-            self._waiting.remove(at)
-            held.release()
+        if has_failed or not job.missing_series(self._run, job.weights or entry.weights):
+            self._waiting.remove(index)
+            file_lock.release()
             return None
-        return held
+        return file_lock
 
-    def _fetch_behind(self, at: int) -> Future[Weights]:
-        job = self._jobs[at]
+    def _fetch(self, job: PlannedCheckpoint) -> Weights:
+        weights = job.read_weights()
+        self._downloads.fetch(job.needed_files)
+        return weights
 
-        def fetch() -> Weights:
-            weights = job.read_weights()
-            self._downloads.fetch(job.needed)
-            return weights
-
-        self._downloads.reserve(job.needed)
-        return in_background(fetch)
-
-    def _drop(self, fetch: _Fetch) -> None:
-        self._downloads.release(self._jobs[fetch.at].needed)
-        fetch.held.release()
+    def _release(self, claim: _Claim) -> None:
+        self._downloads.release(self._jobs[claim.index].needed_files)
+        claim.lock.release()

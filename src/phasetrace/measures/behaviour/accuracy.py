@@ -1,140 +1,124 @@
-"""A task's test problems, answered greedily and by sampling."""
+"""`Accuracy`: a task's test problems, answered greedily and by sampling."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from phasetrace import keys
 from phasetrace.console import counted, log
 from phasetrace.errors import InputError
-from phasetrace.measures.behaviour.answers import (
-    answer_room,
-    chosen_answers,
-    context_of,
-    format_settings,
-    posed,
-    require_gradable,
-    test_problems_of,
-    written_answers,
-)
+from phasetrace.measures.behaviour import answers
+from phasetrace.measures.behaviour.answers import written_answers
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization.chat_detection import is_chat_model
-from phasetrace.runs.records import Measurement
+from phasetrace.runs.records import Measurement, Sample
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.samples import SampleFile
-from phasetrace.settings import Count, NotNegative, Seed, ValidatedSettings
-from phasetrace.tasks.code_fingerprint import code_fingerprint
-from phasetrace.tasks.fingerprint import describe_task
-from phasetrace.tasks.scores import CHOICES, Sample, measurement_of, variant_at, with_grade
-from phasetrace.tasks.splits import for_measuring
+from phasetrace.settings import Count, NotNegative
+from phasetrace.tasks.scores import measurement_of, with_grade
 
-_SAMPLING = ("problems", "temperatures", "samples", "forecast", "chat")
-MOST_SAMPLES = 5_000_000
+MAX_SAMPLES = 5_000_000
+# These settings decide which samples are wanted, and not what any one of them is.
+_SELECTING_SETTINGS = ("problems", "temperatures", "samples", "forecast", "chat")
+
+StoredSamples = Iterable[tuple[int | None, Iterable[Sample]]]
 
 
-@dataclass(eq=False)
-class Accuracy(ValidatedSettings):
-    """Accuracy and length at each temperature, and by format; with several samples, pass@k and the majority.
+@dataclass(eq=False, kw_only=True)
+class Accuracy(answers.TaskMeasure):
+    """Measures accuracy and length on a task's test problems; with several samples, pass@k and the majority vote too.
 
-    Temperature 0 is greedy. At the others, each problem gets `samples` answers. Choices are scored by likelihood.
+    A task with choices is scored by their likelihoods, and nothing is sampled. docs/evaluation.md lists the metrics.
+
+    Args:
+        task: A `Task`, such as `load_task("gsm8k")`.
+        temperatures: The temperatures to answer at, each of which gives a variant. 0 is greedy.
+        samples: The number of answers to each problem at each temperature above 0.
+        limit: Ask only this many of the first test problems.
+        max_new_tokens: The most tokens of an answer. By default the task decides.
+        seed: The seed of the sampling, which is the same for every checkpoint.
+        name: What its rows are called in a run.
     """
 
-    task: Any
-    _: KW_ONLY
     temperatures: Sequence[NotNegative] = (0, 1)
     samples: Count = 1
-    limit: Count | None = None
-    max_new_tokens: Count | None = None
-    seed: Seed = 0
     name: str = "accuracy"
 
-    _splits = True
+    runs_on_every_process = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.temperatures = sorted({float(temperature) for temperature in self.temperatures})
-        self._given, self._problems = self.task, test_problems_of(self.task, self.limit)
         if not self.temperatures:
             raise InputError("Accuracy needs a temperature. 0 is greedy.")
-        if self._problems[0].choices:
-            # Choices are scored by their likelihoods, and nothing is sampled.
+        if self.problems[0].choices:
             self.temperatures, self.samples, self.max_new_tokens, self.seed = [], 1, None, 0
-        if (count := len(self._problems) * self.samples * len(self.temperatures)) > MOST_SAMPLES:
-            raise InputError(f"That is {count:,} samples a checkpoint, and the limit is {MOST_SAMPLES:,}.")
+        if (count := len(self.problems) * self.samples * len(self.temperatures)) > MAX_SAMPLES:
+            raise InputError(f"That is {count:,} samples a checkpoint, and the limit is {MAX_SAMPLES:,}.")
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
-        self.task = for_measuring(self._given, inputs)
-        self._problems = test_problems_of(self.task, self.limit)
-        return {
-            "task": describe_task(self.task, training=False) | {"code": code_fingerprint(type(self.task))},
-            "problems": len(self._problems),
-            "temperatures": list(self.temperatures),
-            "samples": self.samples,
-            "max_new_tokens": self.max_new_tokens,
-            "seed": self.seed,
-            **format_settings(self._problems),
-        }
+        """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""
+        return {**super().prepare(inputs), "temperatures": list(self.temperatures), "samples": self.samples}
 
-    def builds_on(self, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-        """Samples stay good when their number, the temperatures or the grader change."""
+    def can_reuse_samples(self, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+        """Return whether two series' settings differ only in the number of samples, the temperatures or the grader."""
 
         def deciding(settings: Mapping[str, Any]) -> Any:
             task = {name: value for name, value in settings["task"].items() if name not in ("grader", "code", "name")}
-            return {name: value for name, value in settings.items() if name not in _SAMPLING} | {"task": task}
+            return {name: value for name, value in settings.items() if name not in _SELECTING_SETTINGS} | {"task": task}
 
-        return "temperatures" in earlier and deciding(earlier) == deciding(now)
+        return {"temperatures", "task"} <= earlier.keys() and deciding(earlier) == deciding(now)
 
-    def __call__(self, lm: LM, stored: Iterable[tuple[int | None, Iterable[Sample]]] = ()) -> Measurement:
-        """`stored` has samples by the same weights, each set with the limit on new tokens that it was drawn under.
+    def __call__(self, lm: LM, stored: StoredSamples = ()) -> Measurement:
+        """Measure a model.
 
-        Those that are wanted are graded again and not drawn again.
+        Args:
+            lm: The model.
+            stored: Sets of samples by the same weights, each after the `max_new_tokens` that it was drawn under.
+                Those that are wanted are graded again, and not drawn again.
         """
-        samples, limit = SampleFile(), None
-        if self._problems[0].choices:
-            samples.extend({"variant": CHOICES, **one} for one in chosen_answers(lm, self._problems)[0])
+        samples, limit, first = SampleFile(), self._answer_limit(lm), self.problems[0]
+        if limit is None:
+            samples.extend({"variant": keys.CHOICES, **sample} for sample in answers.chosen_answers(lm, self.problems)[0])
         else:
-            require_gradable(lm, self.task)
-            limit = self.max_new_tokens or answer_room(lm, self.task)
-            have, places = self._wanted_of(one for room, own in stored if room in (limit, None) for one in own)
+            answers.require_gradable(lm, self.task)
+            usable = (sample for drawn_under, group in stored if drawn_under in (limit, None) for sample in group)
+            reused, positions = self._index_stored(usable)
             for temperature in self.temperatures:
-                samples.extend(self._written(lm, temperature, limit, have, places[variant_at(temperature)]))
-        result = measurement_of(samples, limit, context_of(lm))
-        result.details |= {
-            "kind": "accuracy",
-            "chat": (chat := not isinstance(posed(lm, self._problems[:1])[0].prompt, str)),
-        }
-        if self._problems[0].chat_prompt and not chat and is_chat_model(lm):
+                samples.extend(self._sample(lm, temperature, limit, reused, positions[keys.decoding_variant(temperature)]))
+        result = measurement_of(samples, limit, answers.context_limit(lm))
+        in_chat = not isinstance(answers.format_problems(lm, [first])[0].prompt, str)
+        result.details |= {"kind": "accuracy", "chat": in_chat}
+        if first.chat_prompt and not in_chat and is_chat_model(lm):
             result.notes.append(
                 "It is a chat model, but is asked in plain text, as the rest of its stage is. To ask the whole stage "
                 "in the chat template, use --chat."
             )
         return result
 
-    def _wanted_of(self, stored: Iterable[Sample]) -> tuple[SampleFile, dict[str, NDArray[Any]]]:
-        """For each variant, a table by problem and draw gives their places, and -1 for one that is missing."""
-        have, count = SampleFile(), len(self._problems)
-        places = {variant_at(one): np.full((count, self.samples if one else 1), -1) for one in self.temperatures}
+    def _index_stored(self, stored: Iterable[Sample]) -> tuple[SampleFile, dict[str, NDArray[Any]]]:
+        """Return the wanted samples, and for each variant their positions by problem and draw. -1 marks a gap."""
+        reused, count = SampleFile(), len(self.problems)
+        draws = {keys.decoding_variant(temperature): self.samples if temperature else 1 for temperature in self.temperatures}
+        positions = {variant: np.full((count, wanted), -1) for variant, wanted in draws.items()}
         for sample in stored:
-            table, at = places.get(sample["variant"]), (sample["problem"], sample["draw"])
-            if table is not None and at[0] < count and at[1] < table.shape[1] and table[at] < 0:
-                table[at] = len(have)
-                have.append(sample)
-        return have, places
+            variant, problem, draw = sample["variant"], sample["problem"], sample["draw"]
+            if problem < count and draw < draws.get(variant, 0) and positions[variant][problem, draw] < 0:
+                positions[variant][problem, draw] = len(reused)
+                reused.append(sample)
+        return reused, positions
 
-    def _written(
-        self, lm: LM, temperature: float, limit: int, have: SampleFile, places: NDArray[Any]
-    ) -> Iterator[Sample]:
-        """By problem, and then by draw."""
-        wanted, done = places.shape[1], int((places >= 0).all(axis=0).cumprod().sum())
+    def _sample(self, lm: LM, temperature: float, limit: int, reused: SampleFile, positions: NDArray[Any]) -> Iterator[Sample]:
+        """Yield one temperature's samples by problem and then by draw, drawing only those that are not stored."""
+        wanted, done = positions.shape[1], int((positions >= 0).all(axis=0).cumprod().sum())
         if 0 < done < wanted:
             log.info("  %s: adding %s to the %s stored.", self.name, counted(wanted - done, "sample"), f"{done:,}")
-        how: dict[str, Any] = {"temperature": temperature, "limit": limit, "seed": self.seed}
-        drawn = (
-            written_answers(lm, self.task, self._problems, draws=range(done, wanted), **how) if done < wanted else ()
-        )
-        for problem, own in zip(self._problems, places, strict=True):
-            yield from (with_grade(self.task, problem, have[at]) for at in own[:done])
-            yield from ({"variant": variant_at(temperature), **one} for _, one in islice(drawn, wanted - done))
+        variant, draws = keys.decoding_variant(temperature), range(done, wanted)
+        drawn = written_answers(lm, self.task, self.problems, temperature, draws, limit, self.seed) if draws else ()
+        for problem, row in zip(self.problems, positions, strict=True):
+            yield from (with_grade(self.task, problem, reused[position]) for position in row[:done])
+            yield from ({"variant": variant, **sample} for _, sample in islice(drawn, len(draws)))

@@ -1,65 +1,64 @@
-"""Whether a model is ready for RL on a task, and what that will do."""
+"""`Forecast`: whether a model is ready for RL on a task, and what RL would do, from samples alone."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from phasetrace.analysis.forecast.forecast import Filtering, add_forecast
 from phasetrace.errors import InputError
-from phasetrace.measures.behaviour.accuracy import Accuracy
+from phasetrace.measures.behaviour.accuracy import Accuracy, StoredSamples
 from phasetrace.models.lm import LM
 from phasetrace.runs.records import Measurement
 from phasetrace.runs.storage.inputs import Inputs
-from phasetrace.settings import Count, Positive, Seed, ValidatedSettings, plain_values
-from phasetrace.tasks.scores import Sample
+from phasetrace.settings import Count, Positive, plain_values
 
 
-@dataclass(eq=False)
-class Forecast(ValidatedSettings):
-    """Answers each test problem greedily and `samples` times, and forecasts `rounds` of STaR and GRPO's groups.
+@dataclass(eq=False, kw_only=True)
+class Forecast(Accuracy):
+    """Measures `Accuracy` greedily and by sampling, and forecasts from those samples what STaR and GRPO would do.
 
-    `temperature`, `reward` and `round_samples` are those that the RL would use.
+    docs/forecast.md explains the method and its rows.
+
+    Args:
+        task: A `Task` whose answers are written, not chosen.
+        samples: The number of sampled answers to each test problem, at least 4.
+        temperature: The temperature at which the RL would sample.
+        reward: Whether the RL would reward a right `"answer"`, or only a right `"trace"`.
+        rounds: The number of rounds of STaR to forecast.
+        round_samples: The number of samples that STaR would draw in a round.
+        group_sizes: The sizes of GRPO's groups to forecast.
+        limit: Ask only this many of the first test problems.
+        max_new_tokens: The most tokens of an answer. By default the task decides.
+        seed: The seed of the sampling.
+        name: What its rows are called in a run.
     """
 
-    task: Any
-    _: KW_ONLY
+    temperatures: Sequence[float] = field(default=(0, 1), init=False)
     samples: Annotated[int, Field(ge=4)] = 16
     temperature: Positive = 1.0
     reward: Literal["answer", "trace"] = Filtering.reward
     rounds: Count = Filtering.rounds
     round_samples: Count = Filtering.round_samples
     group_sizes: Sequence[Count] = Filtering.group_sizes
-    limit: Count | None = None
-    max_new_tokens: Count | None = None
-    seed: Seed = 0
     name: str = "forecast"
 
-    _splits = True
+    runs_on_every_process = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._filtering = Filtering(
-            reward=self.reward,
-            rounds=self.rounds,
-            round_samples=self.round_samples,
-            group_sizes=sorted(set(self.group_sizes)),
-        )
-        if not self.group_sizes:
-            raise InputError("A forecast needs at least one group size.")
-        sampling = {name: getattr(self, name) for name in ("samples", "limit", "max_new_tokens", "seed", "name")}
-        self._accuracy = Accuracy(self.task, temperatures=[0, self.temperature], **sampling)
-        if not self._accuracy.temperatures:
+        if self.problems[0].choices:
             raise InputError("A forecast needs written answers, and this task is scored by its choices.")
+        if not (sizes := sorted(set(self.group_sizes))):
+            raise InputError("A forecast needs at least one group size.")
+        self.temperatures = [0.0, float(self.temperature)]
+        self._filtering = Filtering(reward=self.reward, rounds=self.rounds, round_samples=self.round_samples, group_sizes=sizes)
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
-        settings = self._accuracy.prepare(inputs)
-        self.task = self._accuracy.task
-        return {**settings, "forecast": plain_values(self._filtering)}
+        """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""
+        return {**super().prepare(inputs), "forecast": plain_values(self._filtering)}
 
-    def builds_on(self, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-        return self._accuracy.builds_on(earlier, now)
-
-    def __call__(self, lm: LM, stored: Iterable[tuple[int | None, Iterable[Sample]]] = ()) -> Measurement:
-        return add_forecast(self._accuracy(lm, stored), self._filtering)
+    def __call__(self, lm: LM, stored: StoredSamples = ()) -> Measurement:
+        """Measure a model, starting from any `stored` samples as `Accuracy` does."""
+        return add_forecast(super().__call__(lm, stored), self._filtering)

@@ -1,4 +1,4 @@
-"""The loss on held-out examples, and on preference pairs the margin too."""
+"""`Loss`: the loss on held-out examples, and on preference pairs the margin too."""
 
 import copy
 import math
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from phasetrace import keys
 from phasetrace.data.examples import digest_of, held_out_examples
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.tokenization.renderer import Rendered, within
-from phasetrace.models.tokenization.tokens import Tokens
+from phasetrace.models.tokenization.renderer import within
 from phasetrace.runs.records import BY_TURN, METHOD, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, ValidatedSettings
@@ -22,21 +22,18 @@ from phasetrace.tasks.demonstrations import Demonstrations
 from phasetrace.tasks.splits import for_measuring
 
 
-@dataclass(frozen=True)
-class _Encoded:
-    """The rows in one tokenizer's ids. `places` are those of the rows kept, and `sizes` the bytes scored in each."""
-
-    rows: list[Rendered]
-    places: list[int]
-    sizes: list[int]
-    digest: str
-
-
 @dataclass(eq=False)
 class Loss(ValidatedSettings):
-    """The loss in nats a scored token, and in bits a byte of scored text, which holds across tokenizers.
+    """Measures the loss on held-out examples, in nats a scored token and in bits a byte of scored text.
 
-    `data` is what `Examples` takes, or a task's demonstrations, meaning its test problems.
+    Bits a byte can be compared across tokenizers. Preference pairs also give the `margin`, which is the mean of
+    log p(chosen) − log p(rejected), and `preferred`, which is how often that is positive.
+
+    Args:
+        data: Anything that `Examples` takes, or a task's `demonstrations()`, which stand for its test problems.
+        limit: The most examples to take.
+        max_tokens: Each example is cut to this many tokens.
+        name: What its rows are called in a run.
     """
 
     data: Any
@@ -45,71 +42,72 @@ class Loss(ValidatedSettings):
     max_tokens: Count = 1024
     name: str = "loss"
 
-    _splits = True
+    runs_on_every_process = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._unused = list[str]()
+        self.unused_columns = list[str]()
         if isinstance(self.data, Demonstrations):
             self._source, self.rows = "the test problems", self.data.held_out()[: self.limit]
         else:
             examples = held_out_examples(self.data, self.limit)
             self._source, self.rows = f"{examples.source} (held out)", examples.rows[: self.limit]
-            self._unused = examples._unused
+            self.unused_columns = examples._unused
         if not self.rows:
             raise InputError("A held-out loss needs a task with test problems: set its test_size.")
-        self._paired = all(row.rejected is not None for row in self.rows)
-        self._encoded: tuple[object, _Encoded] | None = None
+        self.is_paired = all(row.rejected is not None for row in self.rows)
+        self._encoded_for: object = None
 
-    @property
-    def _rows(self) -> Any:  # TEMP: use `rows`
-        return self.rows
+    _rows = property(lambda self: self.rows)  # TEMP
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
+        """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""
         if isinstance(self.data, Demonstrations):
-            shown = copy.copy(self.data)
-            shown.task = for_measuring(self.data.task, inputs)
-            self.rows, self._encoded = shown.held_out(inputs.chat)[: self.limit], None
+            demonstrations = copy.copy(self.data)
+            demonstrations.task = for_measuring(self.data.task, inputs)
+            self.rows, self._encoded_for = demonstrations.held_out(inputs.chat)[: self.limit], None
         settings = {"data": digest_of(self.rows), "rows": len(self.rows), "max_tokens": self.max_tokens, **METHOD}
         return settings | (BY_TURN if any(not isinstance(row.completion, str) for row in self.rows) else {})
 
     def __call__(self, lm: LM) -> Measurement:
-        encoded = self._encode(lm)
-        sequences = [one for row in encoded.rows for one in row.sequences]
+        """Measure a model."""
+        self._encode(lm)
+        encoded = self._encoded.values()
+        sequences = [sequence for row in encoded for sequence in row.sequences]
         # A pair of two sequences shares its prompt's part of a pass.
-        together = 2 if self._paired and len(sequences) == 2 * len(encoded.rows) else 1
-        totals = iter(scored.sum() for scored in lm.score_tokens(sequences, together=together))
-        sides = ((row.chosen, row.rejected) for row in encoded.rows)
+        together = 2 if self.is_paired and len(sequences) == 2 * len(encoded) else 1
+        totals = (scored.sum() for scored in lm.score_tokens(sequences, together=together))
+        sides = ((row.chosen, row.rejected) for row in encoded)
         sums = np.array([[sum(next(totals) for _ in side) for side in both if side] for both in sides])
         if not np.isfinite(sums).all():
             raise CheckpointError("Its loss is NaN or infinite. Its weights may have diverged, or its dtype overflow.")
-        counts = np.array([sum(len(one.scored) for one in row.chosen) for row in encoded.rows])
-        found = {"loss": mean_estimate(-sums[:, 0], counts)}
-        if any(encoded.sizes):
-            found["bits_per_byte"] = mean_estimate(-sums[:, 0] / math.log(2), encoded.sizes)
-        if self._paired:
+        counts = np.array([sum(len(sequence.scored) for sequence in row.chosen) for row in encoded])
+        estimates = {"loss": mean_estimate(-sums[:, 0], counts)}
+        if any(self._sizes):
+            estimates["bits_per_byte"] = mean_estimate(-sums[:, 0] / math.log(2), self._sizes)
+        if self.is_paired:
             margins, ones = sums[:, 0] - sums[:, 1], np.ones(len(sums))
-            found |= {"margin": mean_estimate(margins, ones), "preferred": share_estimate(margins > 0, ones)}
-        rows = [{"variant": "held-out", "metric": metric, **estimate} for metric, estimate in found.items()]
-        arrays = {"logprobs": sums, "tokens": counts, "bytes": encoded.sizes, "places": encoded.places}
-        named = {f"held-out/{name}": np.asarray(array) for name, array in arrays.items()}
-        return Measurement(rows, named, {"kind": "loss", "token_ids": encoded.digest})
+            estimates |= {"margin": mean_estimate(margins, ones), "preferred": share_estimate(margins > 0, ones)}
+        rows = [{"variant": keys.HELD_OUT, "metric": metric, **estimate} for metric, estimate in estimates.items()]
+        arrays = {"logprobs": sums, "tokens": counts, "bytes": self._sizes, "places": list(self._encoded)}
+        named = {f"{keys.HELD_OUT}/{name}": np.asarray(array) for name, array in arrays.items()}
+        return Measurement(rows, named, {"kind": "loss", "token_ids": self._ids_digest})
 
-    def _encode(self, lm: LM) -> _Encoded:
+    def _encode(self, lm: LM) -> None:
+        """Tokenise the rows that have tokens to score, unless the last checkpoint had the same tokenizer."""
         limit, stops = lm.shared_token_limit(self.max_tokens), tokens.stop_ids(lm.model, lm.tokenizer)
-        tokenizers = [tokens.identity(tokenizer) or object() for tokenizer in {lm.tokenizer, lm.text_tokenizer}]
-        identity = (set(tokenizers), lm.tokenizer.chat_template, stops, limit)
-        if self._encoded is None or self._encoded[0] != identity:
-            renderer = lm.renderer()
-            kept = within((renderer.pairs if self._paired else renderer.answers)(self.rows), limit, self._source)
-            sizes = [sum(_scored_bytes(lm.tokenizer, one) for one in row.chosen) for row in kept.values()]
-            ids = digest([[one.ids, list(one.scored)] for row in kept.values() for one in row.sequences])
-            self._encoded = identity, _Encoded(list(kept.values()), list(kept), sizes, ids)
-        return self._encoded[1]
+        tokenizers = {tokens.identity(tokenizer) or object() for tokenizer in {lm.tokenizer, lm.text_tokenizer}}
+        if self._encoded_for != (cache_key := (tokenizers, lm.tokenizer.chat_template, stops, limit)):
+            render = lm.renderer().pairs if self.is_paired else lm.renderer().answers
+            self._encoded = within(render(self.rows), limit, self._source)
+            rows = self._encoded.values()
+            self._sizes = [sum(_scored_bytes(lm.tokenizer, sequence) for sequence in row.chosen) for row in rows]
+            self._ids_digest = digest([[part.ids, list(part.scored)] for row in rows for part in row.sequences])
+            self._encoded_for = cache_key
 
 
-def _scored_bytes(tokenizer: Any, sequence: Tokens) -> int:
-    """The UTF-8 size of the text that the scored tokens spell. An EOS spells nothing."""
+def _scored_bytes(tokenizer: Any, sequence: tokens.Tokens) -> int:
+    """Return the UTF-8 size of the text that the scored tokens spell. An EOS spells nothing."""
 
     def size(end: int) -> int:
         # From the start, since a span that is decoded alone may lose its leading space.
@@ -117,6 +115,6 @@ def _scored_bytes(tokenizer: Any, sequence: Tokens) -> int:
         return len(text.encode())
 
     scored = set(sequence.scored)
-    starts = [place for place in scored if place - 1 not in scored]
-    ends = [place + 1 for place in scored if place + 1 not in scored]
+    starts = [position for position in scored if position - 1 not in scored]
+    ends = [position + 1 for position in scored if position + 1 not in scored]
     return sum(map(size, ends)) - sum(map(size, starts))

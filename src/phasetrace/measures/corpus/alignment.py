@@ -1,4 +1,4 @@
-"""Mem∞: whether a model and a corpus's ∞-gram find the same answers likely."""
+"""`Alignment`, or Mem∞: whether a model and a corpus's ∞-gram find the same answers likely."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from phasetrace.console import amount, counted, listed, log
 from phasetrace.data.examples import name_of
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.corpus.contamination import in_corpus
-from phasetrace.measures.corpus.ngram_scores import NgramSide
+from phasetrace.measures.corpus.ngram_scores import NgramScores
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.tokens import Tokens
@@ -29,89 +29,94 @@ from phasetrace.stats.rank_agreement import correlation_estimate, resampled_spea
 from phasetrace.tasks.catalogue import TRIVIAQA
 from phasetrace.tasks.continuations import Continuation, encode_continuations, read_continuations
 
-FEWEST_ROWS = 10
-USUAL_LIMIT = 20_000
-_MOST_NAMED = 40
+MIN_ROWS = 10
+_MAX_NAMED_ROWS = 40
 
 
 @dataclass(eq=False)
 class Alignment(ValidatedSettings):
-    """`index` is a folder or several, an `NgramIndex`, or an `InfiniGramAPI`.
+    """Measures Mem∞: Spearman's correlation between the log-probabilities that a model and a corpus's ∞-gram give.
 
-    `data` has questions with answers, prompts with completions, or texts; left out, it is TriviaQA from the hub. A
-    text's first `context_words` are the context of its next `continuation_words`. Rows that the corpus holds are left
-    out, and named.
+    Rows that the corpus holds word for word are left out, and named. docs/alignment.md explains the variants.
+
+    Args:
+        index: The corpus: one or more folders made by `build_index`, an `NgramIndex`, or an `InfiniGramAPI`.
+        data: Questions with answers, prompts with completions, or texts. By default it is TriviaQA, from the hub.
+        limit: The most rows to take.
+        prompt: A template with `{question}`, which makes a question into a context.
+        columns: The names of the data's columns, where they are not the usual ones.
+        context_words: How many of a text's first words are its context.
+        continuation_words: How many words after those are scored.
+        name: What its rows are called in a run.
     """
 
     index: Any
     data: Any = None
     _: KW_ONLY
-    limit: Count = USUAL_LIMIT
+    limit: Count = 20_000
     prompt: str | None = None
     columns: Mapping[str, str] | None = None
     context_words: Count = 32
     continuation_words: Count = 4
     name: str = "alignment"
 
-    _splits = True
+    runs_on_every_process = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.index, str | os.PathLike | Sequence):
             self.index = NgramIndex.open(self.index)
-        if not isinstance(self.index, NgramIndex | web.InfiniGramAPI):
+        if isinstance(self.index, NgramIndex):
+            about = description_of(self.index)
+        elif isinstance(self.index, web.InfiniGramAPI):
+            about = {"index": self.index.index, "tokenizer": str(self.index.tokenizer)}
+        else:
             raise InputError(f"The index is a folder, an NgramIndex or an InfiniGramAPI; not {self.index!r:.60}.")
-        about = (
-            description_of(self.index)
-            if isinstance(self.index, NgramIndex)
-            else {"index": self.index.index, "tokenizer": str(self.index.tokenizer)}
-        )
         self._opening = about.pop("opening", None)
         source = TRIVIAQA if self.data is None else self.data
-        cutting = {name: getattr(self, name) for name in ("columns", "prompt", "context_words", "continuation_words")}
-        self._pairs, kind = read_continuations(source, self.limit, **cutting)
-        if len(self._pairs) < FEWEST_ROWS:
+        options = {name: getattr(self, name) for name in ("columns", "prompt", "context_words", "continuation_words")}
+        self._pairs, kind = read_continuations(source, self.limit, **options)
+        if len(self._pairs) < MIN_ROWS:
             raise InputError(
-                f"Alignment needs at least {FEWEST_ROWS} rows, but {name_of(source)} gave {len(self._pairs)}."
+                f"Alignment needs at least {MIN_ROWS} rows, but {name_of(source)} gave {len(self._pairs)}."
             )
         self._about = {**about, "data": name_of(source), "items": kind}
         self._ids = encode_continuations(self.index.encode, self._pairs)
-        if not all(self._ids[1]):
-            raise InputError(
-                f"The index's tokenizer has no tokens for {self._pairs[self._ids[1].index([])].text!r:.60}."
-            )
+        for pair, ids in zip(self._pairs, self._ids[1], strict=True):
+            if not ids:
+                raise InputError(f"The index's tokenizer has no tokens for {pair.text!r:.60}.")
         self._kept: list[int] = []
-        self._held: list[Continuation] = []
-        self._side: NgramSide | None = None
+        self._in_corpus: list[Continuation] = []
+        self._scores: NgramScores | None = None
         self._encoded: tuple[object, list[Tokens], int] | None = None
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
+        """Query the corpus, and return the settings of the series. The web API's answers are cached in the run."""
         about, texts = self._about, digest([[pair.context, pair.text] for pair in self._pairs])
         data = {"data": texts, "rows": len(self._pairs), **METHOD}
-        log.info(
-            "Alignment: %s %s from %s, with %s.", f"{len(self._pairs):,}", about["items"], about["data"], about["index"]
-        )
+        log.info("%s", f"Alignment: {len(self._pairs):,} {about['items']} from {about['data']}, with {about['index']}.")
         if isinstance(self.index, web.InfiniGramAPI):
             # Not before there is a run to keep the answers in, and so never in a dry run.
-            inputs.once_saved(lambda run: self._ngram_side(Cache(run.path / "cache" / "infini-gram")))
+            inputs.once_saved(lambda run: self._ngram_scores(Cache(run.path / "cache" / "infini-gram")))
             return data | web.settings_of(self.index)
         log.info("  Its %s tokens begin %r.", amount(about["tokens"]), self._opening)
-        return data | {"ngram": digest([self._ngram_side().digest(), self._kept])}
+        return data | {"ngram": digest([self._ngram_scores().digest(), self._kept])}
 
     def __call__(self, lm: LM) -> Measurement:
-        side, (sequences, shortened) = self._ngram_side(), self._encode(lm)
+        """Measure a model."""
+        scores, (sequences, shortened) = self._ngram_scores(), self._encode(lm)
         logprobs = lm.score_with_edits(sequences, [None])[0]
-        sums, sizes = np.array([one.sum() for one in logprobs]), np.array([len(one) for one in logprobs])
-        arrays = {"model/logprobs": sums, "model/tokens": sizes, "model/places": np.array(self._kept), **side.arrays()}
-        held = [{"place": pair.place, "text": _opening(pair)} for pair in self._held]
+        sums, sizes = np.array([row.sum() for row in logprobs]), np.array([len(row) for row in logprobs])
+        arrays = {"model/logprobs": sums, "model/tokens": sizes, "model/places": np.array(self._kept), **scores.arrays()}
+        held = [{"place": pair.place, "text": _excerpt(pair)} for pair in self._in_corpus]
         result = Measurement([], arrays, {"kind": "alignment", **self._about, "in_corpus": held})
-        lengths = [sizes, side.sizes]
+        lengths = [sizes, scores.sizes]
         for variant, metric, model, ngram, controls in (
-            ("zeros-last", "mem", sums, side.with_zeros_last(), lengths),
-            ("length-controlled", "mem", sums, side.sums, lengths),
-            ("paper", "mem", sums, side.sums, []),
+            ("zeros-last", "mem", sums, scores.with_zeros_last(), lengths),
+            ("length-controlled", "mem", sums, scores.sums, lengths),
+            ("paper", "mem", sums, scores.sums, []),
             # The paper's rule for a model that finds every token equally likely.
-            ("length-only", "baseline", -sizes, side.sums, []),
+            ("length-only", "baseline", -sizes, scores.sums, []),
         ):
             value, resampled = resampled_spearman(model, ngram, controls)
             if not math.isnan(value):
@@ -121,34 +126,36 @@ class Alignment(ValidatedSettings):
             elif metric == "mem":
                 reason = "once lengths are held fixed" if controls else "at all"
                 result.notes.append(f"It has no {variant} value: one side's log-probabilities do not vary {reason}.")
-        result.rows += side.rows()
+        result.rows += scores.rows()
         if held:
-            places = listed([row["place"] for row in held], _MOST_NAMED)
+            places = listed([row["place"] for row in held], _MAX_NAMED_ROWS)
             result.notes.append(
                 f"{counted(len(held), 'row')} of {self._about['data']} left out, which the corpus holds: {places}. "
                 f"The first is {held[0]['text']!r}, and the run's details list all under in_corpus."
             )
-        result.notes += [f"{counted(shortened, 'context')} cut at the start to fit the model."] * bool(shortened)
+        if shortened:
+            result.notes.append(f"{counted(shortened, 'context')} cut at the start to fit the model.")
         return result
 
-    def _ngram_side(self, cache: Cache | None = None) -> NgramSide:
-        """Of the rows that the corpus does not hold. On the others the ∞-gram would only recite."""
-        if self._side is None:
+    def _ngram_scores(self, cache: Cache | None = None) -> NgramScores:
+        """Return the ∞-gram's scores of the rows that the corpus does not hold. On the others it would only recite."""
+        if self._scores is None:
             matches = partial(web.matches_through, self.index, cache=cache) if cache else self.index.matches
             found = in_corpus(self._pairs, self.index.encode, partial(self._occur, matches))
-            self._kept = [at for at, is_held in enumerate(found) if not is_held]
-            self._held = list(compress(self._pairs, found))
-            if len(self._kept) < FEWEST_ROWS:
+            self._kept = [index for index, is_held in enumerate(found) if not is_held]
+            self._in_corpus = list(compress(self._pairs, found))
+            if len(self._kept) < MIN_ROWS:
                 raise InputError(
-                    f"Alignment needs at least {FEWEST_ROWS} rows that the corpus does not hold, but "
-                    f"{len(self._held):,} of the {len(found):,} from {self._about['data']} are in the corpus, such as "
-                    f"{_opening(self._held[0])!r}. Use other data."
+                    f"Alignment needs at least {MIN_ROWS} rows that the corpus does not hold, but "
+                    f"{len(self._in_corpus):,} of the {len(found):,} from {self._about['data']} are in the corpus, such as "
+                    f"{_excerpt(self._in_corpus[0])!r}. Use other data."
                 )
-            contexts, continuations = ([ids[at] for at in self._kept] for ids in self._ids)
-            self._side = NgramSide(matches(contexts, continuations), self._about["items"])
-        return self._side
+            contexts, continuations = ([ids[index] for index in self._kept] for ids in self._ids)
+            self._scores = NgramScores(matches(contexts, continuations), self._about["items"])
+        return self._scores
 
     def _occur(self, matches: Callable[..., list[Matches]], ngrams: list[list[int]]) -> list[bool]:
+        """Return whether the corpus has each n-gram."""
         if isinstance(self.index, NgramIndex):
             return [count > 0 for count in self.index.counts(ngrams).tolist()]
         ngrams = [ids[-web.MOST_QUERY_TOKENS :] for ids in ngrams]
@@ -159,22 +166,20 @@ class Alignment(ValidatedSettings):
         ]
 
     def _encode(self, lm: LM) -> tuple[list[Tokens], int]:
+        """Return the rows in the model's tokens, and how many were cut. They are kept for the next checkpoint."""
         tokenizer, limit = lm.text_tokenizer, lm.shared_token_limit(10**9)
         identity = (tokens.identity(tokenizer) or object(), limit)
         if self._encoded is None or self._encoded[0] != identity:
-            pairs = [self._pairs[at] for at in self._kept]
+            pairs = [self._pairs[index] for index in self._kept]
             contexts, rests = encode_continuations(partial(tokens.bare, tokenizer), pairs)
             starts = [ids or lm.renderer().prompts([""])[0] for ids in tokens.prefixed(tokenizer, contexts)]
-            if unfit := [one.text for one, rest in zip(pairs, rests, strict=True) if not 0 < len(rest) <= limit]:
+            if unfit := [pair.text for pair, rest in zip(pairs, rests, strict=True) if not 0 < len(rest) <= limit]:
                 raise CheckpointError(f"{unfit[0]!r:.60} has no tokens, or more than its context of {limit:,}.")
             wholes = [Tokens(a + b, range(len(a), len(a) + len(b))) for a, b in zip(starts, rests, strict=True)]
-            self._encoded = (
-                identity,
-                [lm.fit_to_context(one, limit) for one in wholes],
-                sum(len(one.ids) > limit + 1 for one in wholes),
-            )
+            shortened = sum(len(whole.ids) > limit + 1 for whole in wholes)
+            self._encoded = identity, [lm.fit_to_context(whole, limit) for whole in wholes], shortened
         return self._encoded[1:]
 
 
-def _opening(pair: Continuation) -> str:
+def _excerpt(pair: Continuation) -> str:
     return (pair.question or pair.context)[:200]

@@ -1,26 +1,23 @@
-"""The geometry of a model's representations of a probe."""
+"""`Geometry`: the spectrum of a model's representations of a probe, with RankMe, alpha-ReQ and related metrics."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from phasetrace import keys
 from phasetrace.data.probes import BUILTIN, PAPER_TEXTS, Probe
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError
-from phasetrace.measures.geometry.probe_features import FeatureMemory, host_threads, row_samples, token_samples
+from phasetrace.measures.base import Features
+from phasetrace.measures.feature_request import FeatureRequest, Layers, named_layers, parse_layers
+from phasetrace.measures.feature_store import FeatureMemory, FeatureStore, StoredFeatures
+from phasetrace.measures.geometry.probe_features import borrow_idle_cores, row_samples, token_samples
 from phasetrace.measures.stored_probe import Texts, prepare_probe, source_or_probe
-from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec
-from phasetrace.models.lm import (
-    LM,
-    check_pooling,
-)
-from phasetrace.models.loading.device_map import ModelShape
-from phasetrace.models.tokenization import tokens
+from phasetrace.models.features.hidden_states import FeatureSpec
+from phasetrace.models.lm import LM, check_pooling
 from phasetrace.runs.records import METHOD, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.stats.geometry.conventions import convention_named
@@ -28,11 +25,8 @@ from phasetrace.stats.geometry.powerlaw import Window, check_window
 from phasetrace.stats.geometry.samples import FeatureSample
 from phasetrace.stats.geometry.summary import Summary, at_common_counts, without_intervals
 
-Layers = int | str | Sequence[int | str]
-
-_NAMED_TEXTS = 20
-_EXCERPT = 120
-_USUAL = {
+# The settings that a sweep takes over from the checkpoints' training, with their defaults.
+GEOMETRY_SETTINGS: dict[str, Any] = {
     "max_tokens": 512,
     "layers": "last",
     "pooling": "last",
@@ -40,28 +34,54 @@ _USUAL = {
     "convention": "default",
     "alpha_window": None,
 }
+_MAX_DOMINANT_TEXTS = 20
+_EXCERPT_LENGTH = 120
 
 
 @dataclass(frozen=True)
 class _Variant:
-    """`varies` says how it differs from the headline: by `layer`, `length` or `probe`."""
+    """One spectrum of a measurement: a layer and a cut of the texts, on the probe with this index."""
 
     name: str
-    view: FeatureSpec
-    varies: str = "layer"
+    spec: FeatureSpec
     probe: int = 0
 
 
-class Geometry:
-    """RankMe, alpha-ReQ and their companions, with intervals. docs/geometry.md explains each option.
+class _RobustnessRequest(FeatureRequest):
+    """Also requests the layers at each quarter of the depth, and the deepest requested layer on shorter texts."""
 
-    `texts` is a list of strings, or names a file, a folder, a hub data set or `builtin`. Left out, it is the probe
-    that the run already has, or that the checkpoints' training was measured on, or else FineWeb. The settings that are
-    left out too are then that training's, and otherwise 512 tokens, the `last` layer and pooling, the final norm, and
-    the `default` convention.
+    def specs(self, lm: LM) -> dict[str, FeatureSpec]:
+        requested, limit = super().specs(lm), lm.shared_token_limit(self._max_tokens)
+        name, deepest = list(requested.items())[-1]
+        quarters = {lm.num_layers() * quarter // 4 for quarter in (1, 2, 3)} - {0}
+        cuts = sorted({limit // 8, limit // 4, limit // 2} - {0})
+        shorter = {keys.length_variant(name, cut): FeatureSpec(deepest.layer, cut) for cut in cuts}
+        return named_layers(lm, {spec.layer for spec in requested.values()} | quarters) | shorter
+
+
+class Geometry:
+    """Measures RankMe, alpha-ReQ and related metrics of a model's representations, with 95% intervals.
+
+    docs/geometry.md defines the metrics. If `texts` is left out and the checkpoints' training was measured on a probe,
+    the other settings that are left out are also that training's.
+
+    Args:
+        texts: The probe: a list of strings, a file, a folder, a hub data set, or `"builtin"`. By default it is the
+            probe that the run already has, or that of the checkpoints' training, or else FineWeb.
+        limit: The most texts to take. A file or data set gives 15,000 by default, and a list all of its texts.
+        column: The column that holds the texts.
+        max_tokens: Each text is cut to this many tokens, 512 by default.
+        layers: `"last"` (the default), `"all"`, a layer's number, or a list of these. Layer 0 is the embeddings.
+        pooling: `"last"` (the default) for each text's last token, `"mean"` over its tokens, or `"tokens"` for all.
+        final_norm: Whether the last layer is read after the model's final norm, as it is by default.
+        convention: The name of the rules by which the spectrum and its metrics are computed.
+        alpha_window: The first and last rank of the eigenvalues to which alpha is fitted.
+        robustness: Whether to also measure three inner layers, three shorter cuts of the texts, and a second probe.
+        other_texts: Further probes, each measured at the deepest requested layer.
+        name: What its rows are called in a run.
     """
 
-    _splits = True
+    runs_on_every_process = True
 
     def __init__(
         self,
@@ -82,167 +102,130 @@ class Geometry:
         given = {"max_tokens": max_tokens, "layers": layers, "pooling": pooling, "final_norm": final_norm}
         given |= {"convention": convention, "alpha_window": alpha_window}
         self._given = {setting: value for setting, value in given.items() if value is not None}
-        self._use(_USUAL | self._given)
+        self._settings = _checked(GEOMETRY_SETTINGS | self._given)
         if limit is not None and limit < 2:
             raise InputError(f"A spectrum needs a limit of at least 2 texts, not {limit}.")
         others = [other_texts] if isinstance(other_texts, str | os.PathLike) else list(other_texts)
         if robustness and not others and not (isinstance(texts, str) and texts == BUILTIN):
             others = [BUILTIN]
-        self.name = name
+        self.name, self._robustness = name, robustness
         self._limit, self._column = None if limit is None else int(limit), column
         self._texts = None if texts is None else source_or_probe(texts, limit, column)
-        self._others = [source_or_probe(other, limit or PAPER_TEXTS, None) for other in others]
-        self._robustness = robustness
+        self._other_texts = [source_or_probe(other, limit or PAPER_TEXTS, None) for other in others]
         self._probes: list[Probe] = []
-        self._encoded: tuple[object, list[list[list[int]]]] | None = None
-
-    def _use(self, settings: Mapping[str, Any]) -> None:
-        self._pooling, self._convention, window = settings["pooling"], settings["convention"], settings["alpha_window"]
-        check_pooling(self._pooling)
-        convention_named(self._convention)
-        if window:
-            check_window(window)
-        if settings["max_tokens"] < 1:
-            raise InputError(f"A spectrum needs max_tokens of at least 1, not {settings['max_tokens']}.")
-        self._max_tokens, self._layers = int(settings["max_tokens"]), _parse_layers(settings["layers"])
-        self._final_norm = bool(settings["final_norm"])
-        self._window = (int(window[0]), int(window[1])) if window else None
+        self.feature_request: FeatureRequest | None = None
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
+        """Read the probes, and return the settings of the series. `inputs` is the run's store for its probes."""
         trained = inputs.settings_in_training() if self._texts is None else {}
-        self._use(_USUAL | {setting: trained[setting] for setting in _USUAL if setting in trained} | self._given)
+        settings = self._settings = _checked({**GEOMETRY_SETTINGS, **trained, **self._given})
         main = prepare_probe(inputs, "probe", self._texts, self._limit, self._column)
         others = [
-            prepare_probe(inputs, f"probe {at}", texts, len(main.texts), None)
-            for at, texts in enumerate(self._others, start=2)
+            prepare_probe(inputs, f"probe {number}", texts, len(main.texts), None)
+            for number, texts in enumerate(self._other_texts, start=2)
         ]
-        self._probes, self._encoded = [main, *others], None
+        options = {name: settings[name] for name in ("max_tokens", "layers", "pooling", "final_norm")}
+        options["raw_cut"] = convention_named(settings["convention"]).raw_cut
+        self._probes, request_class = [main, *others], _RobustnessRequest if self._robustness else FeatureRequest
+        self._requests = [request_class(probe, **options) for probe in self._probes]
+        # A matrix with a row for every token would not fit in memory, so those features are streamed and not shared.
+        self.feature_request = None if settings["pooling"] == "tokens" else self._requests[0]
         return {
             "probe": main.digest,
             "texts": len(main.texts),
-            "max_tokens": self._max_tokens,
-            "layers": self._layers,
-            "pooling": self._pooling,
-            "final_norm": self._final_norm,
-            "convention": self._convention,
-            "alpha_window": list(self._window) if self._window else None,
+            **settings,
             "robustness": self._robustness,
             "other_probes": [probe.digest for probe in others],
             **METHOD,
         }
 
-    def __call__(self, lm: LM) -> Measurement:
+    def estimate_memory(self, width: int, blocks: int, spare_bytes: int, forward_bytes: int) -> tuple[int, int]:
+        """Return the bytes of memory and of scratch disk that it takes. `EstimatesMemory` explains the arguments."""
+        texts = len(self._probes[0].texts) if self._probes else self._limit or PAPER_TEXTS
+        # Robustness adds three layers and three cuts.
+        layers, added = self._settings["layers"], 3 if self._robustness else 0
+        count = (blocks + 1 if layers == ["all"] else len(layers) + added) + added
+        needs = FeatureMemory(texts, width, count, self._settings["pooling"] == "tokens", spare_bytes, forward_bytes)
+        return needs.memory_bytes, needs.scratch_bytes
+
+    def __call__(self, lm: LM, features: Features | None = None) -> Measurement:
+        """Measure a model. `features` are those of its `feature_request`, if a sweep has already computed them."""
         if not self._probes:
             self.prepare(Inputs(None))
-        limit = lm.shared_token_limit(self._max_tokens)
-        headline, variants = self._variants(lm, limit)
-        encoded = self._encode(lm, limit, [variant.view.cut for variant in variants if variant.view.cut])
-        result = Measurement(notes=[note for probe in self._probes for note in probe.notes()])
-        if max(map(len, encoded[0])) == limit < self._max_tokens:
-            whose = "the model's context length" if limit == lm.token_limit(limit + 1) else "another's context length"
-            result.notes.append(f"Texts are cut at {limit} tokens, {whose}.")
-        distinct = len(set(map(tuple, encoded[0])))
+        # The report leads with the deepest layer that the user asked for, whatever robustness adds.
+        headline, deepest = list(FeatureRequest.specs(self._requests[0], lm).items())[-1]
+        result, processes, pooling = self._describe_probe(lm, headline), process_group(), self._settings["pooling"]
+        with borrow_idle_cores(), ThreadPoolExecutor(1) as host:
+            unfinished: list[Future[None]] = []
+
+            def summarise(variant: _Variant, make_sample: Callable[[], FeatureSample]) -> None:
+                finish = self._start_summary(result, variant, make_sample())
+                if lm.model.device.type == "cpu":
+                    finish()
+                else:
+                    # The host finishes one layer's intervals while the device goes on to the next layer or pass.
+                    unfinished.append(host.submit(finish))
+
+            for probe, request in enumerate(self._requests):
+                specs = {keys.probe_variant(headline, probe + 1): deepest} if probe else request.specs(lm)
+                if pooling == "tokens":
+                    samples = token_samples(lm, request.token_ids(lm), specs)
+                else:
+                    if probe or features is None:
+                        features = StoredFeatures(FeatureStore(lm, request.token_ids(lm), [*specs.values()], pooling), specs)
+                    samples = row_samples(lm, features)
+                for name, make_sample in samples:
+                    variant = _Variant(name, specs[name], probe)
+                    processes.on_main_process("statistics", partial(summarise, variant, make_sample))
+                    wait(unfinished[:-1])
+            processes.on_main_process("intervals", lambda: [future.result() for future in unfinished])
+        return result
+
+    def _describe_probe(self, lm: LM, headline: str) -> Measurement:
+        """Return a measurement with no rows yet, whose details and notes say how the model reads the main probe."""
+        token_ids, max_tokens = self._requests[0].token_ids(lm), self._settings["max_tokens"]
+        limit, notes = lm.shared_token_limit(max_tokens), [note for probe in self._probes for note in probe.notes()]
+        if max(map(len, token_ids)) == limit < max_tokens:
+            whose = "the model's" if limit == lm.token_limit(limit + 1) else "another checkpoint's"
+            notes.append(f"Texts are cut at {limit} tokens, {whose} context length.")
+        distinct = len(set(map(tuple, token_ids)))
         if distinct == 1:
             raise CheckpointError(f"Every text has the same tokens up to the cut at {limit}. Raise --max-tokens.")
-        if (repeats := len(encoded[0]) - distinct) > len(encoded[0]) / 100:
-            result.notes.append(
-                f"{repeats:,} of the texts repeat others up to the cut at {limit} tokens, lowering RankMe."
-            )
-        result.details = {
-            "headline": headline.name,
+        if (repeats := len(token_ids) - distinct) > len(token_ids) / 100:
+            notes.append(f"{repeats:,} of the texts repeat others up to the cut at {limit} tokens, lowering RankMe.")
+        details = {
+            "headline": headline,
             "probe": self._probes[0].source,
-            "probe_tokens": sum(map(len, encoded[0])),
-            "token_ids": digest(encoded[0]),
+            "probe_tokens": sum(map(len, token_ids)),
+            "token_ids": digest(token_ids),
             "vocabulary": len(lm.model.get_input_embeddings().weight),
             "cut": limit,
             "device": lm.model.device.type,
             "variants": {},
         }
-        processes, on_gpu = process_group(), lm.model.device.type != "cpu"
-        with host_threads(), ThreadPoolExecutor(1) as host:
-            unfinished: list[Future[None]] = []
+        return Measurement(details=details, notes=notes)
 
-            def summarise(variant: _Variant, sample_of: Callable[[], FeatureSample]) -> None:
-                rest = self._summarised(result, variant, sample_of)
-                # The host finishes one layer's intervals while the device goes on to the next layer or pass.
-                unfinished.append(host.submit(rest)) if on_gpu else rest()
-
-            for probe, ids in enumerate(encoded):
-                own = {one.view: one for one in variants if one.probe == probe}
-                for view, sample in self._samples(lm, ids, list(own)):
-                    processes.on_main_process("statistics", partial(summarise, own[view], sample))
-                    wait(unfinished[:-1])
-            processes.on_main_process("intervals", lambda: [one.result() for one in unfinished])
-        return result
-
-    def _summarised(
-        self, result: Measurement, variant: _Variant, sample_of: Callable[[], FeatureSample]
-    ) -> Callable[[], None]:
-        """Does what needs the features, and gives the rest of the work, which adds the variant to the result."""
-        sample, is_headline = sample_of(), variant.name == result.details["headline"]
+    def _start_summary(self, result: Measurement, variant: _Variant, sample: FeatureSample) -> Callable[[], None]:
+        """Do the work that needs the features, and return a function that does the rest and adds it to `result`."""
+        convention, window = self._settings["convention"], self._settings["alpha_window"]
+        is_headline, width = variant.name == result.details["headline"], sample.width
         try:
-            summary, add_intervals = without_intervals(sample, self._convention, self._window)
+            summary, add_intervals = without_intervals(sample, convention, window and tuple(window))
         except InputError as error:
             if is_headline:
                 raise CheckpointError(str(error)) from error
             return partial(result.notes.append, f"{variant.name} is left out. {error}")
-        counts, width = at_common_counts(sample, summary, self._convention) if is_headline else None, sample.width
+        if is_headline:
+            result.details["common_counts"] = at_common_counts(sample, summary, convention)
 
-        def rest() -> None:
+        def finish() -> None:
             add_intervals()
             self._add(result, variant, summary, width)
-            result.details |= {"common_counts": counts} if is_headline else {}
 
-        return rest
-
-    def _footprint(self, shape: ModelShape, spare: int, passing: int) -> tuple[int, int]:
-        """The memory and the scratch space that it will take."""
-        texts = len(self._probes[0].texts) if self._probes else self._limit or PAPER_TEXTS
-        views = len(shape.blocks) + 1 if self._layers == ["all"] else len(self._layers) + 3 * self._robustness
-        room = FeatureMemory(texts, shape.width, views + 3 * self._robustness, self._pooling, spare, passing)
-        return room.memory, room.scratch
-
-    def _variants(self, lm: LM, limit: int) -> tuple[_Variant, list[_Variant]]:
-        """The variant that leads the report, which is the deepest layer asked for, and all of them."""
-        wanted: list[int | str] = [*range(lm.num_layers() + 1)] if self._layers == ["all"] else list(self._layers)
-        layers = {lm.resolve_layer(layer, self._final_norm) for layer in wanted}
-        deepest = HEAD_INPUT if HEAD_INPUT in layers else max(layers)
-        if self._robustness:
-            layers |= {lm.num_layers() * quarter // 4 for quarter in (1, 2, 3)} - {0}
-
-        def name(layer: int) -> str:
-            return "last" if layer == HEAD_INPUT else "last-prenorm" if layer == lm.num_layers() else f"layer-{layer}"
-
-        by_layer = {
-            layer: _Variant(name(layer), FeatureSpec(layer)) for layer in sorted(layers, key=lambda at: (at < 0, at))
-        }
-        lead = by_layer[deepest]
-        cuts = sorted({limit // 8, limit // 4, limit // 2} - {0}) if self._robustness else []
-        return lead, [
-            *by_layer.values(),
-            *(_Variant(f"{lead.name}:{cut}-tokens", FeatureSpec(deepest, cut), "length") for cut in cuts),
-            *(_Variant(f"{lead.name}:probe-{at + 1}", lead.view, "probe", at) for at in range(1, len(self._probes))),
-        ]
-
-    def _encode(self, lm: LM, limit: int, shorter_limits: list[int]) -> list[list[list[int]]]:
-        """Once for a whole series, unless the tokenizer changes along it."""
-        identity = (tokens.identity(lm.text_tokenizer) or object(), limit)
-        if self._encoded is None or self._encoded[0] != identity:
-            cutting = partial(
-                LM.encode_texts, shorter_limits=shorter_limits, raw_cut=convention_named(self._convention).raw_cut
-            )
-            self._encoded = identity, [cutting(lm, probe.texts, limit) for probe in self._probes]
-        return self._encoded[1]
-
-    def _samples(
-        self, lm: LM, ids: list[list[int]], views: list[FeatureSpec]
-    ) -> Iterator[tuple[FeatureSpec, Callable[[], FeatureSample]]]:
-        width, spare = lm.model.get_input_embeddings().weight.shape[1], lm.free_host_memory()
-        spare = min(process_group().all_gather("free memory", spare))
-        room = FeatureMemory(len(ids), width, len(views), self._pooling, spare, lm.forward_bytes())
-        return token_samples(lm, ids, views, room) if self._pooling == "tokens" else row_samples(lm, ids, views, room)
+        return finish
 
     def _add(self, result: Measurement, variant: _Variant, summary: Summary, width: int) -> None:
+        """Add one variant's rows, arrays, notes and details to `result`."""
         probe = self._probes[variant.probe]
         result.rows += [{"variant": variant.name, **asdict(estimate)} for estimate in summary.estimates]
         result.notes += [note for note in summary.notes if note not in result.notes]
@@ -250,31 +233,32 @@ class Geometry:
         for metric, spread in summary.spreads.items():
             result.arrays[f"{variant.name}/{metric}_errors"] = spread.errors
         result.details["variants"][variant.name] = {
-            "varies": variant.varies,
+            "varies": "probe" if variant.probe else "length" if variant.spec.cut else "layer",
             "probe": probe.source,
-            "cut": variant.view.cut,
+            "cut": variant.spec.cut,
             "width": width,
             "fit": asdict(summary.fit) if summary.fit else None,
             "freedom": next((spread.freedom for spread in summary.spreads.values()), None),
             "dominant_count": len(summary.dominant),
             "dominant_share": sum(summary.dominant.values()),
             "dominant": [
-                {"index": at, "place": probe.places[at], "share": share, "text": probe.texts[at][:_EXCERPT]}
-                for at, share in list(summary.dominant.items())[:_NAMED_TEXTS]
+                {"index": row, "place": probe.places[row], "share": share, "text": probe.texts[row][:_EXCERPT_LENGTH]}
+                for row, share in list(summary.dominant.items())[:_MAX_DOMINANT_TEXTS]
             ],
         }
 
 
-def _parse_layers(layers: Layers) -> list[int | str]:
-    """In one spelling, so that equal requests share a series."""
-    parts = (
-        layers.split(",") if isinstance(layers, str) else [layers] if isinstance(layers, int | np.integer) else layers
-    )
-    names = {str(part).strip().lower() for part in parts}
-    try:
-        numbers = sorted({int(name) for name in names - {"all", "last"}} - {-1})
-    except ValueError:
-        names = set()
-    if not names:
-        raise InputError(f"Layers are `last`, `all`, or numbers such as 0,6,-2; not {layers!r}.")
-    return ["all"] if "all" in names else [*numbers, *(["last"] if names & {"last", "-1"} else [])]
+def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the settings named in `GEOMETRY_SETTINGS`, and return them as a series stores them."""
+    check_pooling(settings["pooling"])
+    convention_named(settings["convention"])
+    if window := settings["alpha_window"]:
+        check_window(window)
+    if settings["max_tokens"] < 1:
+        raise InputError(f"A spectrum needs max_tokens of at least 1, not {settings['max_tokens']}.")
+    return {name: settings[name] for name in GEOMETRY_SETTINGS} | {
+        "max_tokens": int(settings["max_tokens"]),
+        "layers": parse_layers(settings["layers"]),
+        "final_norm": bool(settings["final_norm"]),
+        "alpha_window": [int(window[0]), int(window[1])] if window else None,
+    }

@@ -1,9 +1,9 @@
-"""A probe's features under several views, within the memory that there is, and pooled over a team's processes."""
+"""Turning a probe's features into the samples that the statistics take, on the GPU where they fit."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,135 +11,91 @@ from numpy.typing import NDArray
 
 from phasetrace.distributed import process_group
 from phasetrace.machine import cores, launched_here
-from phasetrace.measures.geometry.feature_store import FeatureStore
+from phasetrace.measures.base import Features
+from phasetrace.measures.feature_store import FeatureMemory
 from phasetrace.models.device_memory import free_bytes, sent_to
 from phasetrace.models.features.hidden_states import FeatureSpec
 from phasetrace.models.lm import LM
 from phasetrace.models.loading.device_map import ModelShape, is_offloaded
 from phasetrace.stats.geometry.arrays import Array
-from phasetrace.stats.geometry.samples import (
-    GROUPS,
-    FeatureSample,
-    RowSample,
-    TokenSample,
-    statistics_bytes,
-    token_sample_bytes,
-)
+from phasetrace.stats.geometry.samples import GROUPS, FeatureSample, RowSample, TokenSample, statistics_bytes
 from phasetrace.stats.geometry.threads import blas
 
-# Each view with the way to its sample, which only a team's first process has. The sample lasts until the next.
-Samples = Iterator[tuple[FeatureSpec, Callable[[], FeatureSample]]]
+# Each variant's name, with a function that makes its sample. Only the main process may call that, and only before it
+# asks for the next variant.
+Samples = Iterator[tuple[str, Callable[[], FeatureSample]]]
 
 
-@dataclass(frozen=True)
-class FeatureMemory:
-    """`spare` is the memory beside the model's weights, of which forward passes take `passing`."""
-
-    texts: int
-    width: int
-    views: int
-    pooling: str
-    spare: int
-    passing: int
-
-    @property
-    def _view_bytes(self) -> int:
-        return token_sample_bytes(self.texts, self.width) if self.pooling == "tokens" else 4 * self.texts * self.width
-
-    @property
-    def _working(self) -> int:
-        return max(self.passing, statistics_bytes(self.width if self.pooling == "tokens" else self.texts, self.width))
-
-    @property
-    def held(self) -> int:
-        """The views in memory at a time. With one vector a text, that is all of them, or none but the one in use."""
-        fitting = max(0, self.spare - self._working) // self._view_bytes
-        if self.pooling == "tokens":
-            return min(self.views, max(1, fitting))
-        return self.views if fitting >= self.views - 1 else 0
-
-    @property
-    def memory(self) -> int:
-        return self._working + max(0, self.held - (self.pooling != "tokens")) * self._view_bytes
-
-    @property
-    def scratch(self) -> int:
-        return 0 if self.held else self.views * self._view_bytes
-
-
-def for_statistics(lm: LM, matrix: NDArray[Any]) -> Array:
-    """The matrix on the model's GPU, if its statistics fit there."""
+def to_statistics_device(lm: LM, matrix: NDArray[Any]) -> Array:
+    """Return the matrix on the model's GPU if its statistics fit there, and otherwise as it is."""
     fits = statistics_bytes(*matrix.shape) <= _free_on_device(lm)
     return sent_to(lm.model.device, matrix) if fits else matrix
 
 
 def _free_on_device(lm: LM) -> int:
-    """MPS has no float64, so only CUDA has room for statistics."""
+    # MPS has no float64, so only CUDA can do the statistics.
     return int(0.9 * free_bytes(lm.model.device)) if lm.model.device.type == "cuda" else 0
 
 
-def _passing(lm: LM) -> int:
-    return ModelShape.of(lm.model).pass_bytes(lm.extractor.budget, offloaded=is_offloaded(lm.model))
-
-
-def host_threads() -> AbstractContextManager[Any]:
-    """torchrun leaves each process one thread. While its team waits, the first takes the cores of them all."""
-    if not (here := launched_here()) or os.environ.get("OMP_NUM_THREADS") != "1" or not process_group().is_main:
+def borrow_idle_cores() -> AbstractContextManager[Any]:
+    """Let the main process use the cores of those that wait for it. torchrun leaves each process one thread."""
+    local, processes = launched_here(), process_group()
+    if not local or os.environ.get("OMP_NUM_THREADS") != "1" or not processes.is_main:
         return nullcontext()
-    limits: AbstractContextManager[Any] = blas().limit(
-        limits=max(1, cores() * min(process_group().world_size, here[1]) // here[1])
-    )
+    threads = max(1, cores() * min(processes.world_size, local[1]) // local[1])
+    limits: AbstractContextManager[Any] = blas().limit(limits=threads)
     return limits
 
 
-def row_samples(lm: LM, ids: list[list[int]], views: list[FeatureSpec], room: FeatureMemory) -> Samples:
-    """From one pass over the texts."""
-    processes = process_group()
-    with FeatureStore(len(ids), on_disk=not room.held) as store:
-        for index, found in processes.gather_stream("features", lm.extract_features(ids, views, room.pooling)):
-            for view, vector in found.items() if processes.is_main else ():
-                store.put(view, index, vector)
-        for view in views:
-            yield view, partial(lambda view: RowSample(for_statistics(lm, store.take(view))), view)
+def row_samples(lm: LM, features: Features) -> Samples:
+    """Yield a sample for each matrix with one row a text."""
+    for name in features:
+        yield name, partial(lambda name: RowSample(to_statistics_device(lm, features[name])), name)
 
 
-def token_samples(lm: LM, ids: list[list[int]], views: list[FeatureSpec], room: FeatureMemory) -> Samples:
-    """Covariances grow with every text and so cannot wait on disk: the texts are read again for further views."""
-    processes = process_group()
-    there = replace(
-        room, spare=min(processes.all_gather("free on the device", _free_on_device(lm))), passing=_passing(lm)
+def token_samples(lm: LM, token_ids: list[list[int]], specs: Mapping[str, FeatureSpec]) -> Samples:
+    """Yield a sample of every token's features for each of `specs`, kept as covariances.
+
+    Every text adds to those, so they cannot wait on disk. If not all fit in memory, the texts are read several times.
+    """
+    processes, names = process_group(), list(specs)
+    on_host = FeatureMemory.on_host(lm, len(token_ids), len(specs), as_covariances=True)
+    on_gpu = replace(
+        on_host,
+        spare_bytes=min(processes.all_gather("free on the device", _free_on_device(lm))),
+        forward_bytes=ModelShape.of(lm.model).pass_bytes(lm.extractor.budget, offloaded=is_offloaded(lm.model)),
     )
-    on_device = there.memory <= there.spare
-    held = (there if on_device else room).held
-    for start in range(0, len(views), held):
-        chosen = views[start : start + held]
-        samples: dict[FeatureSpec, TokenSample] = {}
-        processes.on_every_process(
-            "features",
-            partial(_accumulate, samples, lm, ids, lm.extract_features(ids, chosen, "tokens", on_device=on_device)),
-        )
-        for view in chosen:
+    on_device = on_gpu.memory_bytes <= on_gpu.spare_bytes
+    at_once = (on_gpu if on_device else on_host).layers_in_memory
+    samples: dict[FeatureSpec, TokenSample] = {}
+
+    def read_again(spec: FeatureSpec, indices: Sequence[int]) -> Iterator[NDArray[Any]]:
+        chosen = [token_ids[index] for index in indices]
+        return (features[spec] for _, features in lm.extract_features(chosen, [spec], "tokens"))
+
+    def accumulate(extracted: Iterator[tuple[int, dict[FeatureSpec, Any]]]) -> None:
+        for index, features in extracted:
+            for spec, vectors in features.items():
+                if spec not in samples:
+                    samples[spec] = TokenSample(len(token_ids), vectors.shape[1], partial(read_again, spec))
+                samples[spec].add(index, vectors)
+
+    for start in range(0, len(names), at_once):
+        group = {name: specs[name] for name in names[start : start + at_once]}
+        samples.clear()
+        extracted = lm.extract_features(token_ids, list(group.values()), "tokens", on_device=on_device)
+        processes.on_every_process("features", partial(accumulate, extracted))
+        for name, spec in group.items():
             if processes.world_size > 1:
-                _merge(samples.get(view), min(len(ids), GROUPS) + 1)
-            yield view, partial(samples.pop, view)
+                _merge_into_main(samples.get(spec), min(len(token_ids), GROUPS) + 1)
+            yield name, partial(samples.pop, spec)
 
 
-def _accumulate(samples: dict[FeatureSpec, TokenSample], lm: LM, ids: list[list[int]], own: Iterator[Any]) -> None:
-    def again(view: FeatureSpec, texts: Sequence[int]) -> Iterator[NDArray[Any]]:
-        return (found[view] for _, found in lm.extract_features([ids[at] for at in texts], [view], "tokens"))
-
-    for index, found in own:
-        for view, vectors in found.items():
-            if view not in samples:
-                samples[view] = TokenSample(len(ids), vectors.shape[1], partial(again, view))
-            samples[view].add(index, vectors)
-
-
-def _merge(own: TokenSample | None, pieces: int) -> None:
-    """Into the first process's. Another has none if there are fewer texts than processes."""
+def _merge_into_main(sample: TokenSample | None, part_count: int) -> None:
+    """Add every process's sample to that of the main one. With fewer texts than processes, some have no sample."""
     processes = process_group()
-    parts = own.parts() if own and not processes.is_main else iter(())
-    for at in range(pieces):
+    parts = sample.parts() if sample and not processes.is_main else iter(())
+    for index in range(part_count):
         for part in processes.all_gather("covariances", next(parts, None)):
-            if own and processes.is_main and part is not None:
-                own.merge(at, part)
+            if sample and processes.is_main and part is not None:
+                sample.merge(index, part)
