@@ -23,9 +23,10 @@ def work(tmp_path):
     tiny.save_series(tmp_path / "sft", [0, 10, 100, 1000, 10000])
     texts = tiny.texts(12, longest=6)
     files = {
-        "words": [{"question": text, "answer": tiny.WORDS[at % 3 :: 3]} for at, text in enumerate(texts)],
+        "words": [{"question": text, "answer": tiny.WORDS[index % 3 :: 3]} for index, text in enumerate(texts)],
         "quiz": [
-            {"question": text, "choices": tiny.texts(4, at, 3), "answer": at % 4} for at, text in enumerate(texts)
+            {"question": text, "choices": tiny.texts(4, index, 3), "answer": index % 4}
+            for index, text in enumerate(texts)
         ],
         "pairs": [{"prompt": text, "completion": " w1 w2"} for text in texts],
     }
@@ -47,90 +48,104 @@ def work(tmp_path):
     probe = tiny.write_texts(tmp_path / "probe.jsonl")
     return SimpleNamespace(
         series=tmp_path / "sft",
-        one=tmp_path / "sft" / "checkpoint-0",
+        model=tmp_path / "sft" / "checkpoint-0",
         out=tmp_path / "run",
         probe=probe,
-        asking=words,
+        word_task=words,
         **paths,
     )
 
 
 def test_every_score_follows_from_the_stored_samples(cli, work):
-    rows = cli("evaluate", work.one, *work.asking, "--samples", 6, "--json").json()
+    rows = cli("evaluate", work.model, *work.word_task, "--samples", 6, "--json").json()
     assert {tuple(row) for row in rows} == {COLUMNS} and {row["measure"] for row in rows} == {"words"}
-    found = {(row["variant"], row["metric"]): row["value"] for row in rows}
-    samples = [one for one in Run.open(work.out).samples(str(work.one), "words") if one["variant"] == "sampled"]
-    right = np.array([one["finished"] and one["completion"] in one["answer"] for one in samples]).reshape(12, 6)
-    assert 0 < right.mean() == found["sampled", "accuracy"] and ("greedy", "accuracy") in found
-    assert [found["sampled", f"pass@{k}"] for k in range(1, 7)] == pytest.approx(
+    values = {(row["variant"], row["metric"]): row["value"] for row in rows}
+    samples = [
+        sample for sample in Run.open(work.out).samples(str(work.model), "words") if sample["variant"] == "sampled"
+    ]
+    right = np.array([sample["finished"] and sample["completion"] in sample["answer"] for sample in samples]).reshape(
+        12, 6
+    )
+    assert 0 < right.mean() == values["sampled", "accuracy"] and ("greedy", "accuracy") in values
+    assert [values["sampled", f"pass@{k}"] for k in range(1, 7)] == pytest.approx(
         [np.mean([pass_at_k(6, c, k) for c in right.sum(axis=1)]) for k in range(1, 7)]
     )
-    lengths = np.array([one["length"] for one in samples])
-    assert found["sampled", "length_wrong"] == pytest.approx(lengths[~right.ravel()].mean())
+    lengths = np.array([sample["length"] for sample in samples])
+    assert values["sampled", "length_wrong"] == pytest.approx(lengths[~right.ravel()].mean())
 
 
 def test_more_samples_are_added_to_those_stored(cli, work, monkeypatch, tmp_path):
     drawn, decode = [], sampler._decode
-    monkeypatch.setattr(sampler, "_decode", lambda one, batch, *rest: drawn.extend(batch) or decode(one, batch, *rest))
+    monkeypatch.setattr(sampler, "_decode", lambda lm, batch, *rest: drawn.extend(batch) or decode(lm, batch, *rest))
     counts = []
     for samples in (3, 8, 8, 5, 8):
-        rows = cli("evaluate", work.one, *work.asking, "--samples", samples, "--json").json()
+        rows = cli("evaluate", work.model, *work.word_task, "--samples", samples, "--json").json()
         counts.append(len(drawn))
     assert counts == [12 * 4, 12 * 9, 12 * 9, 12 * 9, 12 * 9]
-    assert rows == cli("evaluate", work.one, *work.asking, "--samples", 8, "--out", tmp_path / "whole", "--json").json()
+    assert (
+        rows
+        == cli("evaluate", work.model, *work.word_task, "--samples", 8, "--out", tmp_path / "whole", "--json").json()
+    )
     drawn.clear()
-    cli("evaluate", work.one, *work.asking, "--samples", 8, "--seed", 1)
+    cli("evaluate", work.model, *work.word_task, "--samples", 8, "--seed", 1)
     assert len(drawn) == 12 * 9, "another seed shares nothing"
 
 
 def test_one_sweep_gives_tasks_losses_and_geometry_and_their_correlations(cli, work):
-    tasks = ["--task", "multiple-choice", "--data", work.quiz, *work.asking]
+    tasks = ["--task", "multiple-choice", "--data", work.quiz, *work.word_task]
     losses = ["--loss", f"id={work.pairs}", "--loss", f"ood={work.probe}"]
-    done = cli("evaluate", work.series, *tasks, *losses, "--texts", work.probe)
+    sweep = cli("evaluate", work.series, *tasks, *losses, "--texts", work.probe)
     assert (
-        done.status == 0
-        and "accuracy norm" in done.out
-        and "From checkpoint-0 to checkpoint-10000, loss-ood goes" in done.out
+        sweep.status == 0
+        and "accuracy norm" in sweep.out
+        and "From checkpoint-0 to checkpoint-10000, loss-ood goes" in sweep.out
     )
     rows = Run.open(work.out).rows()
     loss, rankme = (
         [row["value"] for row in rows if (row["measure"], row["metric"]) == key]
         for key in (("loss-ood", "loss"), ("geometry", "rankme"))
     )
-    found = {
-        (one["behaviour"], one["geometry"], one["scope"]): one for one in cli("correlate", work.out, "--json").json()
+    correlations = {
+        (result["behaviour"], result["geometry"], result["scope"]): result
+        for result in cli("correlate", work.out, "--json").json()
     }
-    whole = found["loss-ood", "rankme", "all"]
+    whole = correlations["loss-ood", "rankme", "all"]
     assert (whole["pearson"], whole["pearson_p"]) == pytest.approx((stats.pearsonr(loss, rankme).statistic, 1))
-    assert {key[0] for key in found} == {"quiz accuracy", "words greedy accuracy", "loss-id", "loss-ood"}
-    assert ("loss-id", "alpha", "trend removed") in found and "shows no cause" in cli("correlate", work.out).out
+    assert {key[0] for key in correlations} == {"quiz accuracy", "words greedy accuracy", "loss-id", "loss-ood"}
+    assert ("loss-id", "alpha", "trend removed") in correlations and "shows no cause" in cli("correlate", work.out).out
     assert "no pass@3 that varies" in cli("correlate", work.out, "--metric", "pass@3").err
 
 
 def test_two_checkpoints_are_compared_problem_by_problem(cli, work):
-    cli("evaluate", work.series, *work.asking, "--samples", 3)
+    cli("evaluate", work.series, *work.word_task, "--samples", 3)
     run = Run.open(work.out)
     first, second = run.checkpoints()[1:3]
     solved = [
-        {one["problem"] for one in run.samples(at, "words") if one["correct"] and one["variant"] == "sampled"}
-        for at in (first, second)
+        {
+            sample["problem"]
+            for sample in run.samples(checkpoint, "words")
+            if sample["correct"] and sample["variant"] == "sampled"
+        }
+        for checkpoint in (first, second)
     ]
-    found = cli("compare", work.out, "checkpoint-10", second.source, "--json").json()[-1]
-    assert (found["metric"], found["only_before"], found["only_after"]) == (
+    comparison = cli("compare", work.out, "checkpoint-10", second.source, "--json").json()[-1]
+    assert (comparison["metric"], comparison["only_before"], comparison["only_after"]) == (
         "pass@3",
         sorted(solved[0] - solved[1]),
         sorted(solved[1] - solved[0]),
     )
-    assert found["low"] < found["after"] - found["before"] < found["high"] and solved[0] != solved[1]
-    assert compare_checkpoints(run, first, second)[-1].after == found["after"]
+    assert (
+        comparison["low"] < comparison["after"] - comparison["before"] < comparison["high"] and solved[0] != solved[1]
+    )
+    assert compare_checkpoints(run, first, second)[-1].after == comparison["after"]
     assert "Those evaluated: checkpoint-0" in cli("compare", work.out, "checkpoint-10", "absent").err
 
 
 def test_ablate_uses_the_runs_probe(cli, work):
-    cli("trace", work.one, "--texts", work.probe, "--out", work.out)
+    cli("trace", work.model, "--texts", work.probe, "--out", work.out)
     arguments = [
         "ablate",
-        work.one,
+        work.model,
         "--task",
         "multiple-choice",
         "--data",
@@ -152,7 +167,9 @@ def test_ablate_uses_the_runs_probe(cli, work):
 
 
 def test_tasks_are_measures_and_objectives_of_a_training(cli, work, tmp_path):
-    sums = [{"question": text, "answer": f"w3 w4\n#### {at}"} for at, text in enumerate(tiny.texts(20, longest=5))]
+    sums = [
+        {"question": text, "answer": f"w3 w4\n#### {index}"} for index, text in enumerate(tiny.texts(20, longest=5))
+    ]
     (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, sums)))
     (config := tmp_path / "c.toml").write_text(
         'steps = 1\n[task]\nname = "gsm8k"\ndata = "sums.jsonl"\ntrain = "sums.jsonl"\nlimit = 5\n'
@@ -161,30 +178,30 @@ def test_tasks_are_measures_and_objectives_of_a_training(cli, work, tmp_path):
         '[measures.ablation]\ntask = "multiple-choice"\ndata = "quiz.jsonl"\ntexts = "probe.jsonl"\ntop = [2]\n'
     )
     for name, change in (("sft", "objective.p_long=0.5"), ("grpo", "objective.max_new_tokens=3")):
-        done = cli(
+        result = cli(
             "train",
             config,
             "--from",
-            work.one,
+            work.model,
             "--out",
             tmp_path / f"run-{name}",
             f"--set=objective.name={name}",
             f"--set={change}",
             "--json",
         )
-        assert done.status == 0 and {"accuracy", "quiz", "ablation"} <= {row["measure"] for row in done.json()}
+        assert result.status == 0 and {"accuracy", "quiz", "ablation"} <= {row["measure"] for row in result.json()}
 
 
 def test_a_stop_string_ends_a_completion_before_it(work):
-    lm = LM.load(work.one)
+    lm = LM.load(work.model)
     whole, stopped = (lm.sample(["w1"], 40, max_new_tokens=12, stop=stop)[0] for stop in ((), ["1 w", "w77"]))
     assert stopped == [text.split("1 w")[0].split("w77")[0] for text in whole] != whole
     assert all(
-        len(one.ids) < len(other.ids) or len(one.ids) == 12 or other.finished
-        for one, other in zip(stopped, whole, strict=True)
-        if one != other
+        len(short.ids) < len(full.ids) or len(short.ids) == 12 or full.finished
+        for short, full in zip(stopped, whole, strict=True)
+        if short != full
     )
-    assert all(one.finished for one, other in zip(stopped, whole, strict=True) if one != other)
+    assert all(short.finished for short, full in zip(stopped, whole, strict=True) if short != full)
 
 
 def test_grade_a_file_with_no_torch(cli, tmp_path):
@@ -194,11 +211,11 @@ def test_grade_a_file_with_no_torch(cli, tmp_path):
         {"question": "B", "answer": "Work.\n#### 1,000", "completions": "It is 1000", "finish_reason": "length"},
     ]
     (path := tmp_path / "made.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    done = cli("grade", path, "--out", tmp_path / "graded.csv", "--json")
-    found = {row["metric"]: row["value"] for row in done.json()}
-    assert (found["accuracy"], found["pass@4"], found["gave_up"], found["majority@4"]) == (3 / 8, 1, 1 / 8, 0.75)
+    result = cli("grade", path, "--out", tmp_path / "graded.csv", "--json")
+    values = {row["metric"]: row["value"] for row in result.json()}
+    assert (values["accuracy"], values["pass@4"], values["gave_up"], values["majority@4"]) == (3 / 8, 1, 1 / 8, 0.75)
     verdicts = list(csv.DictReader((tmp_path / "graded.csv").open()))
-    assert verdicts[2]["completion"] == "'=SUM(A1)" and "1 answer too costly" in done.err
+    assert verdicts[2]["completion"] == "'=SUM(A1)" and "1 answer too costly" in result.err
     shown = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "phasetrace", "grade", path], capture_output=True, text=True
     )
@@ -210,7 +227,7 @@ def test_grade_a_file_with_no_torch(cli, tmp_path):
 def test_a_run_is_graded_again_and_keeps_its_earlier_scores(cli, work):
     trained = train(Scratch(width=16), NTP(Parity(4).demonstrations()), out=work.out.with_name("parity"), steps=1)
     assert cli("evaluate", trained.checkpoints()[-1].source, "--task", "parity:4", "--out", work.out).status == 0
-    before = cli("evaluate", work.one, *work.asking, "--samples", 4, "--json").json()
+    before = cli("evaluate", work.model, *work.word_task, "--samples", 4, "--json").json()
     again = cli("grade", work.out, "--json")
     assert [
         row for row in again.json() if row["measure"] == "words"
@@ -239,5 +256,5 @@ def test_a_run_is_graded_again_and_keeps_its_earlier_scores(cli, work):
     ],
 )
 def test_a_wrong_call_is_named_and_makes_no_run(cli, work, arguments, words):
-    done = cli("evaluate", work.one, "--out", work.out, *arguments)
-    assert done.status == 2 and words in done.err and not work.out.exists()
+    result = cli("evaluate", work.model, "--out", work.out, *arguments)
+    assert result.status == 2 and words in result.err and not work.out.exists()

@@ -1,3 +1,5 @@
+"""`phasetrace forecast`, and its forecasts beside what STaR then does."""
+
 import json
 import re
 
@@ -35,10 +37,10 @@ def specs_of(page):
 
 
 def test_a_series_names_its_earliest_ready_checkpoint_and_star_bears_it_out(pretrained, cli, tmp_path):
-    done = cli("forecast", pretrained.path, "--task", "parity:8", "--samples", 64, "--out", tmp_path / "told")
+    result = cli("forecast", pretrained.path, "--task", "parity:8", "--samples", 64, "--out", tmp_path / "told")
     *earlier, last = readiness(tmp_path / "told")
-    assert done.status == 0 and re.search(r"earliest checkpoint that is ready for RL is \S*300", done.out)
-    assert last.verdict == "ready" and "ready" not in {one.verdict for one in earlier}
+    assert result.status == 0 and re.search(r"earliest checkpoint that is ready for RL is \S*300", result.out)
+    assert last.verdict == "ready" and "ready" not in {checkpoint.verdict for checkpoint in earlier}
 
     watch = {"measures": Accuracy(TASK, temperatures=[0]), "measure_at": [0, 20, 40, 60]}
     star = train(pretrained, STaR(TASK, prompts=1000, round_steps=20), steps=60, out=tmp_path / "star", **watch)
@@ -83,5 +85,5 @@ def test_it_is_a_measure_of_a_training(pretrained, tmp_path, cli):
     ],
 )
 def test_a_wrong_call_is_refused(pretrained, cli, tmp_path, arguments, message):
-    done = cli("forecast", pretrained.path, "--task", "parity:8", "--out", tmp_path / "run", *arguments)
-    assert done.status == 2 and message in done.err and not (tmp_path / "run").exists()
+    result = cli("forecast", pretrained.path, "--task", "parity:8", "--out", tmp_path / "run", *arguments)
+    assert result.status == 2 and message in result.err and not (tmp_path / "run").exists()

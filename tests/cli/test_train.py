@@ -30,8 +30,19 @@ def test_the_parity_examples_branch_print_and_export(cli, tmp_path):
     small_task = changed("task.bits=8", "steps=3")
     pre = cli("train", EXAMPLES / "parity-pretrain.toml", "--out", tmp_path / "pre", *small_task)
     assert pre.status == 0 and "Greedy accuracy" in pre.out and "3 steps of NTP from scratch" in pre.out
-    for name, more in [("rl", ["objective.name=star", "objective.prompts=40"]), ("rl", []), ("more-pretraining", [])]:
-        arguments = ["--from", tmp_path / "pre", "--out", tmp_path / f"{name}{len(more)}", *small_task, *changed(*more)]
+    for name, overrides in [
+        ("rl", ["objective.name=star", "objective.prompts=40"]),
+        ("rl", []),
+        ("more-pretraining", []),
+    ]:
+        arguments = [
+            "--from",
+            tmp_path / "pre",
+            "--out",
+            tmp_path / f"{name}{len(overrides)}",
+            *small_task,
+            *changed(*overrides),
+        ]
         rows = cli("train", EXAMPLES / f"parity-{name}.toml", *arguments, "--json").json()
         assert {tuple(row) for row in rows} == {COLUMNS}
     logged = {"entropy", "kl", "groups_all_wrong", "groups_all_right", "groups_truncated", "reward", "length"}
@@ -69,15 +80,15 @@ def test_the_fine_tuning_examples(cli, tmp_path):
 
 def test_a_users_task_reward_and_problem_file_are_found_beside_the_settings(cli, tmp_path):
     (tmp_path / "mine.py").write_text((EXAMPLES / "own_task.py").read_text())
-    own = '[model]\nwidth = 16\n[task]\nname = "mine.py:SumOfDigits"\ntest_size = 20\n'
+    task = '[model]\nwidth = 16\n[task]\nname = "mine.py:SumOfDigits"\ntest_size = 20\n'
     rewards = '[objective]\nname = "grpo"\nreward = ["answer", "mine.py:one_marker"]\n'
-    (tmp_path / "own.toml").write_text(f"steps = 1\n{own}{rewards}")
+    (tmp_path / "own.toml").write_text(f"steps = 1\n{task}{rewards}")
     assert cli("train", tmp_path / "own.toml", "--out", tmp_path / "own").status == 0
     assert 0 < Run.open(tmp_path / "own").steps()[0]["reward_one_marker"] < 1
     write_rows(tmp_path / "problems.jsonl", [{"question": text, "answer": "w3"} for text in tiny.texts(30)])
     (tmp_path / "file.toml").write_text('epochs = 1\n[task]\nsource = "problems.jsonl"\n[objective]\nname = "grpo"\n')
-    done = cli("train", tmp_path / "file.toml", "--from", tiny.save(tmp_path / "model"), "--out", tmp_path / "file")
-    assert done.status == 0 and "27 to train on, 3 to test on" in done.err and "2 steps of GRPO" in done.out
+    result = cli("train", tmp_path / "file.toml", "--from", tiny.save(tmp_path / "model"), "--out", tmp_path / "file")
+    assert result.status == 0 and "27 to train on, 3 to test on" in result.err and "2 steps of GRPO" in result.out
 
 
 @pytest.mark.parametrize(
@@ -110,8 +121,8 @@ def test_a_users_task_reward_and_problem_file_are_found_beside_the_settings(cli,
 )
 def test_a_wrong_setting_is_named_and_no_run_is_made(cli, tmp_path, changes, words):
     (config := tmp_path / "c.toml").write_text(PARITY)
-    done = cli("train", config, "--out", tmp_path / "run", *changed(*changes))
-    assert (done.status, done.out) == (2, "") and words in done.err and not (tmp_path / "run").exists()
+    result = cli("train", config, "--out", tmp_path / "run", *changed(*changes))
+    assert (result.status, result.out) == (2, "") and words in result.err and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -119,14 +130,14 @@ def test_a_wrong_setting_is_named_and_no_run_is_made(cli, tmp_path, changes, wor
     [
         ("steps = ", "not valid TOML"),
         ("a = " + "[" * 5000, "nested too deeply"),
-        ("a." * 30 + "b = 1", "nested more than 20"),
+        ("a." * 30 + "b = 1", "nested overrides than 20"),
     ],
     ids=["broken", "deep list", "deep key"],
 )
 def test_a_broken_file_is_named(cli, tmp_path, content, words):
     (config := tmp_path / "c.toml").write_text(content)
-    done = cli("train", config, "--out", tmp_path / "run")
-    assert done.status == 2 and "c.toml" in done.err and words in done.err
+    result = cli("train", config, "--out", tmp_path / "run")
+    assert result.status == 2 and "c.toml" in result.err and words in result.err
 
 
 def test_a_settings_file_from_windows_is_the_same_training(cli, tmp_path):

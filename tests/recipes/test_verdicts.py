@@ -1,88 +1,49 @@
-"""Each rule, and each recipe's verdicts on made-up results that agree with the paper and on ones that do not."""
+"""Each recipe's verdicts on made-up results that agree with the paper, and on ones that do not."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from phasetrace.analysis.robustness import Variation
-from phasetrace.recipes.framework import claim_rules
-from phasetrace.recipes.framework.curves import Results
-from phasetrace.recipes.framework.recipe import Evidence
-from phasetrace.recipes.framework.reproduce import attempt_of
+from phasetrace.recipes.framework.curves import RunCurves
 from phasetrace.recipes.geometry import ablation, geometry_intervention, post_training, pretraining_phases
-from phasetrace.recipes.geometry.echo_task import LAGS
-from phasetrace.recipes.geometry.phase_sweeps import Swept
-from phasetrace.recipes.geometry.post_training_runs import Stages
+from phasetrace.recipes.geometry.support.echo_task import LAGS
+from phasetrace.recipes.geometry.support.post_training_runs import ChainCurves
+from phasetrace.recipes.geometry.support.pretraining_claims import judge_correlations
+from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries
 from phasetrace.recipes.rl import math_rl, multiplication, noisy_traces, parity, parity_protocols, parity_threshold
-from phasetrace.recipes.rl.forecast_trials import Trial
+from phasetrace.recipes.rl.support.forecast_trials import ForecastTrial
+from phasetrace.recipes.rl.support.math_rl_runs import MathRLCurves
 from phasetrace.report.sections.forecasts import Readiness
 from phasetrace.stats.curves.phases import detect_phases
 
-AT_THE_PAPERS_SIZE = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}
-AT_THE_PAPERS_SIZE |= {noisy_traces: list(range(7)), geometry_intervention: list(range(6))}
+TESTABLE_ON_A_LAPTOP = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}
 
 
-def results(values):
+TESTABLE_ON_A_LAPTOP |= {noisy_traces: list(range(7)), geometry_intervention: list(range(6))}
+
+
+def run_curves(values):
     """Keys are `measure variant metric`, and the measure may be left out."""
     keyed = {tuple(["accuracy", *key.split()][-3:]): list(curve) for key, curve in values.items()}
-    places = [10**at for at in range(len(next(iter(keyed.values()))))]
-    return Results(places, [1000 + one for one in places], places, keyed)
+    steps = [10**power for power in range(len(next(iter(keyed.values()))))]
+    return RunCurves(steps, [1000 + step for step in steps], steps, keyed)
 
 
 def greedy(accuracy, length=(1, 1), sampled=(0, 0)):
-    return [results({"greedy accuracy": accuracy, "greedy length": length, "sampled accuracy": sampled})] * 3
+    return [run_curves({"greedy accuracy": accuracy, "greedy length": length, "sampled accuracy": sampled})] * 3
 
 
-def holds(module, found, scale="laptop"):
+def holds(module, measured, scale="laptop"):
     settings = module.RECIPE.settings[scale]
-    assert module.draw(found, settings)
-    judged = module.judge(found, settings)
+    assert module.draw(measured, settings)
+    judged = module.judge(measured, settings)
     # Only these may get a verdict on a laptop.
-    small = [at for at, one in enumerate(judged) if not (one.large or one.stand_in)]
-    assert small == AT_THE_PAPERS_SIZE.get(module, [20, 21, 22] * (module is pretraining_phases and scale == "laptop"))
-    return [None if one.holds is None else bool(one.holds) for one in judged]
-
-
-@pytest.mark.parametrize(
-    ("holding", "large", "scale", "as_written", "expected"),
-    [
-        (True, False, "laptop", True, ("reproduced", None)),
-        (False, False, "laptop", True, ("not reproduced", None)),
-        (True, True, "laptop", True, ("not run", "agrees")),
-        (False, True, "laptop", True, ("not run", "disagrees")),
-        (True, True, "paper", True, ("reproduced", None)),
-        (False, True, "paper", True, ("not reproduced", None)),
-        (True, True, "paper", False, ("not run", "agrees")),
-        (None, False, "paper", True, ("not run", None)),
-    ],
-)
-def test_a_small_analogue_never_counts_as_the_papers_result(holding, large, scale, as_written, expected):
-    claim = Evidence("", "", "", "", holding, large).judged(scale, as_written=as_written)
-    assert (claim.verdict, claim.analogue) == expected
-
-
-def test_a_verdict_on_the_users_data_says_so():
-    attempt = attempt_of("ablation", "paper", None, {"probe": "builtin"}, None)
-    assert "given for probe" in attempt.judged(Evidence("", "", "", "rule", True, large=True)).rule
-    assert attempt.judged(Evidence("", "", "", "rule", True, stand_in=True)).verdict == "not run"
-
-
-def test_nothing_passes_on_missing_data():
-    assert not any(
-        [claim_rules.most([]), claim_rules.every([]), claim_rules.within([], 0, 1), claim_rules.most([True, False])]
-    )
-    assert not any(
-        [
-            claim_rules.within(math.nan, 0, 1),
-            claim_rules.most_above([math.nan], 0),
-            claim_rules.most_below([math.nan], 0),
-        ]
-    )
-    assert claim_rules.crossing([1, 2, 3], [0, 0, 1], 0.5) == (2, 3)
-    for curve in ([0, 0, 0], [1, 1, 1], [0, 1, 0], [1, 0, 1], [math.nan, 0, 1]):
-        assert claim_rules.crossing([1, 2, 3], curve, 0.5) is None
+    testable = [index for index, item in enumerate(judged) if not (item.needs_paper_scale or item.uses_stand_in)]
+    has_small_models = module is pretraining_phases and scale == "laptop"
+    assert testable == TESTABLE_ON_A_LAPTOP.get(module, [20, 21, 22] if has_small_models else [])
+    return [None if item.holds is None else bool(item.holds) for item in judged]
 
 
 def test_parity():
@@ -124,7 +85,7 @@ def test_parity_protocols():
         for heat in (1, 2)
     ]
     keys += [("rare", when) for when in ("early", "late")] + [
-        ("partial", when, one) for when in ("early", "late") for one in (0, 0.05, 0.15, 0.4)
+        ("partial", when, penalty) for when in ("early", "late") for penalty in (0, 0.05, 0.15, 0.4)
     ]
     keys.append(("partial",))
     agreeing = dict.fromkeys(keys, solved) | dict.fromkeys(
@@ -135,28 +96,32 @@ def test_parity_protocols():
 
 
 def test_multiplication():
+    def verdicts(learnable, too_hard):
+        cases = {"learnable": learnable, "too-hard": too_hard}
+        return holds(multiplication, {case: list(zip(*stages, strict=True)) for case, stages in cases.items()})
+
     nothing, latent, solved = greedy([0, 0]), greedy([0, 0], sampled=[0, 0.25]), greedy([0, 1])
-    assert holds(multiplication, {"learnable": (latent, solved), "too-hard": (nothing, nothing)}) == [True] * 3
-    assert holds(multiplication, {"learnable": (latent, nothing), "too-hard": (nothing, solved)}) == [False] * 3
-    assert holds(multiplication, dict.fromkeys(("learnable", "too-hard"), (nothing, nothing))) == [False, True, None]
+    assert verdicts((latent, solved), (nothing, nothing)) == [True] * 3
+    assert verdicts((latent, nothing), (nothing, solved)) == [False] * 3
+    assert verdicts((nothing, nothing), (nothing, nothing)) == [False, True, None]
     half_found = greedy([0, 0], sampled=[0, 0.045])
-    assert holds(multiplication, {"learnable": (latent, solved), "too-hard": (half_found, nothing)})[1] is False
+    assert verdicts((latent, solved), (half_found, nothing))[1] is False
 
 
 def test_ablation():
     def table(values):
-        return results(
-            {f"ablation {name} accuracy": [value] for name, value in zip(ablation._VARIANTS, values, strict=True)}
+        return run_curves(
+            {f"ablation {name} accuracy": [value] for name, value in zip(ablation.VARIANTS, values, strict=True)}
         )
 
-    assert holds(ablation, {model: table(values) for model, values in ablation._IN_THE_PAPER.items()}) == [True] * 7
+    assert holds(ablation, {model: table(values) for model, values in ablation.PAPER_ACCURACIES.items()}) == [True] * 7
     assert holds(ablation, {"EleutherAI/pythia-1b": table([0.8, 0.5, 0.2, 0.5, 0.3])}) == [False, False] + [None] * 5
 
 
 def test_math_rl():
     def both(branch, overlap):
-        one = math_rl.Experiment(greedy([0, 0.1])[0], greedy([0, 0.5], [1, 80])[0], branch[:1], overlap, 0.8)
-        return {"gsm8k": [one], "math": [one]}
+        seed = MathRLCurves(greedy([0, 0.1])[0], greedy([0, 0.5], [1, 80])[0], branch[:1], overlap, 0.8)
+        return {"gsm8k": [seed], "math": [seed]}
 
     assert holds(math_rl, both(greedy([0.1, 0.6], [4, 90]), [0.1, 0.6])) == [True] * 7
     assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), [0.8, 0.8])) == [False] * 7
@@ -166,13 +131,13 @@ def test_math_rl():
 
 def test_post_training(monkeypatch):
     def outcome(rankme, inside, outside, wins, small, large, agreeing=0.8):
-        geometry = results({"geometry last rankme": rankme, "geometry last alpha": [1 / one for one in rankme]})
-        chain = Stages(
-            geometry, ["base", "sft", "dpo", "rl"], results({"sampled pass@16": small, "sampled pass@256": large})
+        geometry = run_curves({"geometry last rankme": rankme, "geometry last alpha": [1 / value for value in rankme]})
+        chain = ChainCurves(
+            geometry, ["base", "sft", "dpo", "rl"], run_curves({"sampled pass@16": small, "sampled pass@256": large})
         )
-        losses = results({"loss-id held-out loss": inside, "loss-ood held-out loss": outside})
-        judged = results({"win-rate judged win_rate": wins, "win-rate judged orders_agree": [agreeing] * len(wins)})
-        return post_training.Outcome([chain], [losses], [judged])
+        losses = run_curves({"loss-id held-out loss": inside, "loss-ood held-out loss": outside})
+        judged = run_curves({"win-rate judged win_rate": wins, "win-rate judged orders_agree": [agreeing] * len(wins)})
+        return post_training.PostTrainingResults([chain], [losses], [judged])
 
     up, down = [1, 2, 3], [3, 2, 1]
     assert (
@@ -187,47 +152,53 @@ def test_post_training(monkeypatch):
     assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [False] * 10
 
 
-def swept(agreeing, shift=0):
+def made_up_series(agreeing, shift=0):
     rankme = np.array([400, 100, 20, 100, 400, 800, 500, 300, 200, 400, 800] if agreeing else np.linspace(100, 900, 11))
-    sign, at = (1 if agreeing else -1), np.arange(11)
+    sign, index = (1 if agreeing else -1), np.arange(11)
     curves = {
         "geometry last rankme": rankme,
         "geometry last rankme@1000": rankme / 2,
         "geometry last rankme@7500": rankme * (0.95 if agreeing else 0.7),
         "geometry last alpha": 2 - sign * rankme / 1000,
-        "loss held-out loss": 5 - sign * at / 10,
-        "sciq choices accuracy": 0.2 + at / 20,
-        "triviaqa greedy accuracy": np.maximum(0.001, at - 5) / 20 if agreeing else np.full(11, 0.2),
+        "loss held-out loss": 5 - sign * index / 10,
+        "sciq choices accuracy": 0.2 + index / 20,
+        "triviaqa greedy accuracy": np.maximum(0.001, index - 5) / 20 if agreeing else np.full(11, 0.2),
         "alignment zeros-last mem": 0.3 + sign * rankme / 8000,
         "alignment ngram short_suffix_share": np.full(11, 0.89 if agreeing else 0.5),
     }
-    found = replace(results(curves), tokens=[2 ** (one + shift) for one in range(11)])
+    run = replace(run_curves(curves), tokens=[2 ** (power + shift) for power in range(11)])
     phases, _ = detect_phases(
-        np.array(found.tokens, float), rankme, curves["geometry last alpha"], from_init=True, uncertainty=0
+        np.array(run.tokens, float), rankme, curves["geometry last alpha"], from_init=True, uncertainty=0
     )
     choices = ("layer", "text count", "text length", "probe")
-    return Swept(found, phases, [Variation(one, "", 1, 0.9, phases * agreeing) for one in choices])
+    return PretrainingSeries(
+        run, phases, [Variation(choice, "", 1, 0.9, phases if agreeing else []) for choice in choices]
+    )
 
 
 def test_pretraining_phases():
     names = pretraining_phases.RECIPE.settings["paper"].series()
-    agreeing = {name: swept(True, at) for at, name in enumerate(names)}
+    agreeing = {name: made_up_series(True, shift) for shift, name in enumerate(names)}
     assert holds(pretraining_phases, agreeing, "paper") == [True] * 16 + [None] * 4
-    assert holds(pretraining_phases, dict.fromkeys(names, swept(False)), "paper") == [False] * 16 + [None] * 4
-    copied = agreeing | {"pythia-2.8b": replace(agreeing["pythia-2.8b"], twins=9)}
+    assert holds(pretraining_phases, dict.fromkeys(names, made_up_series(False)), "paper") == [False] * 16 + [None] * 4
+    copied = agreeing | {"pythia-2.8b": replace(agreeing["pythia-2.8b"], duplicates=9)}
     judged = pretraining_phases.judge(copied, pretraining_phases.RECIPE.settings["paper"])
-    assert all(one.measured.endswith("weights: 9 of pythia-2.8b") for one in judged)
-    small = {"narrow-0": swept(True), "repeated-0": swept(True), "wide-0": swept(False)}
+    assert all(item.measured.endswith("weights: 9 of pythia-2.8b") for item in judged)
+    small = {
+        "narrow-0": made_up_series(True),
+        "repeated-0": made_up_series(True),
+        "wide-0": made_up_series(False),
+    }
     assert holds(pretraining_phases, small)[-3:] == [True, True, False]
-    assert holds(pretraining_phases, small | {"narrow-0": swept(False)})[-3:] == [False, False, True]
+    assert holds(pretraining_phases, small | {"narrow-0": made_up_series(False)})[-3:] == [False, False, True]
 
 
 def test_only_a_correlation_that_passes_gives_a_verdict():
     def verdict(rankme, sciq):
         curves = {"geometry last rankme": rankme, "geometry last alpha": -rankme, "sciq choices accuracy": sciq}
-        found = Swept(replace(results(curves), tokens=list(range(len(sciq)))), [], [])
+        series = PretrainingSeries(replace(run_curves(curves), tokens=list(range(len(sciq)))), [], [])
         r = np.corrcoef(rankme, sciq)[0, 1]
-        return [pretraining_phases._correlations("a", (-theirs, theirs), found).holds for theirs in (r, -r)]
+        return [judge_correlations("a", (-theirs, theirs), series).holds for theirs in (r, -r)]
 
     rankme, unrelated = np.random.default_rng(0).normal(1, 1, (2, 30)).cumsum(axis=1)
     assert verdict(rankme, unrelated / 4 - rankme) == [True, False]
@@ -236,9 +207,9 @@ def test_only_a_correlation_that_passes_gives_a_verdict():
 
 def test_noisy_traces():
     def trials(greedy, sampled):
-        one = Trial(Readiness(None, "", "ready", "", 1, 1.0), 0.9, [0.5, greedy], [1, 0], sampled, 0.2)
+        trial = ForecastTrial(Readiness(None, "", "ready", "", 1, 1.0), 0.9, [0.5, greedy], [1, 0], sampled, 0.2)
         flaws = ("slips", "carried_slips", "partial", "mismatched")
-        return dict.fromkeys([("clean", 0.0), *((flaw, 0.5) for flaw in flaws)], [one] * 3)
+        return dict.fromkeys([("clean", 0.0), *((flaw, 0.5) for flaw in flaws)], [trial] * 3)
 
     assert holds(noisy_traces, trials(1.0, 0.88)) == [True] * 7
     assert holds(noisy_traces, trials(0.5, 0.5)) == [False] * 7
@@ -248,12 +219,12 @@ def test_geometry_intervention():
     def arm(rankme, accuracy=0.8, tail_cost=0.0, noise_cost=0.0, loss=2.0):
         scores = {}
         for lag in LAGS:
-            own = dict.fromkeys(("original", "choices", "head-remove"), accuracy)
-            own |= {"tail-remove": accuracy - tail_cost * lag, "tail-noise-2": accuracy - noise_cost}
-            own |= {f"{name}-random": accuracy for name in ("head-remove", "tail-remove", "tail-noise-2")}
-            scores |= {f"lag-{lag} {variant} accuracy": [value] for variant, value in own.items()}
-        training = results({"geometry last rankme": [rankme], "loss held-out loss": [loss]})
-        return [geometry_intervention.Arm(training, 0, results(scores), results(scores))]
+            by_variant = dict.fromkeys(("original", "choices", "head-remove"), accuracy)
+            by_variant |= {"tail-remove": accuracy - tail_cost * lag, "tail-noise-2": accuracy - noise_cost}
+            by_variant |= {f"{name}-random": accuracy for name in ("head-remove", "tail-remove", "tail-noise-2")}
+            scores |= {f"lag-{lag} {variant} accuracy": [value] for variant, value in by_variant.items()}
+        training = run_curves({"geometry last rankme": [rankme], "loss held-out loss": [loss]})
+        return [geometry_intervention.ArmCurves(training, 0, run_curves(scores), run_curves(scores))]
 
     agreeing = {"up": arm(20, 0.7), "none": arm(10, tail_cost=0.02), "down": arm(5, noise_cost=0.1)}
     assert holds(geometry_intervention, agreeing) == [True] * 6

@@ -1,46 +1,36 @@
-import re
-from typing import Annotated, Any
+"""`phasetrace ablate`: a task's score with principal directions of the hidden states kept or removed."""
 
-from phasetrace.cli import options, task_options
-from phasetrace.cli.editing_options import Editing
-from phasetrace.cli.options import ablation_option
+import re
+from typing import Annotated
+
+import phasetrace
+from phasetrace.cli.edit_options import EditOptions, edit_option
+from phasetrace.cli.options import Models, Out, with_option_groups
 from phasetrace.cli.sweep_options import SweepOptions
-from phasetrace.cli.task_options import TaskOptions
+from phasetrace.cli.task_options import SingleTaskOptions
 from phasetrace.errors import InputError
 
 
-@options.grouped
+@with_option_groups
 def ablate(
-    models: options.Models,
-    out: options.Out,
-    task: task_options.Name,
-    data: task_options.Data = None,
     *,
-    asking: TaskOptions,
-    top: Annotated[
-        str | None, ablation_option(metavar="LIST", help="Keep, and remove, the top k. Default: 10,50.")
-    ] = None,
-    bands: Annotated[
-        str | None, ablation_option(metavar="LIST", help="The same for ranks such as 11-50,51-100.")
-    ] = None,
-    editing: Editing,
-    sweeping: SweepOptions,
+    models: Models,
+    out: Out,
+    task: SingleTaskOptions,
+    top: Annotated[str | None, edit_option("--top LIST", "Each k for the top k directions. Default: 10,50.")] = None,
+    bands: Annotated[str | None, edit_option("--bands LIST", "Ranges of directions, such as 11-50,51-100.")] = None,
+    edits: EditOptions,
+    sweep: SweepOptions,
 ) -> None:
-    """Score a task with only the top eigendirections of the representation, and without them."""
-    ranks = {"top": [k for (k,) in _numbers(top or ("" if bands else "10,50"), 1)], "bands": _numbers(bands or "", 2)}
-    settings: dict[str, Any] = editing.settings() | asking.sizes() | ranks
-
-    def measures() -> list[Any]:
-        from phasetrace.measures.behaviour.ablation import Ablation
-
-        chosen = asking.task(task, data)
-        return [Ablation(chosen, name=editing.name("ablation", chosen.name), **settings)]
-
-    sweeping.run_behaviour(models, measures, out)
+    """Score a task with only the top principal directions of the hidden states, and without them."""
+    top_counts = [k for (k,) in _parse_ranks(top or ("" if bands else "10,50"), 1)]
+    settings = {"top": top_counts, "bands": _parse_ranks(bands or "", 2), **edits.settings()}
+    sweep.run(models, out, lambda: [task.measure(phasetrace.Ablation, **settings)])
 
 
-def _numbers(text: str, each: int) -> list[list[int]]:
+def _parse_ranks(text: str, ranks_per_item: int) -> list[list[int]]:
+    """Parse a list such as "10,50", with one rank in each item, or "11-50,51-100", with two."""
     items = [item.strip().split("-") for item in text.split(",") if item.strip()]
-    if not all(len(item) == each and all(re.fullmatch(r"\d{1,6}", part) for part in item) for item in items):
+    if not all(len(item) == ranks_per_item and all(re.fullmatch(r"\d{1,6}", rank) for rank in item) for item in items):
         raise InputError(f"--top takes numbers such as 10,50, and --bands ranges such as 11-50; not {text!r:.40}.")
     return [list(map(int, item)) for item in items]

@@ -1,34 +1,33 @@
+"""`phasetrace compare`: two checkpoints of a run, problem by problem."""
+
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from phasetrace.cli import options
-from phasetrace.cli.output import print_json, print_sentences
+from phasetrace.cli.options import Json, RunFolder, argument
+from phasetrace.cli.output import print_json, print_lines
 from phasetrace.console import listed
 from phasetrace.errors import InputError
 
 
 def compare(
-    run: Annotated[Path, typer.Argument(metavar="RUN")],
+    run: RunFolder,
     checkpoints: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[FIRST SECOND]", help="Names or stages. Default: each stage and the next."),
+        list[str] | None, argument("[FIRST SECOND]", "Two checkpoints or stages. Default: each stage and the next.")
     ] = None,
-    json: options.Json = False,
+    json: Json = False,
 ) -> None:
-    """Two checkpoints on the same problems: the paired change, where pass@k crosses, and what only one solves."""
+    """Compare two checkpoints on the same problems: the paired change, where pass@k crosses, what only one solves."""
     from phasetrace.report.sections.comparisons import comparison_sentences, comparisons_in
     from phasetrace.runs.run import Run
 
     if checkpoints and len(checkpoints) != 2:
         raise InputError("Name two checkpoints to compare, or none.")
-    found = comparisons_in(Run.open(run), *checkpoints or ())
+    comparisons = comparisons_in(Run.open(run), *checkpoints or ())
     if json:
-        print_json(asdict(one) for one, _ in found)
+        print_json(asdict(comparison) for comparison, _ in comparisons)
         return
-    for one, curve in found:
-        sides = [(name, places) for name, places in ((one.start, one.only_before), (one.end, one.only_after)) if places]
-        solved = [f"  Only {name}: {listed([f'#{at}' for at in places], 10)}" for name, places in sides]
-        print_sentences([*comparison_sentences(one, curve.title), *solved])
+    for comparison, curve in comparisons:
+        print_lines(comparison_sentences(comparison, curve.title))
+        for name, problems in ((comparison.start, comparison.only_before), (comparison.end, comparison.only_after)):
+            if problems:
+                print_lines([f"  Only {name}: {listed([f'#{index}' for index in problems], 10)}"])

@@ -1,23 +1,24 @@
+"""`phasetrace correlate`: how a run's task scores and losses move with its geometry."""
+
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from phasetrace.cli import options
+from phasetrace.cli.options import Json, RunFolder, option
 from phasetrace.cli.output import print_json, print_table
 
 
 def correlate(
-    run: Annotated[Path, typer.Argument(metavar="RUN")],
+    run: RunFolder,
     metric: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Any metric, such as pass@16 or length. Default: the leading ones."),
+        str | None, option("--metric NAME", "A metric such as pass@16 or length. Default: each measure's main ones.")
     ] = None,
-    json: options.Json = False,
+    json: Json = False,
 ) -> None:
-    """Correlate behaviour with RankMe and alpha: overall, within phases, and without the trend in training time."""
+    """Correlate scores with RankMe and alpha: overall, within phases, and with the trend over training removed."""
     from phasetrace.report.sections import correlations
 
-    found = correlations.correlate(run, metric)
-    print_json(map(asdict, found)) if json else print_table(correlations.correlation_table(found))
+    results = correlations.correlate(run, metric)
+    if json:
+        print_json(map(asdict, results))
+    else:
+        print_table(correlations.correlation_table(results))

@@ -1,54 +1,53 @@
+"""`phasetrace export`: a run's rows as CSV, JSON or Parquet, or in a tracker."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from phasetrace.cli import options
+import phasetrace
+from phasetrace.cli.options import Force, Json, RunFolder, Trackers, option
 from phasetrace.console import counted, log
 from phasetrace.errors import InputError, warn
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN")],
+    folder: RunFolder,
     format: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="csv, json, jsonl or parquet. Default: by --out's extension, or csv."),
+        str | None, option("--format NAME", "csv, json, jsonl or parquet. Default: by --out's extension, or csv.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    out: Annotated[Path | None, option("--out FILE", "The file to write. Default: standard output.")] = None,
     all_series: Annotated[
-        bool,
-        typer.Option("--all-series", help="Include earlier settings and earlier trainings, with a series column."),
+        bool, option("--all-series", "Include the rows of earlier settings and trainings, with a series column.")
     ] = False,
-    steps: Annotated[bool, typer.Option("--steps", help="Write a training's log instead: a row a step.")] = False,
-    force: options.Force = False,
-    mirror: options.Mirror = None,
-    json: options.Json = False,
+    steps: Annotated[bool, option("--steps", "Write the training log instead, with one row for each step.")] = False,
+    force: Force = False,
+    mirror: Trackers = None,
+    json: Json = False,
 ) -> None:
-    """Write a run's measurements as a table, or copy them to a tracker."""
+    """Write a run's measurements as a table, or copy them to TensorBoard or Weights & Biases."""
     from phasetrace.outputs.tables import format_of, write_rows, write_table
     from phasetrace.outputs.targets import Target, sources_of
     from phasetrace.runs.run import Run, outdated
 
-    opened = Run.open(run)
+    run = Run.open(folder)
     if mirror:
         if format or out or all_series or steps or json:
-            raise InputError("--mirror copies the rows and the log of steps, and takes no other option.")
-        from phasetrace.runs.tracker_sync import Mirror
+            raise InputError("--mirror copies the rows and the training log, and takes no other option.")
 
-        Mirror(opened, *mirror).copy()
+        phasetrace.Mirror(run, *mirror).copy()
         return
-    target = Target(out, "rows", inputs=sources_of(opened), force=force) if out else None
+    target = Target(out, "rows", inputs=sources_of(run), force=force) if out else None
     format = format_of(out or Path(), "json" if json else format and format.lower())
-    read = opened.steps if steps else opened.rows
-    rows = read(all_series=all_series)
-    for caution in outdated(opened):
-        warn(caution)
-    if earlier := len(read(all_series=True)) - len(rows):
-        warn(f"Left out: {counted(earlier, 'row')} of earlier settings or weights. --all-series includes them.")
+    read_rows = run.steps if steps else run.rows
+    rows = read_rows(all_series=all_series)
+    for warning in outdated(run):
+        warn(warning)
+    if omitted := len(read_rows(all_series=True)) - len(rows):
+        warn(f"Left out: {counted(omitted, 'row')} of earlier settings or weights. --all-series includes them.")
     if steps:
         if not rows:
-            raise InputError(f"{run} has no log of training steps.")
+            raise InputError(f"{folder} has no log of training steps. Leave out --steps for its measurements.")
+        # Steps log different things, and a table needs the same columns in every row.
         columns = dict.fromkeys(name for step in rows for name in step)
         rows = [columns | step for step in rows]
     if target:

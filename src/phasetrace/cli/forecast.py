@@ -1,39 +1,36 @@
+"""`phasetrace forecast`: what RL would do to each checkpoint, predicted from its samples."""
+
+from functools import partial
 from typing import Annotated, Any
 
-from phasetrace.cli import options, task_options
-from phasetrace.cli.options import forecast_option, task_option
-from phasetrace.cli.sweep_options import ServerOptions, SweepOptions
-from phasetrace.cli.task_options import TaskOptions
+import phasetrace
+from phasetrace.cli.options import Models, Out, option, parse_numbers, with_option_groups
+from phasetrace.cli.server_options import ServerOptions
+from phasetrace.cli.sweep_options import SweepOptions
+from phasetrace.cli.task_options import SamplingSeed, ScoresName, SingleTaskOptions
+
+_option = partial(option, panel="Forecast")
 
 
-@options.grouped
+@with_option_groups
 def forecast(
-    models: options.Models,
-    out: options.Out,
-    task: task_options.Name,
-    data: task_options.Data = None,
     *,
-    asking: TaskOptions,
-    samples: Annotated[int, forecast_option(metavar="N", help="Answers to sample for each problem.")] = 16,
-    temperature: Annotated[float, forecast_option(metavar="T", help="The one that RL would sample at.")] = 1.0,
-    reward: Annotated[str, forecast_option(metavar="answer|trace", help="What RL would reward.")] = "answer",
-    rounds: Annotated[int, forecast_option(metavar="N", help="STaR rounds to forecast.")] = 8,
-    round_samples: Annotated[int, forecast_option(metavar="N", help="Samples that a round would draw.")] = 3200,
-    group_sizes: Annotated[str, forecast_option(metavar="LIST", help="GRPO's.")] = "2,4,8,16,32,64",
-    seed: Annotated[int, forecast_option(metavar="N", help="Of the sampling.")] = 0,
-    name: Annotated[str | None, task_option("--name", metavar="NAME", help="Default: forecast-TASK.")] = None,
-    sweeping: SweepOptions,
-    serving: ServerOptions,
+    models: Models,
+    out: Out,
+    task: SingleTaskOptions,
+    samples: Annotated[int, _option("--samples N", "How many answers to sample for each problem.")] = 16,
+    temperature: Annotated[float, _option("--temperature T", "The temperature that RL would sample at.")] = 1.0,
+    reward: Annotated[str, _option("--reward answer|trace", "Reward the final answer, or the whole trace.")] = "answer",
+    rounds: Annotated[int, _option("--rounds N", "How many rounds of STaR to forecast.")] = 8,
+    round_samples: Annotated[int, _option("--round-samples N", "How many samples a round of STaR would draw.")] = 3200,
+    group_sizes: Annotated[str, _option("--group-sizes LIST", "The GRPO group sizes to assess.")] = "2,4,8,16,32,64",
+    seed: SamplingSeed = 0,
+    name: ScoresName = None,
+    sweep: SweepOptions,
+    server: ServerOptions,
 ) -> None:
-    """Say from samples whether each checkpoint is ready for RL, and what RL will do."""
+    """Predict from its samples whether each checkpoint is ready for RL, and what RL will do."""
     settings: dict[str, Any] = {"samples": samples, "temperature": temperature, "reward": reward, "rounds": rounds}
-    settings |= {"round_samples": round_samples, "seed": seed}
-    settings["group_sizes"] = options.parse_numbers(group_sizes, "--group-sizes", int)
-
-    def measures() -> list[Any]:
-        from phasetrace.measures.behaviour.forecast import Forecast
-
-        chosen = asking.task(task, data)
-        return [Forecast(chosen, name=name or f"forecast-{chosen.name}", **asking.sizes(), **settings)]
-
-    sweeping.run_behaviour(models, measures, out, serving.chosen())
+    sizes = parse_numbers(group_sizes, "--group-sizes", int)
+    settings |= {"round_samples": round_samples, "group_sizes": sizes, "seed": seed}
+    sweep.run(models, out, lambda: [task.measure(phasetrace.Forecast, name, **settings)], server.parse())

@@ -1,48 +1,47 @@
+"""`phasetrace grade`: the scores of completions that have already been generated."""
+
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from phasetrace.cli import options, task_options
-from phasetrace.cli.output import print_json, print_rows
+from phasetrace.cli.options import Force, Json, argument, option, parse_pairs, task_option
+from phasetrace.cli.output import print_rows
+from phasetrace.cli.task_options import Columns
 from phasetrace.errors import InputError
 
 
 def grade(
-    source: Annotated[str, typer.Argument(metavar="FILE|RUN", help="Rows with a completion and an answer, or a run.")],
+    source: Annotated[str, argument("FILE|RUN", "A file whose rows have a completion and the right answer, or a run.")],
     task: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The grader: math-answer (default), short-answer or multiple-choice. For a run also file.py:Class.",
+        task_option(
+            "--task NAME",
+            "The grader: math-answer (default), short-answer or multiple-choice. For a run, also file.py:Class.",
         ),
     ] = None,
-    columns: task_options.Columns = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write each verdict: .jsonl, .csv, .json or .parquet.")
-    ] = None,
-    force: options.Force = False,
-    json: options.Json = False,
+    columns: Columns = None,
+    out: Annotated[Path | None, option("--out FILE", "Write each verdict: .jsonl, .csv, .json or .parquet.")] = None,
+    force: Force = False,
+    json: Json = False,
 ) -> None:
-    """Grade completions that were made elsewhere, or a run's samples again, with no model."""
+    """Grade completions that were generated elsewhere, or grade a run's stored samples again."""
     from phasetrace.ingest import grade as grading
     from phasetrace.outputs.tables import format_of, write_table
     from phasetrace.outputs.targets import Target
     from phasetrace.runs.run import is_run
-    from phasetrace.tasks.user_imports import own_task
+    from phasetrace.tasks.user_imports import load_user_task
 
-    grader = own_task(task, {}, Path()) if task and ".py:" in task else task
+    grader = load_user_task(task, {}, Path()) if task and ".py:" in task else task
     if is_run(Path(source).expanduser()):
         if out or columns:
-            raise InputError("A run keeps its own verdicts, so --out and --column are for a file.")
+            raise InputError("--out and --column are for a file. A run stores its own verdicts, so leave them out.")
         rows = grading.grade(source, grader)
     else:
-        named = task_options.pairs_of(columns or [], "--column", "completion=text")
-        completions = grading.Completions(source, grader, named)
+        completions = grading.Completions(source, grader, parse_pairs(columns, "--column", "completion=text"))
         inputs = [file.path for file in completions.files]
+        # The output's name is checked first, since grading can take long.
         target = Target(out, "verdicts", inputs=inputs, force=force) if out else None
         format = format_of(out or Path())
         rows = grading.rows_of_file(samples := completions.graded(), source)
         if target:
             write_table(samples, target, format)
-    print_json(rows) if json else print_rows(rows)
+    print_rows(rows, json)

@@ -1,38 +1,31 @@
+"""`phasetrace index`: an n-gram index of a corpus."""
+
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from phasetrace.cli import options
+from phasetrace.cli.options import Json, argument, option
 from phasetrace.cli.output import print_json, print_table
 from phasetrace.console import Table, byte_size
 
 
 def index(
-    corpus: Annotated[
-        list[str], typer.Argument(metavar="CORPUS...", help="Files, folders or hub data sets. A row is a document.")
-    ],
-    tokenizer: Annotated[
-        str, typer.Option(metavar="NAME", help="A hub name, a model's folder, a run or a tokenizer.json.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The index to create, resume, check or mend.")],
-    memory: Annotated[str, typer.Option(metavar="SIZE", help="The most to use. More gives fewer shards.")] = "4GB",
-    shard_tokens: Annotated[
-        int | None, typer.Option(metavar="N", help="Keep shards smaller than memory allows.")
-    ] = None,
-    column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that has the texts.")] = None,
-    json: options.Json = False,
+    corpus: Annotated[list[str], argument("CORPUS...", "Files, folders or hub data sets. Each row is a document.")],
+    tokenizer: Annotated[str, option("--tokenizer NAME", "A hub name, a model's folder, a run or a tokenizer.json.")],
+    out: Annotated[Path, option("--out DIR", "The index's folder. An existing index is resumed, checked or repaired.")],
+    memory: Annotated[str, option("--memory SIZE", "The most memory to use. More gives fewer shards.")] = "4GB",
+    shard_tokens: Annotated[int | None, option("--shard-tokens N", "The most tokens to put in one shard.")] = None,
+    column: Annotated[str | None, option("--column NAME", "The column that holds the texts.")] = None,
+    json: Json = False,
 ) -> None:
     """Index a corpus for n-gram and ∞-gram queries, in infini-gram's format."""
     from phasetrace.ngram.building import build_index
-    from phasetrace.ngram.index import description_of
+    from phasetrace.ngram.index import describe_index
 
     # As paths, so that a misspelt name is never taken for a text to index.
-    built = build_index(
-        list(map(Path, corpus)), tokenizer, out, memory=memory, shard_tokens=shard_tokens, column=column
-    )
-    about = description_of(built)
-    counts = {name: about[name] for name in ("documents", "tokens", "shards")}
+    paths = list(map(Path, corpus))
+    built = build_index(paths, tokenizer, out, memory=memory, shard_tokens=shard_tokens, column=column)
+    description = describe_index(built)
+    counts = {name: description[name] for name in ("documents", "tokens", "shards")}
     size = sum(file.stat().st_size for file in out.expanduser().rglob("*") if file.is_file())
     if json:
         print_json([{"index": str(out), "tokenizer": built.tokenizer, **counts, "bytes": size}])

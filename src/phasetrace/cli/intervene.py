@@ -1,39 +1,28 @@
-from typing import Annotated, Any
+"""`phasetrace intervene`: a task's score with the head or the tail of the spectrum rescaled or made noisy."""
 
-from phasetrace.cli import options, task_options
-from phasetrace.cli.editing_options import Editing
-from phasetrace.cli.options import ablation_option
+from typing import Annotated
+
+import phasetrace
+from phasetrace.cli.edit_options import EditOptions, edit_option
+from phasetrace.cli.options import Models, Out, parse_numbers, with_option_groups
 from phasetrace.cli.sweep_options import SweepOptions
-from phasetrace.cli.task_options import TaskOptions
+from phasetrace.cli.task_options import SingleTaskOptions
 
 
-@options.grouped
+@with_option_groups
 def intervene(
-    models: options.Models,
-    out: options.Out,
-    task: task_options.Name,
-    data: task_options.Data = None,
     *,
-    asking: TaskOptions,
-    head: Annotated[int, ablation_option(metavar="K", help="The top K directions. The tail is all the others.")] = 10,
-    scales: Annotated[
-        str, ablation_option(metavar="LIST", help="Rescale each part by these. 0 removes it.")
-    ] = "0,0.5,2",
-    noise: Annotated[
-        str, ablation_option(metavar="LIST", help="Add noise to each, with these shares of the total variance.")
-    ] = "0.25",
-    editing: Editing,
-    sweeping: SweepOptions,
+    models: Models,
+    out: Out,
+    task: SingleTaskOptions,
+    head: Annotated[int, edit_option("--head K", "The head is the top K directions, and the tail all others.")] = 10,
+    scales: Annotated[str, edit_option("--scales LIST", "Factors to scale head or tail by. 0 removes it.")] = "0,0.5,2",
+    noise: Annotated[str, edit_option("--noise LIST", "Noise to add to either, as shares of all variance.")] = "0.25",
+    edits: EditOptions,
+    sweep: SweepOptions,
 ) -> None:
     """Score a task with the spectrum's head or tail rescaled, removed or noisy, beside controls of equal variance."""
-    settings: dict[str, Any] = editing.settings() | asking.sizes() | {"head": head}
-    settings["scales"] = options.parse_numbers(scales, "--scales", float)
-    settings["noise"] = options.parse_numbers(noise, "--noise", float)
-
-    def measures() -> list[Any]:
-        from phasetrace.measures.behaviour.intervention import Intervention
-
-        chosen = asking.task(task, data)
-        return [Intervention(chosen, name=editing.name("intervention", chosen.name), **settings)]
-
-    sweeping.run_behaviour(models, measures, out)
+    factors = parse_numbers(scales, "--scales", float)
+    noise_shares = parse_numbers(noise, "--noise", float)
+    settings = {"head": head, "scales": factors, "noise": noise_shares, **edits.settings()}
+    sweep.run(models, out, lambda: [task.measure(phasetrace.Intervention, **settings)])

@@ -1,121 +1,126 @@
-"""Options that several commands share."""
+"""How commands declare their options, the options that several of them share, and the parsing of their values."""
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
 import typer
 
 from phasetrace.errors import InputError
 
 
-def _in_panel(panel: str) -> Any:
-    return lambda *names, **settings: typer.Option(*names, rich_help_panel=panel, **settings)
+def argument(metavar: str, help: str) -> Any:
+    """Declare a positional argument, which `--help` shows as `metavar`."""
+    return typer.Argument(metavar=metavar, help=help)
 
 
-probe_option, feature_option, model_option = _in_panel("Probe"), _in_panel("Features and metrics"), _in_panel("Models")
-task_option, ablation_option, forecast_option = _in_panel("Task"), _in_panel("Directions"), _in_panel("Forecast")
-corpus_option, data_option, server_option = _in_panel("Corpus"), _in_panel("Data"), _in_panel("Server")
+def option(usage: str, help: str, panel: str | None = None) -> Any:
+    """Declare an option as a user types it, such as "--limit N" or "--force". `--help` lists it under `panel`."""
+    flag, _, metavar = usage.partition(" ")
+    return typer.Option(flag, metavar=metavar or None, help=help, rich_help_panel=panel)
+
+
+probe_option = partial(option, panel="Probe texts")
+feature_option = partial(option, panel="Features and metrics")
+model_option = partial(option, panel="Loading models")
+task_option = partial(option, panel="Task")
 
 Models = Annotated[
     list[str],
-    typer.Argument(
-        metavar="MODEL...",
-        help="A folder, a folder of checkpoints, a run, a hub name, name@revision, or a family such as pythia-1b. "
-        "Put stage= before one to name its stage.",
+    argument(
+        "MODEL...",
+        "A model's folder, a folder of checkpoints, a run, a hub name, name@revision, or a published series such as "
+        "pythia-1b. A prefix, as in sft=MODEL, names its stage of training.",
     ),
 ]
-Out = Annotated[Path, typer.Option(metavar="RUN", help="The run to create, add to or resume.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON list and nothing else.")]
+RunFolder = Annotated[Path, argument("RUN", "A run's folder, which another command wrote with --out.")]
+Out = Annotated[Path, option("--out RUN", "The folder for the results. An existing run is added to or resumed.")]
+Force = Annotated[bool, option("--force", "Overwrite a file even if this command did not write it.")]
+Json = Annotated[bool, option("--json", "Print the results as one JSON list, and nothing else.")]
+Device = Annotated[str, model_option("--device NAME", "auto, cpu, cuda, cuda:N or mps.")]
 Scores = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="A CSV of scores by step or tokens, or a trainer_state.json, to draw as well."),
+    list[Path] | None, option("--scores FILE", "Also plot a CSV of scores by step or tokens, or a trainer_state.json.")
 ]
-Mirror = Annotated[
-    list[str] | None,
-    typer.Option(metavar="TRACKER", help="Copy the rows to tensorboard[:DIR] or wandb[:PROJECT]. May be repeated."),
+Trackers = Annotated[
+    list[str] | None, option("--mirror TRACKER", "Log to tensorboard[:DIR] or wandb[:PROJECT]. May be repeated.")
 ]
 FromInit = Annotated[
     bool | None,
-    typer.Option(
+    option(
         "--from-init/--not-from-init",
-        help="Whether the series starts near initialisation, so that a first fall is warm-up. Default: inferred.",
+        "Whether the checkpoints start near initialisation, so that RankMe's first fall is warm-up. Default: inferred.",
     ),
 ]
 AlsoGeometry = Annotated[
-    str | None,
-    probe_option(metavar="SOURCE", help="Also measure geometry, on this probe, as `trace` would by default."),
+    str | None, probe_option("--texts SOURCE", "Also measure RankMe and alpha on these texts, with trace's defaults.")
 ]
-Convention = Annotated[str | None, feature_option(metavar="NAME", help="default, authors, reptrix or garrido.")]
+Convention = Annotated[
+    str | None, feature_option("--convention NAME", "Whose formulas to use: default, authors, reptrix or garrido.")
+]
 AlphaWindow = Annotated[
-    str | None, feature_option(metavar="FIRST,LAST", help="The ranks that alpha is fitted over. Default: 12,100.")
+    str | None, feature_option("--alpha-window FIRST,LAST", "The eigenvalues that alpha is fitted to. Default: 12,100.")
 ]
 
-Count = Annotated[
-    int | None, model_option("--checkpoints", metavar="N", help="Thin each series to N, evenly on a log axis.")
-]
-Device = Annotated[str, model_option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
-Dtype = Annotated[
-    str,
-    model_option(
-        metavar="NAME",
-        help="float32, tf32, bfloat16, float16 or float64. auto is what the run began in, or else tf32 on CUDA.",
-    ),
-]
-BatchTokens = Annotated[int | None, model_option(metavar="N", help="Tokens in a batch. Default: by device.")]
-Memory = Annotated[
-    str | None, model_option(metavar="SIZE", help="Such as 20GB. Weights and features past it stay on disk.")
-]
-Tokenizer = Annotated[str | None, model_option(metavar="MODEL", help="Take the tokenizer from here.")]
-Base = Annotated[str | None, model_option(metavar="MODEL", help="The model that adapters apply to.")]
-WeightLayout = Annotated[
-    str | None, model_option(metavar="LAYOUT", help="safetensors, safetensors-sharded, bin or bin-sharded.")
-]
-TrustRemoteCode = Annotated[bool, model_option("--trust-remote-code", help="Run a model's own Python code.")]
-AllowPickle = Annotated[bool, model_option("--allow-pickle", help="Open pickles that hold more than tensors.")]
-KeepDownloads = Annotated[bool, model_option("--keep-downloads", help="Leave downloads in the hub's cache.")]
-DownloadDir = Annotated[Path | None, model_option(metavar="DIR", help="Where downloads wait their turn.")]
 
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options as one parameter.
 
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter that is a dataclass becomes an option for each of its fields."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
-    parameters = [one for name, one in own.items() if name not in groups]
-    for group in groups.values():
-        hints, keyword = get_type_hints(group, include_extras=True), inspect.Parameter.KEYWORD_ONLY
-        parameters += [
-            inspect.Parameter(one.name, keyword, default=one.default, annotation=hints[one.name])
-            for one in fields(group)
-        ]
+    typer is shown one option for each of the dataclass's fields, and the command is called with an instance.
+    The parameters and the fields must be keyword-only, so that required ones can follow optional ones.
+    """
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            parameters.append(parameter)
+    # `--help` keeps this order, so the required options come first.
+    parameters.sort(key=lambda parameter: parameter.default is not parameter.empty)
 
     @wraps(command)
-    def with_options(**given: Any) -> None:
-        made = {name: kind(**{one.name: given.pop(one.name) for one in fields(kind)}) for name, kind in groups.items()}
-        command(**made, **given)
+    def expanded(**values: Any) -> None:
+        instances = {}
+        for name, group in groups.items():
+            instances[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**instances, **values)
 
-    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {one.name: one.annotation for one in parameters}
-    return with_options
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
 
 
 def parse_numbers(text: str, flag: str, kind: type) -> list[Any]:
+    """Parse the value of `flag`, such as "2,4,8", into a list of `kind`: int or float."""
     try:
         return [kind(item) for item in text.split(",") if item.strip()]
     except ValueError:
-        raise InputError(
-            f"{flag} takes {'whole ' * (kind is int)}numbers with commas between; not {text!r:.40}."
-        ) from None
+        expected = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{flag} takes {expected} separated by commas; not {text!r:.40}.") from None
 
 
-def parse_window(text: str | None) -> tuple[int, int] | None:
+def parse_pairs(texts: Sequence[str] | None, flag: str, example: str) -> dict[str, str]:
+    """Parse the NAME=VALUE values of a repeated `flag` into a dictionary. `example` is shown if one is malformed."""
+    pairs = {name: value for name, _, value in (text.partition("=") for text in texts or ())}
+    if len(pairs) < len(texts or ()) or not all([*pairs, *pairs.values()]):
+        raise InputError(f"{flag} takes a name and a value, as in {example}, with a different name each time.")
+    return pairs
+
+
+def parse_alpha_window(text: str | None) -> tuple[int, int] | None:
+    """Parse the value of --alpha-window into its first and last rank, or return None if it was not given."""
     if text is None:
         return None
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[,:-]\s*(\d{1,9})\s*", text)):
         raise InputError(f"--alpha-window takes two ranks, such as 12,100; not {text!r}.")
     return int(match[1]), int(match[2])
+
+
+def unescape_newlines(text: str) -> str:
+    r"""Turn `\n`, which a shell passes as two characters, into a line break, except in LaTeX such as `\neq`."""
+    return re.sub(r"\\n(?!(?:eq?|abla|ot|otin|u|eg|mid)\b)", "\n", text)

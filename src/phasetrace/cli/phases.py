@@ -1,38 +1,37 @@
+"""`phasetrace phases`: the phases of a RankMe curve."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from phasetrace.cli import options
-from phasetrace.cli.output import print_json, print_sentences, print_table
+from phasetrace.cli.options import FromInit, Json, argument, option
+from phasetrace.cli.output import print_json, print_lines, print_table
 from phasetrace.console import log
 
 
 def phases(
-    source: Annotated[
-        Path, typer.Argument(metavar="RUN|TABLE", help="A table has step or tokens, rankme, and optionally alpha.")
-    ],
-    from_init: options.FromInit = None,
-    axis: Annotated[str | None, typer.Option(metavar="NAME", help="step or tokens. Default: tokens if known.")] = None,
-    json: options.Json = False,
+    source: Annotated[Path, argument("RUN|TABLE", "A run, or a table of step or tokens, rankme and optionally alpha.")],
+    from_init: FromInit = None,
+    axis: Annotated[str | None, option("--axis NAME", "The x axis: step or tokens. Default: tokens if known.")] = None,
+    json: Json = False,
 ) -> None:
-    """Find warm-up, expansion and compression in a run or a table."""
+    """Find the warm-up, expansion and compression phases of RankMe in a run or a table."""
     from phasetrace.analysis.phases import current_trace, phases_by_stage
     from phasetrace.report.sections.geometry_findings import findings, phase_sentences
     from phasetrace.report.sections.geometry_tables import phase_table
     from phasetrace.runs.run import Run
 
-    phasings = phases_by_stage(source, from_init, axis)
-    found = [phase for phasing in phasings for phase in phasing.phases]
+    stages = phases_by_stage(source, from_init, axis)
+    all_phases, name_stages = [phase for stage in stages for phase in stage.phases], len(stages) > 1
     if source.is_dir():
         sentences = findings(current_trace(Run.open(source)), from_init, axis)
     else:
-        sentences = [text for phasing in phasings for text in phase_sentences(phasing, named=len(phasings) > 1)]
+        sentences = [sentence for stage in stages for sentence in phase_sentences(stage, named=name_stages)]
     if json:
-        print_json(map(asdict, found))
-        for sentence in [] if found else sentences:
+        print_json(map(asdict, all_phases))
+        # An empty list does not say why there is no phase.
+        for sentence in [] if all_phases else sentences:
             log.info("%s", sentence)
     else:
-        print_table(phase_table([((phase.stage or "") * (len(phasings) > 1), phase) for phase in found]))
-        print_sentences(sentences)
+        print_table(phase_table([((phase.stage or "") if name_stages else "", phase) for phase in all_phases]))
+        print_lines(sentences)

@@ -1,192 +1,103 @@
-"""What the commands that sweep a series share: their model options, the dry run, and the exit status."""
+"""The options of the commands that measure a series of checkpoints, and the one function that runs such a sweep."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from phasetrace.cli import options
-from phasetrace.cli.output import mirroring, print_json, print_previews, print_sentences, print_table
-from phasetrace.console import Table, byte_size, log
+from phasetrace.cli.options import Device, Json, Scores, Trackers, model_option, option
+from phasetrace.cli.output import mirror_to_trackers
+from phasetrace.cli.sweep_output import print_behaviour, print_plan, print_previews
+from phasetrace.console import log
 from phasetrace.distributed import process_group
-from phasetrace.errors import InputError
 
-if TYPE_CHECKING:
-    from phasetrace.models.remote.server import Server
-    from phasetrace.models.remote.server_command import ServerCommand
-    from phasetrace.runs.run import Run
-    from phasetrace.sweep.plan import Plan
-
-
-@dataclass(kw_only=True)
-class ServerOptions:
-    server: Annotated[
-        str | None, options.server_option(metavar="URL", help="Sample at this OpenAI-compatible server, up to /v1.")
-    ] = None
-    serve: Annotated[
-        str | None,
-        options.server_option(
-            metavar="COMMAND", help="Start a server for each checkpoint, as 'vllm serve {model} --port {port}' does."
-        ),
-    ] = None
-    server_model: Annotated[
-        str | None,
-        options.server_option(metavar="NAME", help="Its name for the model, or such as lora-{step}. Default: MODEL."),
-    ] = None
-    concurrency: Annotated[int | None, options.server_option(metavar="N", help="Requests at a time. Default: 32.")] = (
-        None
-    )
-
-    def chosen(self) -> "Server | ServerCommand | None":
-        if self.server is not None and self.serve is not None:
-            raise InputError("Give --server for one that is running, or --serve to start one, and not both.")
-        if self.server is None and self.serve is None:
-            if self.server_model or self.concurrency is not None:
-                raise InputError("--server-model and --concurrency go with --server or --serve.")
-            return None
-        from phasetrace.models.remote.server import Server
-        from phasetrace.models.remote.server_command import ServerCommand
-
-        concurrency = Server.concurrency if self.concurrency is None else self.concurrency
-        if self.server is None:
-            return ServerCommand(self.serve or "", model=self.server_model, concurrency=concurrency)
-        return Server(self.server, model=self.server_model, concurrency=concurrency)
+# The fields of `SweepOptions` that are not keywords of `LM.load`.
+_NOT_FOR_LOADING = ("count", "keep_downloads", "download_dir", "scores", "mirror", "dry_run", "json")
 
 
 @dataclass(kw_only=True)
 class SweepOptions:
-    count: options.Count = None
-    device: options.Device = "auto"
-    dtype: options.Dtype = "auto"
-    batch_tokens: options.BatchTokens = None
-    memory: options.Memory = None
-    tokenizer: options.Tokenizer = None
-    base: options.Base = None
-    weights: options.WeightLayout = None
-    trust_remote_code: options.TrustRemoteCode = False
-    allow_pickle: options.AllowPickle = False
-    keep_downloads: options.KeepDownloads = False
-    download_dir: options.DownloadDir = None
-    scores: options.Scores = None
-    mirror: options.Mirror = None
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the plan, disk and memory, and any task's first row, and stop.")
-    ] = False
-    json: options.Json = False
+    """The options that say which checkpoints to measure, how to load them, and where else the results go."""
+
+    count: Annotated[
+        int | None, model_option("--checkpoints N", "Measure only N of each series, evenly spaced on a log axis.")
+    ] = None
+    device: Device = "auto"
+    dtype: Annotated[
+        str,
+        model_option(
+            "--dtype NAME", "float32, tf32, bfloat16, float16 or float64. auto keeps the run's, or else tf32 on CUDA."
+        ),
+    ] = "auto"
+    batch_tokens: Annotated[int | None, model_option("--batch-tokens N", "Tokens a batch. Default: by device.")] = None
+    memory: Annotated[
+        str | None, model_option("--memory SIZE", "A budget such as 20GB. Weights and features past it stay on disk.")
+    ] = None
+    tokenizer: Annotated[str | None, model_option("--tokenizer MODEL", "Use this model's tokenizer instead.")] = None
+    base: Annotated[str | None, model_option("--base MODEL", "The base model that LoRA adapters apply to.")] = None
+    weights: Annotated[
+        str | None,
+        model_option("--weights LAYOUT", "The files to load: safetensors, safetensors-sharded, bin or bin-sharded."),
+    ] = None
+    trust_remote_code: Annotated[bool, model_option("--trust-remote-code", "Run a model's own Python code.")] = False
+    allow_pickle: Annotated[bool, model_option("--allow-pickle", "Open pickles that hold more than tensors.")] = False
+    keep_downloads: Annotated[bool, model_option("--keep-downloads", "Leave downloads in the hub's cache.")] = False
+    download_dir: Annotated[Path | None, model_option("--download-dir DIR", "Where to put temporary downloads.")] = None
+    scores: Scores = None
+    mirror: Trackers = None
+    dry_run: Annotated[bool, option("--dry-run", "Only show the plan, disk and memory, and any task's prompt.")] = False
+    json: Json = False
 
     def run(
         self,
         models: Sequence[str],
-        measures: Callable[[], Any],
-        out: Any,
-        show: Callable[["Run", set[str]], None],
-        server: "Server | ServerCommand | None" = None,
+        out: Path,
+        make_measures: Callable[[], list[Any]],
+        server: Any = None,
         *,
-        previews: bool = False,
+        print_results: Callable[..., None] = print_behaviour,
+        previews: bool = True,
     ) -> None:
-        """`measures` is called once the models' names are known to be good. `show` gets the addresses measured.
+        """Measure the models and print the results, or in a dry run the plan. Exit with 1 if a checkpoint failed.
 
-        With `previews`, a dry run also prints a row of each measure.
+        Args:
+            models: The MODEL arguments.
+            out: The run's folder.
+            make_measures: Returns the measures. Importing torch and reading data are slow, so it is called only
+                once the models' names are known to be good.
+            server: The `Server` or `ServerCommand` to sample from, if any.
+            print_results: Prints what was measured. It takes the arguments of `print_behaviour`.
+            previews: Whether a dry run also shows each measure's first prompt as the model would get it.
         """
-        from phasetrace.checkpoints.series import checkpoints
+
+        from phasetrace import checkpoints
 
         series = checkpoints(*models, count=self.count)
 
-        from phasetrace.sweep import trace
+        from phasetrace import plan_trace, trace
+        from phasetrace.sweep.prompt_preview import previews_of_plan
+        from phasetrace.sweep.setup import existing_run, parse_load_options
 
-        own = ("count", "download_dir", "scores", "mirror", "dry_run", "json")
-        loading = {name: value for name, value in asdict(self).items() if name not in own}
-        loading["server"] = server
-        is_first = process_group().is_main
+        loading = {name: value for name, value in asdict(self).items() if name not in _NOT_FOR_LOADING}
+        settings = {**loading, "keep_downloads": self.keep_downloads, "server": server}
         if self.dry_run:
-            if not is_first:
-                raise typer.Exit
-            plan = trace.plan_trace(series, measures(), out, **loading)
-            _print_plan(plan, self.json)
+            if not process_group().is_main:
+                return
+            measures = make_measures()
+            plan = plan_trace(series, measures, out, **settings)
+            print_plan(plan, self.json)
             if previews:
-                from phasetrace.sweep.prompt_preview import previews_of_plan
-                from phasetrace.sweep.setup import existing_run, parse_load_options
-
-                load = parse_load_options(
-                    {name: loading[name] for name in loading.keys() - {"keep_downloads", "server"}}
-                )
-                print_previews(previews_of_plan(plan, measures(), existing_run(out), load), aside=self.json)
+                prompts = previews_of_plan(plan, measures, existing_run(out), parse_load_options(loading))
+                print_previews(prompts, to_stderr=self.json)
             raise typer.Exit(int(any(item.error for item in plan.items)))
-        with mirroring(out, self.mirror):
-            run = trace.trace(
-                series, measures(), out, scores=self.scores or (), download_dir=self.download_dir, **loading
-            )
-        if not is_first:
-            raise typer.Exit
-        addresses = {checkpoint.address for checkpoint in series}
-        show(run, addresses - run.failures().keys())
-        log.info("Report: %s", run.path / "report.html")
-        raise typer.Exit(int(bool(addresses & run.failures().keys())))
-
-    def run_behaviour(
-        self,
-        models: Sequence[str],
-        measures: Callable[[], list[Any]],
-        out: Any,
-        server: "Server | ServerCommand | None" = None,
-    ) -> None:
-        made = cache(measures)
-        self.run(
-            models,
-            made,
-            out,
-            lambda run, done: print_behaviour(run, done, [one.name for one in made()], self.json),
-            server,
-            previews=True,
-        )
-
-
-def print_behaviour(run: "Run", addresses: set[str], names: Sequence[str], json: bool) -> None:
-    """The measures of these names, at these checkpoints."""
-    from dataclasses import replace
-
-    from phasetrace.report.sections.behaviour import behaviour_tables, read_behaviour
-    from phasetrace.report.sections.behaviour_findings import behaviour_findings
-
-    if json:
-        print_json(row for row in run.rows() if row["measure"] in names and row["checkpoint"] in addresses)
-        return
-    traces = [trace for trace in read_behaviour([run]) if trace.series.measure in names]
-    for trace in traces:
-        if points := [point for point in trace.measured if point.checkpoint.address in addresses]:
-            for table in behaviour_tables(replace(trace, measured=points)):
-                print_table(table)
-    print_sentences(sentence for trace in traces for sentence in behaviour_findings(trace, levels=False))
-
-
-def _print_plan(plan: "Plan", json: bool) -> None:
-
-    rows = [
-        {
-            "checkpoint": item.checkpoint.address,
-            **{name: asdict(item.checkpoint)[name] for name in ("stage", "step", "tokens")},
-            "state": "done" if item.done else "unusable" if item.error else "to measure",
-            "download_bytes": sum(item.downloads().values()),
-            **{name: getattr(plan, name) for name in ("memory_bytes", "gpu_bytes", "scratch_bytes")},
-            "notes": [item.error] if item.error else item.files.notes if item.files else [],
-        }
-        for item in plan.items
-    ]
-    if json:
-        log.info("%s", plan)
-        print_json(rows)
-        return
-    cells = [
-        [
-            row["checkpoint"],
-            row["stage"] or "",
-            *("" if row[name] is None else f"{row[name]:,}" for name in ("step", "tokens")),
-            byte_size(row["download_bytes"]),
-            row["state"],
-        ]
-        for row in rows
-    ]
-    print_table(Table(["Checkpoint", "Stage", "Step", "Tokens", "Download", "State"], cells))
-    print_sentences([*plan.cautions(), str(plan)])
+        with mirror_to_trackers(out, self.mirror):
+            measures = make_measures()
+            run = trace(series, measures, out, scores=self.scores or (), download_dir=self.download_dir, **settings)
+        if process_group().is_main:
+            addresses = {checkpoint.address for checkpoint in series}
+            failed = addresses & run.failures().keys()
+            print_results(run, addresses - failed, [measure.name for measure in measures], self.json)
+            log.info("Report: %s", run.path / "report.html")
+            raise typer.Exit(int(bool(failed)))

@@ -1,75 +1,86 @@
-"""How a command line names tasks and their data."""
+"""The options that name a task and say how its problems are put to a model."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from phasetrace.cli.options import task_option
+import phasetrace
+from phasetrace.cli.options import parse_pairs, task_option, unescape_newlines
 from phasetrace.errors import InputError
 
-if TYPE_CHECKING:
-    from phasetrace.tasks.task import Task
-
 TASK_HELP = (
-    "sciq, triviaqa, gsm8k, math, amc23, parity[:BITS], multiplication[:DIGITS]; multiple-choice, short-answer or "
-    "math-answer for a file of your own; or file.py:Class."
+    "sciq, triviaqa, gsm8k, math, amc23, parity[:BITS] or multiplication[:DIGITS]; multiple-choice, short-answer or "
+    "math-answer for your own --data; or your own task, as file.py:Class."
 )
-Name = Annotated[str, task_option(metavar="NAME", help=TASK_HELP)]
-Data = Annotated[str | None, task_option(metavar="SOURCE", help="The test problems. Default: the hub's.")]
-Columns = Annotated[list[str] | None, task_option("--column", metavar="OURS=YOURS", help="As in question=query.")]
+Columns = Annotated[
+    list[str] | None, task_option("--column OURS=YOURS", "Name a column, as in question=query. May be repeated.")
+]
+SamplingSeed = Annotated[int, task_option("--seed N", "The random seed for sampling answers.")]
+ScoresName = Annotated[
+    str | None, task_option("--name NAME", "Store the scores under this name, beside the task's earlier ones.")
+]
 
 
 @dataclass(kw_only=True)
 class TaskOptions:
-    limit: Annotated[int | None, task_option(metavar="N", help="Use the first N problems.")] = None
-    max_new_tokens: Annotated[int | None, task_option(metavar="N", help="The longest answer. Default: by task.")] = None
-    shots: Annotated[int, task_option(metavar="N", help="Put N solved examples before each question.")] = 0
+    """The options that apply to every task that a command names: how many problems to ask, and in what prompt."""
+
+    limit: Annotated[int | None, task_option("--limit N", "Use only the first N problems.")] = None
+    max_new_tokens: Annotated[
+        int | None, task_option("--max-new-tokens N", "The most tokens to generate for an answer. Default: the task's.")
+    ] = None
+    shots: Annotated[int, task_option("--shots N", "Put N solved examples before each question (few-shot).")] = 0
     train: Annotated[
-        str | None, task_option(metavar="SOURCE", help="Where those come from. Default: see the manual.")
+        str | None,
+        task_option(
+            "--train SOURCE", "The few-shot examples. Default: the hub's training split, or --data's last rows."
+        ),
     ] = None
     chat: Annotated[
-        bool | None,
-        task_option("--chat/--no-chat", help="Ask in the chat template, or in plain text. Default: by the model."),
+        bool | None, task_option("--chat/--no-chat", "Use the chat template, or plain text. Default: by the model.")
     ] = None
-    prompt: Annotated[str | None, task_option(metavar="TEXT", help=r"Default: 'Question: {question}\nAnswer:'.")] = None
-    stop: Annotated[
-        list[str] | None, task_option(metavar="TEXT", help=r"End an answer here, as in '\n'. May be repeated.")
+    prompt: Annotated[
+        str | None, task_option("--prompt TEXT", r"The prompt template. Default: 'Question: {question}\nAnswer:'.")
     ] = None
+    stop: Annotated[list[str] | None, task_option("--stop TEXT", r"A stop string, as in '\n'. May be repeated.")] = None
     columns: Columns = None
 
-    def sizes(self) -> dict[str, Any]:
-        """For a measure."""
+    def limits(self) -> dict[str, Any]:
+        """Return the keywords that limit how many problems a measure asks, and how long its answers may be."""
         return {"limit": self.limit, "max_new_tokens": self.max_new_tokens}
 
-    def task(self, name: str, data: str | None) -> "Task":
-        """Only the settings that were given are passed on, so that a task which takes none of them can say so."""
-        from phasetrace.tasks.catalogue import load_task
-        from phasetrace.tasks.user_imports import own_task
+    def load(self, name: str, data: str | None) -> "phasetrace.Task":
+        """Load the task that --task and --data name.
 
-        settings = asdict(self) | {"prompt": self.prompt and unescaped(self.prompt), "max_new_tokens": None}
-        settings["stop"] = [unescaped(one) for one in self.stop or []]
-        settings["columns"] = pairs_of(self.columns or [], "--column", "question=query")
+        Only the options that were given are passed on, so that a task which does not take one can say so.
+        """
+        from phasetrace.tasks.user_imports import load_user_task
+
+        settings: dict[str, Any] = {"limit": self.limit, "shots": self.shots, "train": self.train, "chat": self.chat}
+        settings["prompt"] = self.prompt and unescape_newlines(self.prompt)
+        settings["stop"] = [unescape_newlines(text) for text in self.stop or []]
+        settings["columns"] = parse_pairs(self.columns, "--column", "question=query")
         given = {key: value for key, value in settings.items() if value or value is False}
         if ".py:" in name:
             if data or given.keys() - {"limit"}:
-                raise InputError(
-                    "A task of your own makes its own prompts, so of the task's options only --limit applies."
-                )
-            return own_task(name, {}, Path())
+                raise InputError("A task of your own makes its own prompts. Of the task options, give only --limit.")
+            return load_user_task(name, {}, Path())
         if name.lower().startswith(("parity", "multiplication")):
             given.pop("limit", None)
-        return load_task(name, data, **given)
+        return phasetrace.load_task(name, data, **given)
 
 
-def pairs_of(texts: Sequence[str], flag: str, example: str) -> dict[str, str]:
-    pairs = {name: value for name, _, value in (text.partition("=") for text in texts)}
-    if len(pairs) < len(texts) or not all([*pairs, *pairs.values()]):
-        raise InputError(f"{flag} takes a name of its own and a value each time, as in {example}.")
-    return pairs
+@dataclass(kw_only=True)
+class SingleTaskOptions(TaskOptions):
+    """The task options of a command that takes exactly one task."""
 
+    task: Annotated[str, task_option("--task NAME", TASK_HELP)]
+    data: Annotated[str | None, task_option("--data SOURCE", "The test problems. Default: the hub's data set.")] = None
 
-def unescaped(text: str) -> str:
-    r"""A shell passes `\n` as two characters. LaTeX's commands are left alone."""
-    return re.sub(r"\\n(?!(?:eq?|abla|ot|otin|u|eg|mid)\b)", "\n", text)
+    def measure(self, kind: Any, name: str | None = None, *, name_suffix: str = "", **settings: Any) -> Any:
+        """Load the task, and return a measure of the class `kind` on it, with these settings.
+
+        Unless it is given a `name`, the measure is named after its class and the task, as in "ablation-sciq".
+        """
+        task = self.load(self.task, self.data)
+        return kind(task, name=name or f"{kind.name}-{task.name}{name_suffix}", **self.limits(), **settings)

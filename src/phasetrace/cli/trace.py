@@ -1,81 +1,57 @@
-from typing import TYPE_CHECKING, Annotated, Any
+"""`phasetrace trace`: the geometry of a series of checkpoints."""
 
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+import phasetrace
 from phasetrace.cli import options
-from phasetrace.cli.options import feature_option, probe_option
-from phasetrace.cli.output import print_json, print_sentences, print_table
+from phasetrace.cli.options import AlphaWindow, Convention, feature_option, probe_option
 from phasetrace.cli.sweep_options import SweepOptions
-
-if TYPE_CHECKING:
-    from phasetrace.runs.run import Run
+from phasetrace.cli.sweep_output import print_geometry
 
 
-@options.grouped
-def trace(
-    sweeping: SweepOptions,
-    models: options.Models,
-    out: options.Out,
+@dataclass(kw_only=True)
+class GeometryOptions:
+    """The options that say on which texts, and how, geometry is measured. Each is a keyword of `Geometry`."""
+
     texts: Annotated[
         str | None,
         probe_option(
-            metavar="SOURCE",
-            help="A file, a folder, owner/name:config:split on the hub, or builtin. Default: the run's; or the probe "
-            "and settings of the training that saved the checkpoints; or FineWeb.",
+            "--texts SOURCE",
+            "The texts whose hidden states are measured: a file, a folder, owner/name:config:split on the hub, or "
+            "builtin. Default: the run's; or the texts and settings of the training that saved the checkpoints; or "
+            "FineWeb.",
         ),
-    ] = None,
-    limit: Annotated[int | None, probe_option(metavar="N", help="Use a sample of N texts. Default: 15,000.")] = None,
-    column: Annotated[str | None, probe_option(metavar="NAME", help="The column of the texts.")] = None,
+    ] = None
+    limit: Annotated[int | None, probe_option("--limit N", "Sample N of the texts. Default: 15,000.")] = None
+    column: Annotated[str | None, probe_option("--column NAME", "The column that holds the texts.")] = None
     max_tokens: Annotated[
-        int | None, probe_option(metavar="N", help="Cut each text at its last whole character within N. Default: 512.")
-    ] = None,
-    other_texts: Annotated[list[str] | None, probe_option(metavar="SOURCE", help="A probe to compare with.")] = None,
-    layers: Annotated[
-        str | None, feature_option(metavar="LIST", help="last (default), all, or such as 0,6,-2.")
-    ] = None,
-    pooling: Annotated[str | None, feature_option(metavar="NAME", help="last (default), mean or tokens (all).")] = None,
+        int | None,
+        probe_option("--max-tokens N", "Truncate each text to N tokens, at a whole character. Default: 512."),
+    ] = None
+    other_texts: Annotated[
+        list[str] | None, probe_option("--other-texts SOURCE", "Other texts to compare results on. May be repeated.")
+    ] = None
+    layers: Annotated[str | None, feature_option("--layers LIST", "last (default), all, or such as 0,6,-2.")] = None
+    pooling: Annotated[
+        str | None, feature_option("--pooling NAME", "How to pool a text: last (default), mean, or tokens to keep all.")
+    ] = None
     final_norm: Annotated[
-        bool | None, feature_option(help="Take the last layer after the final norm (default), or before.")
-    ] = None,
-    convention: options.Convention = None,
-    alpha_window: options.AlphaWindow = None,
+        bool | None,
+        feature_option(
+            "--final-norm/--no-final-norm", "Take the last layer after the final norm (default), or before."
+        ),
+    ] = None
+    convention: Convention = None
+    alpha_window: AlphaWindow = None
     robustness: Annotated[
-        bool, feature_option("--robustness", help="Also vary the layer, text count, text length and probe.")
-    ] = False,
-) -> None:
+        bool, feature_option("--robustness", "Check the result on other layers, text counts, text lengths and texts.")
+    ] = False
+
+
+@options.with_option_groups
+def trace(*, models: options.Models, out: options.Out, geometry: GeometryOptions, sweep: SweepOptions) -> None:
     """Measure RankMe and alpha-ReQ over a series of checkpoints, find its phases, and write a report."""
-
-    def geometry() -> Any:
-        from phasetrace.measures.geometry.geometry import Geometry
-
-        return Geometry(
-            texts,
-            limit=limit,
-            column=column,
-            max_tokens=max_tokens,
-            layers=layers,
-            pooling=pooling,
-            final_norm=final_norm,
-            convention=convention,
-            alpha_window=options.parse_window(alpha_window),
-            robustness=robustness,
-            other_texts=other_texts or (),
-        )
-
-    sweeping.run(models, geometry, out, lambda run, addresses: _print_results(run, addresses, sweeping.json))
-
-
-def _print_results(run: "Run", addresses: set[str], json: bool) -> None:
-    from phasetrace.analysis.robustness import variations
-    from phasetrace.analysis.traces import read_traces
-    from phasetrace.report.sections import geometry_tables
-    from phasetrace.report.sections.geometry_findings import findings
-
-    traces = [one for one in read_traces([run]) if one.series.measure == "geometry" and not one.superseded]
-    points = [point for one in traces for point in one.measured if point.checkpoint.address in addresses]
-    points = [point for point in points if point.continues not in points]
-    if json:
-        print_json(row for point in points for row in point.rows.values())
-    elif points:
-        robustness = variations(traces[0])
-        print_table(geometry_tables.checkpoint_table(points, every_layer=not robustness, brief=True))
-        print_table(geometry_tables.robustness_table(robustness))
-        print_sentences(findings(traces[0]))
+    window = options.parse_alpha_window(geometry.alpha_window)
+    settings: dict[str, Any] = asdict(geometry) | {"alpha_window": window, "other_texts": geometry.other_texts or ()}
+    sweep.run(models, out, lambda: [phasetrace.Geometry(**settings)], print_results=print_geometry, previews=False)

@@ -1,39 +1,37 @@
+"""`phasetrace train`: a training that a TOML file describes."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from phasetrace.cli import options
-from phasetrace.cli.output import mirroring, print_json, print_previews, print_sentences, print_table
+from phasetrace.cli.options import Json, Trackers, argument, option
+from phasetrace.cli.output import mirror_to_trackers, print_json, print_lines, print_table
+from phasetrace.cli.sweep_output import print_previews
 from phasetrace.console import log
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
 
 
 def train(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="The model, data, objective and measures.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run to create or resume. A dry run needs none.")
+    config: Annotated[Path, argument("CONFIG.toml", "A file that names the model, data, objective and measures.")],
+    out: Annotated[Path | None, option("--out RUN", "The run to create or resume. A dry run needs none.")] = None,
+    start: Annotated[str | None, option("--from MODEL", "Start from this model, or a run's last checkpoint.")] = None,
+    overrides: Annotated[
+        list[str] | None, option("--set KEY=VALUE", "Override a setting, as in seed=1 or objective.p_long=0.05.")
     ] = None,
-    start: Annotated[
-        str | None,
-        typer.Option("--from", metavar="MODEL", help="Start from this model, checkpoint, or a run's last checkpoint."),
-    ] = None,
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in seed=1 or objective.p_long=0.05."),
-    ] = None,
-    mirror: options.Mirror = None,
+    mirror: Trackers = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show one row as the model gets it, with the scored tokens, and stop.")
+        bool, option("--dry-run", "Only show one example, marking the tokens that have a loss.")
     ] = False,
-    json: options.Json = False,
+    json: Json = False,
 ) -> None:
     """Train with NTP, SFT, DPO, STaR, REINFORCE or GRPO, measuring along the way, and write a report."""
     from phasetrace.data.formats.toml_file import read_toml
 
-    table = read_toml(config, changes or [])
+    # A broken file is reported before the slow import of torch.
+    settings = read_toml(config, overrides or [])
 
     from phasetrace.analysis.traces import read_traces
     from phasetrace.analysis.training_runs import read_studies
@@ -42,20 +40,24 @@ def train(
     from phasetrace.training.config_file import preview_from, train_from
 
     if dry_run:
-        preview = preview_from(table, config, out, start)
-        print_json([asdict(preview)]) if json else print_previews([preview])
+        preview = preview_from(settings, config, out, start)
+        if json:
+            print_json([asdict(preview)])
+        else:
+            print_previews([preview])
         return
     if out is None:
         raise InputError("Name the run to create or resume with --out.")
-    with mirroring(out, mirror):
-        run = train_from(table, config, out, start)
+    with mirror_to_trackers(out, mirror):
+        run = train_from(settings, config, out, start)
     if not process_group().is_main:
         return
     if json:
         print_json(run.rows())
     else:
-        family = next(one for study in read_studies([run]) for one in study.families if one.first.run is run)
+        family = next(family for study in read_studies([run]) for family in study.families if family.first.run is run)
         print_table(training_table(family.first))
-        print_sentences([*family_findings(family), *(text for one in read_traces([run])[:1] for text in findings(one))])
+        print_lines(family_findings(family))
+        print_lines(sentence for trace in read_traces([run])[:1] for sentence in findings(trace))
     log.info("Report: %s", run.path / "report.html")
     raise typer.Exit(int(bool(run.failures())))

@@ -1,66 +1,55 @@
-from functools import cache
+"""`phasetrace winrate`: how often a judge prefers a model's answers to a baseline's."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from phasetrace.cli import options
-from phasetrace.cli.options import task_option
-from phasetrace.cli.output import print_json, print_rows
-from phasetrace.cli.sweep_options import SweepOptions, print_behaviour
+import phasetrace
+from phasetrace.cli.options import argument, option, task_option, with_option_groups
+from phasetrace.cli.output import print_rows
+from phasetrace.cli.sweep_options import SweepOptions
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
 
 
-@options.grouped
+@with_option_groups
 def winrate(
-    sweeping: SweepOptions,
-    candidates: Annotated[
-        list[str], typer.Argument(metavar="MODEL|FILE...", help="Models, or files of their outputs.")
-    ],
-    against: Annotated[str, task_option(metavar="MODEL|FILE", help="The baseline.")],
-    judge: Annotated[
-        str, task_option(metavar="MODEL|URL", help="A language model, a reward model, or an endpoint's /v1.")
-    ],
-    judge_model: Annotated[str | None, task_option(metavar="NAME", help="The model to ask at that endpoint.")] = None,
-    data: Annotated[
-        str | None, task_option(metavar="SOURCE", help="The prompts. Default: the baseline file's.")
+    *,
+    candidates: Annotated[list[str], argument("MODEL|FILE...", "The models to judge, or files of their outputs.")],
+    against: Annotated[str, task_option("--against MODEL|FILE", "The baseline model, or a file of its outputs.")],
+    judge: Annotated[str, task_option("--judge MODEL|URL", "A language model, a reward model, or an API up to /v1.")],
+    judge_model: Annotated[
+        str | None, task_option("--judge-model NAME", "The model to ask at the judge's API.")
     ] = None,
-    limit: Annotated[int | None, task_option(metavar="N", help="Use the first N prompts.")] = None,
+    data: Annotated[str | None, task_option("--data SOURCE", "The prompts. Default: the baseline file's.")] = None,
+    limit: Annotated[int | None, task_option("--limit N", "Use only the first N prompts.")] = None,
     max_new_tokens: Annotated[
-        int | None, task_option(metavar="N", help="The longest answer of a model. Default: 2,048, and room to reason.")
+        int | None,
+        task_option("--max-new-tokens N", "The most tokens to generate. Default: 2,048, plus room to reason."),
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="For models: the run to create, add to or resume.")
-    ] = None,
+    out: Annotated[Path | None, option("--out RUN", "For models: the run to create, add to or resume.")] = None,
+    sweep: SweepOptions,
 ) -> None:
-    """How often a judge prefers these answers to a baseline's. It sees each pair in both orders."""
-    files = [Path(one).expanduser().is_file() for one in candidates]
-    if any(files) and (out or sweeping.dry_run or not all(files)):
-        raise InputError("Files of outputs are judged by themselves, with no models among them, --out or --dry-run.")
-    if not any(files) and out is None:
+    """Measure how often a judge prefers these answers to a baseline's. It sees each pair in both orders."""
+    are_files = [Path(candidate).expanduser().is_file() for candidate in candidates]
+    if any(are_files) and (out or sweep.dry_run or not all(are_files)):
+        raise InputError("Files of outputs are judged by themselves. Leave out any models, --out and --dry-run.")
+    if not any(are_files) and out is None:
         raise InputError(f"{candidates[0]} is no file of outputs. If it is a model, name a run for it with --out.")
 
-    @cache
-    def measure() -> Any:
+    def make_measure() -> Any:
         from phasetrace.checkpoints.load_options import LoadOptions
-        from phasetrace.measures.behaviour.win_rate import WinRate
-        from phasetrace.models.judges import Judge
 
-        asked = Judge(
-            judge, model=judge_model, device=sweeping.device, dtype=LoadOptions(dtype=sweeping.dtype).weights_dtype
-        )
-        prompts = data or (candidates[0] if all(files) and not Path(against).expanduser().is_file() else None)
-        return WinRate(against, asked, prompts=prompts, limit=limit, max_new_tokens=max_new_tokens)
+        dtype = LoadOptions(dtype=sweep.dtype).weights_dtype
+        referee = phasetrace.Judge(judge, model=judge_model, device=sweep.device, dtype=dtype)
+        prompts = data or (candidates[0] if all(are_files) and not Path(against).expanduser().is_file() else None)
+        return phasetrace.WinRate(against, referee, prompts=prompts, limit=limit, max_new_tokens=max_new_tokens)
+
+    def judge_files() -> list[Any]:
+        measure = make_measure()
+        with measure.judge._until_all_arrive():
+            return [row for file in candidates for row in measure.of_outputs(file)]
 
     if out:
-        sweeping.run(
-            candidates, measure, out, lambda run, done: print_behaviour(run, done, [measure().name], sweeping.json)
-        )
-
-    def judged() -> list[Any]:
-        with measure().judge._until_all_arrive():
-            return [row for file in candidates for row in measure().of_outputs(file)]
-
-    rows = process_group().on_main_process("judging", judged)
-    print_json(rows) if sweeping.json else print_rows(rows)
+        sweep.run(candidates, out, lambda: [make_measure()], previews=False)
+    else:
+        print_rows(process_group().on_main_process("judging", judge_files), sweep.json)

@@ -1,1 +1,1 @@
-"""The papers' linear models, in NumPy."""
+"""The two papers' linear models and closed-form predictions, in NumPy. The recipes test their claims with these."""

@@ -1,4 +1,4 @@
-"""The recipes by name, with their cost. Listing them imports none."""
+"""The list of recipes, with what each shows and costs. A recipe's module is imported only when it is asked for."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Listing:
-    """`laptop_minutes` is on two cores. `paper_needs` is an estimate."""
+    """One recipe's line in the list that `phasetrace reproduce` prints.
+
+    Attributes:
+        recipe: Its name. Its module, in `geometry` or `rl`, has the same name with underscores for hyphens.
+        shows: What the experiment is about.
+        laptop_minutes: The time that laptop scale takes on two cores.
+        paper_needs: An estimate of what paper scale needs.
+    """
 
     recipe: str
     shows: str
@@ -21,7 +28,7 @@ class Listing:
     paper_needs: str
 
 
-LISTINGS = (
+CATALOGUE = (
     Listing("toy-phases", "The linear model of the phases, and its controls", 1, "the same"),
     Listing("linear-parity", "Theorems 1 and 2, by SGD on the linear model", 1, "the same"),
     Listing("parity", "Pretraining against GRPO, at 50 bits", 10, "GPU hours"),
@@ -39,9 +46,10 @@ LISTINGS = (
 )
 
 
-def recipe_named(name: str) -> "Recipe":
-    if name not in (names := [one.recipe for one in LISTINGS]):
+def load_recipe(name: str) -> "Recipe":
+    """Import the recipe with this name, such as `toy-phases`, and return it."""
+    if name not in (names := [listing.recipe for listing in CATALOGUE]):
         raise InputError(f"There is no recipe {name!r:.60}. Choose one of: {', '.join(names)}.")
-    modules = (f"phasetrace.recipes.{subject}.{name.replace('-', '_')}" for subject in ("geometry", "rl"))
+    modules = [f"phasetrace.recipes.{package}.{name.replace('-', '_')}" for package in ("geometry", "rl")]
     recipe: Recipe = import_module(next(filter(find_spec, modules))).RECIPE
     return recipe

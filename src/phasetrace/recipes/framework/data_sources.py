@@ -1,4 +1,4 @@
-"""The data sets that recipes read: the hub's, unless the user gives their own."""
+"""The data sets that recipes read: the hub's, unless the user gives their own with --data."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,9 +7,9 @@ from phasetrace.data.probes import BUILTIN, FINEWEB
 from phasetrace.data.records import is_hub_dataset
 from phasetrace.errors import InputError
 from phasetrace.settings import refuse_unknown
-from phasetrace.tasks.catalogue import TRIVIAQA
+from phasetrace.tasks.builtin.registry import TRIVIAQA
 
-ON_THE_HUB = {
+DEFAULT_SOURCES = {
     "probe": FINEWEB,
     "corpus": FINEWEB,
     "other-probe": "Salesforce/wikitext:wikitext-103-raw-v1:train",
@@ -28,13 +28,16 @@ ON_THE_HUB = {
 }
 
 
-def sources_for(needed: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
-    """Files are looked for now, and not after hours of training."""
-    refuse_unknown(given, list(ON_THE_HUB), "--data")
-    found = {name: str(given.get(name, ON_THE_HUB[name])) for name in needed}
-    for name, source in found.items():
+def resolve_sources(needed: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
+    """Return the source of each needed data set: the one that the user gave, or else the default.
+
+    A missing file is reported now, and not after hours of training.
+    """
+    refuse_unknown(given, list(DEFAULT_SOURCES), "--data")
+    sources = {name: given.get(name, DEFAULT_SOURCES[name]) for name in needed}
+    for name, source in sources.items():
         if source and (path := Path(source).expanduser()).exists():
-            found[name] = str(path.resolve())
-        elif ON_THE_HUB[name] and source != BUILTIN and not is_hub_dataset(source):
+            sources[name] = str(path.resolve())
+        elif DEFAULT_SOURCES[name] and source != BUILTIN and not is_hub_dataset(source):
             raise InputError(f"There is no file or folder {source}, which was given for {name}.")
-    return found
+    return sources

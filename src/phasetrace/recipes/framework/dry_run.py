@@ -3,21 +3,23 @@
 from typing import Any
 
 from phasetrace.errors import PhasetraceError
-from phasetrace.recipes.framework.reproduce import Attempt
+from phasetrace.recipes.framework.configuration import ConfiguredRecipe
 from phasetrace.settings import plain_values
 
 
-def plan_of(attempt: Attempt) -> dict[str, Any]:
+def plan_recipe(configured: ConfiguredRecipe) -> dict[str, Any]:
+    """Return a recipe's work, downloads and settings, as `reproduce --dry-run --json` prints them."""
     return {
-        "recipe": attempt.name,
-        "scale": attempt.scale,
-        "work": attempt.described(),
-        "downloads": [_download(*series) for series in attempt.recipe.downloads(attempt.settings)],
-        "settings": plain_values(attempt.settings),
+        "recipe": configured.name,
+        "scale": configured.scale,
+        "work": configured.describe(),
+        "downloads": [_plan_download(*series) for series in configured.recipe.downloads(configured.settings)],
+        "settings": plain_values(configured.settings),
     }
 
 
-def _download(model: str, count: int | None) -> dict[str, Any]:
+def _plan_download(model: str, count: int | None) -> dict[str, Any]:
+    """Return the size of `count` checkpoints of a model, or None for the size if some cannot be reached."""
     from phasetrace.checkpoints.load_options import LoadOptions
     from phasetrace.checkpoints.series import checkpoints
     from phasetrace.sweep.plan import make_plan

@@ -1,4 +1,4 @@
-"""What a recipe is made of."""
+"""The record that defines a recipe, and the evidence that a recipe gives for each of its claims."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +8,23 @@ from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.runs.claims import NOT_REPRODUCED, NOT_RUN, REPRODUCED, Claim, Figure
 
 SCALES = ("laptop", "paper")
+# What the "Paper" column says of a claim that is ours, and not the paper's.
 OPEN_QUESTION = "left open; the test is ours"
+OUR_TEST = "no figure; the test is ours"
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """`holds` is None where nothing was measured. Only paper scale can test a claim that is `large`.
+    """What a recipe measured for one claim, and whether that meets the claim's rule.
 
-    With a `stand_in`, such as another judge, no scale can.
+    Attributes:
+        claim: The claim, as a sentence.
+        paper: What the paper reports.
+        measured: What the recipe measured, as text, or None if it measured nothing.
+        rule: What the data have to show for the claim to hold.
+        holds: Whether they show it, or None if they cannot tell.
+        needs_paper_scale: Whether only the paper's models and sizes can test the claim.
+        uses_stand_in: Whether something stands in for the paper's, such as another judge, so that no scale can.
     """
 
     claim: str
@@ -23,24 +32,42 @@ class Evidence:
     measured: str | None
     rule: str
     holds: bool | None
-    large: bool = False
-    stand_in: bool = False
+    needs_paper_scale: bool = False
+    uses_stand_in: bool = False
 
-    def judged(self, scale: str, *, as_written: bool) -> Claim:
-        """A recipe with other settings, or fewer seeds, is no longer the paper's experiment."""
+    def to_claim(self, scale: str, *, unmodified: bool) -> Claim:
+        """Return the claim with its verdict, which is "not run" unless the paper's own experiment was run.
+
+        `unmodified` is false for a recipe with other settings or fewer seeds, which counts only as an analogue.
+        """
         if self.holds is None:
             return Claim(self.claim, self.paper, self.measured, NOT_RUN, self.rule)
-        if not as_written or self.stand_in or (self.large and scale != "paper"):
+        if not unmodified or self.uses_stand_in or (self.needs_paper_scale and scale != "paper"):
             analogue = "agrees" if self.holds else "disagrees"
             return Claim(self.claim, self.paper, self.measured, NOT_RUN, self.rule, analogue)
         return Claim(self.claim, self.paper, self.measured, REPRODUCED if self.holds else NOT_REPRODUCED, self.rule)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`settings` and `seeds` are by scale. `run` gives results, of which `judge` and `draw` are plain functions.
+class PaperScaleEvidence(Evidence):
+    """Evidence for a claim that only paper scale can test. At laptop scale it counts as a small analogue."""
 
-    `describe` says what will be run, and `downloads` names the series of checkpoints that it will measure.
+    needs_paper_scale: bool = True
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One experiment of a paper: its settings, and the functions that run it, judge its claims and draw its figures.
+
+    Attributes:
+        settings: A dataclass of settings for each scale. Its fields are the keys of --set.
+        describe: Takes the settings, and returns sentences that say what will be run.
+        run: Takes a workspace and the settings, trains and measures, and returns the results.
+        judge: Takes the results and the settings, and returns the evidence for each claim.
+        draw: Takes the results and the settings, and returns the figures.
+        seeds: The default seeds for each scale. A scale that trains nothing has none.
+        data: Takes the settings, and returns the names of the data sets that are read.
+        downloads: Takes the settings, and returns each model to fetch with its number of checkpoints, or None for all.
     """
 
     settings: Mapping[str, Any]

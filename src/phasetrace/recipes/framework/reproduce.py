@@ -1,152 +1,84 @@
-"""`reproduce`: from a recipe's name to a run with its claims and figures."""
+"""Runs a recipe, and stores its claims and figures in a run."""
 
-import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from phasetrace.console import counted, listed, log
+from phasetrace.console import log
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError, PhasetraceError
-from phasetrace.recipes.framework.catalogue import recipe_named
-from phasetrace.recipes.framework.data_sources import ON_THE_HUB, sources_for
-from phasetrace.recipes.framework.recipe import SCALES, Evidence, Recipe
+from phasetrace.recipes.framework.configuration import ConfiguredRecipe, configure_recipe, settings_as_json
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.report.page import write_report
 from phasetrace.runs import manifest_updates
-from phasetrace.runs.claims import NOT_RUN, Claim, Reproduction, read_reproductions, store_reproduction
-from phasetrace.runs.records import digest
+from phasetrace.runs.claims import Claim, Reproduction, read_reproductions, store_reproduction
 from phasetrace.runs.run import Run, open_or_create
-from phasetrace.settings import plain_values, refuse_unknown
-
-PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A recipe with all that it will run with. `changes` are the settings that the user gave."""
-
-    name: str
-    recipe: Recipe
-    scale: str
-    settings: Any
-    seeds: tuple[int, ...]
-    data: dict[str, str]
-    changes: dict[str, Any]
-
-    @property
-    def folder(self) -> str:
-        """Changed settings get runs of their own."""
-        return self.name + "-paper" * (self.scale == "paper") + f"-{digest(self.changes)[:6]}" * bool(self.changes)
-
-    @property
-    def label(self) -> str:
-        """Other seeds share those runs, but never replace the claims of the seeds that were fixed beforehand."""
-        usual = self.seeds == tuple(self.recipe.seeds[self.scale])
-        return self.folder if usual else f"{self.folder}-seeds-{digest(self.seeds)[:6]}"
-
-    @property
-    def departures(self) -> list[str]:
-        return [*self.changes, *["the number of seeds"] * (len(self.seeds) < len(self.recipe.seeds[self.scale]))]
-
-    def judged(self, evidence: Evidence) -> Claim:
-        claim = evidence.judged(self.scale, as_written=not self.departures)
-        own = [name for name, source in self.data.items() if ON_THE_HUB[name] not in ("", source)]
-        if own and evidence.large and claim.verdict != NOT_RUN:
-            return replace(claim, rule=f"{claim.rule}; taking the data given for {listed(own, 9)} to be the paper's")
-        return claim
-
-    def described(self) -> list[str]:
-        seeds = f"{counted(len(self.seeds), 'seed')}: {listed(list(map(str, self.seeds)), 5)}." * bool(self.seeds)
-        data = [
-            f"{name} from {Path(one).name if Path(one).is_absolute() else one}"
-            for name, one in self.data.items()
-            if one
-        ]
-        changed = f"With {listed(self.departures, 9)} changed, it counts only as an analogue." * bool(self.departures)
-        return list(
-            filter(
-                None, [*self.recipe.describe(self.settings), seeds, f"Data: {listed(data, 9)}." * bool(data), changed]
-            )
-        )
-
-
-def attempt_of(
-    name: str,
-    scale: str,
-    seeds: Sequence[int] | None,
-    data: Mapping[str, PathLike] | None,
-    changes: Mapping[str, Any] | None,
-) -> Attempt:
-    if scale not in SCALES:
-        raise InputError(f"The scale is laptop or paper, not {scale!r:.40}.")
-    recipe = recipe_named(name)
-    usual = plain_values(recipe.settings[scale])
-    refuse_unknown(changes or {}, list(usual), name)
-    settings = replace(recipe.settings[scale], **changes or {})
-    differing = {key: value for key, value in plain_values(settings).items() if _plain(value) != _plain(usual[key])}
-    chosen = tuple(recipe.seeds[scale] if seeds is None or not recipe.seeds[scale] else seeds)
-    if seeds is not None and not (
-        seeds and len(set(seeds)) == len(seeds) and all(isinstance(one, int) and one >= 0 for one in seeds)
-    ):
-        raise InputError(f"Seeds are different whole numbers, such as 0,1,2; not {list(seeds)!r:.60}.")
-    sources = sources_for(recipe.data(settings), {key: os.fspath(one) for key, one in (data or {}).items()})
-    return Attempt(name, recipe, scale, settings, chosen, sources, _plain(differing))
 
 
 def reproduce(
     name: str,
-    out: PathLike,
+    out: str | os.PathLike[str],
     *,
     scale: str = "laptop",
     seeds: Sequence[int] | None = None,
-    data: Mapping[str, PathLike] | None = None,
+    data: Mapping[str, str | os.PathLike[str]] | None = None,
     settings: Mapping[str, Any] | None = None,
     device: str = "auto",
     workers: int = 1,
 ) -> list[Claim]:
-    """Run one recipe into the run at `out`, or resume it, and refresh the report. docs/reproduction.md lists them.
+    """Rerun one of the papers' experiments, judge its claims, and write them and its figures into a run's report.
 
-    More `workers` are processes, so a script that asks for them needs `if __name__ == "__main__":`.
+    Called again, it resumes. docs/reproduction.md lists the recipes.
+
+    Args:
+        name: The recipe, such as "toy-phases" or "parity".
+        out: The folder of the run to create, add to or resume.
+        scale: "laptop" for sizes that suit two CPU cores, or "paper" for the paper's models and sizes.
+        seeds: The random seeds to train with, in place of the recipe's. With fewer, the result is only an analogue
+            of the paper's experiment, and every verdict is "not run".
+        data: Files, folders or hub data sets to read in place of the defaults, by name, as in {"sciq": "mine.jsonl"}.
+        settings: Values that override the recipe's settings. They too make the result an analogue.
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps".
+        workers: How many small trainings to run at a time. Each gets a process, so a script that asks for more than
+            one needs `if __name__ == "__main__":`.
+
+    Returns:
+        The recipe's claims, each with what the paper reports, what was measured, and the verdict.
     """
-    return carry_out(attempt_of(name, scale, seeds, data, settings), out, device, workers).claims
+    return run_recipe(configure_recipe(name, scale, seeds, data or {}, settings or {}), out, device, workers).claims
 
 
-def carry_out(attempt: Attempt, out: PathLike, device: str, workers: int) -> Reproduction:
+def run_recipe(configured: ConfiguredRecipe, out: str | os.PathLike[str], device: str, workers: int) -> Reproduction:
+    """Run or resume a recipe in the run at `out`, and return the claims and figures that it stored there."""
     if workers < 1:
         raise InputError(f"A recipe needs at least 1 worker, not {workers}.")
-    run, recipe, started = open_or_create(out), attempt.recipe, time.monotonic()
-    log.info("%s: %s", attempt.label, " ".join(attempt.described()))
-    processes, command = process_group(), {"recipe": attempt.label, "seeds": attempt.seeds, "data": attempt.data}
-    processes.on_main_process("beginning", lambda: manifest_updates.begin(run, [], [], command))
-    lab = Workspace(run.path.resolve() / "runs" / attempt.folder, attempt.seeds, attempt.data, device, workers)
+    run, started = open_or_create(out), time.monotonic()
+    log.info("%s: %s", configured.label, " ".join(configured.describe()))
+    command = {"recipe": configured.label, "seeds": configured.seeds, "data": configured.data}
+    process_group().on_main_process("beginning", lambda: manifest_updates.begin(run, [], [], command))
+    folder = run.path.resolve() / "runs" / configured.folder
+    workspace = Workspace(folder, configured.seeds, configured.data, device, workers)
     try:
-        results = recipe.run(lab, attempt.settings)
+        results = configured.recipe.run(workspace, configured.settings)
     except BaseException:
         with suppress(PhasetraceError):
             manifest_updates.end(run, "interrupted")
         raise
-    return processes.on_main_process("the claims", lambda: _concluded(attempt, run, results, started))
+    return process_group().on_main_process("the claims", lambda: _store_claims(configured, run, results, started))
 
 
-def _concluded(attempt: Attempt, run: Run, results: Any, started: float) -> Reproduction:
-    recipe = attempt.recipe
-    claims = list(map(attempt.judged, recipe.judge(results, attempt.settings)))
-    # Finding the work done takes no time, and that is not the recipe's cost.
-    seconds = max(
-        [time.monotonic() - started, *(one.seconds for one in read_reproductions(run) if one.label == attempt.label)]
-    )
-    about = (attempt.name, attempt.label, attempt.scale, list(attempt.seeds), _plain(plain_values(attempt.settings)))
-    found = Reproduction(*about, attempt.described(), seconds, claims, recipe.draw(results, attempt.settings))
-    store_reproduction(run, found)
+def _store_claims(configured: ConfiguredRecipe, run: Run, results: Any, started: float) -> Reproduction:
+    """Judge and draw a recipe's results, store both in the run, and refresh its report."""
+    recipe, settings = configured.recipe, configured.settings
+    claims = [configured.judge(evidence) for evidence in recipe.judge(results, settings)]
+    # Resuming finished work takes no time, so the longest time so far is kept as the recipe's cost.
+    earlier = [stored.seconds for stored in read_reproductions(run) if stored.label == configured.label]
+    seconds = max([time.monotonic() - started, *earlier])
+    identity = (configured.name, configured.label, configured.scale, list(configured.seeds), settings_as_json(settings))
+    reproduction = Reproduction(*identity, configured.describe(), seconds, claims, recipe.draw(results, settings))
+    store_reproduction(run, reproduction)
     manifest_updates.end(run, "finished")
     write_report(run)
-    return found
-
-
-def _plain(values: Any) -> Any:
-    return json.loads(json.dumps(values, default=str))
+    return reproduction

@@ -1,37 +1,40 @@
-"""Does compression help, or only come along? Models that differ in RankMe but not in loss, by the context needed."""
+"""The recipe `geometry-intervention`: does compression help a model, or only accompany its training?
+
+A penalty gives three arms, which differ in RankMe but not in loss. They are compared on tasks that need short and
+long contexts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from phasetrace.measures.behaviour.accuracy import Accuracy
-from phasetrace.measures.behaviour.intervention import Intervention
-from phasetrace.measures.behaviour.loss import Loss
-from phasetrace.measures.geometry.geometry import Geometry
-from phasetrace.models.from_scratch import Scratch
+from phasetrace import NTP, Accuracy, Geometry, Intervention, Loss, RankPenalty, Run, Scratch, trace, train
+from phasetrace.keys import CHOICES, ORIGINAL, control_variant, noise_variant, scale_variant
 from phasetrace.recipes.framework.claim_rules import every
-from phasetrace.recipes.framework.curves import Results, each_of, line
+from phasetrace.recipes.framework.curves import LOSS, RANKME, CurveKey, RunCurves, list_values, read_curves
+from phasetrace.recipes.framework.figures import LINES_CAPTION, median_line, runs_line
 from phasetrace.recipes.framework.recipe import OPEN_QUESTION, Evidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
-from phasetrace.recipes.geometry.echo_task import LAGS, Echoes, NextEcho
+from phasetrace.recipes.geometry.support.echo_task import LAGS, Echoes, NextEcho
 from phasetrace.runs.claims import Figure, Panel
-from phasetrace.runs.run import Run
 from phasetrace.settings import Count, Positive, ValidatedSettings
-from phasetrace.sweep.trace import trace
-from phasetrace.training.objectives.rank_penalty import RankPenalty
-from phasetrace.training.objectives.supervised import NTP
-from phasetrace.training.train import train
 
-ARMS: dict[Any, str] = {"up": "held up", "none": "no penalty", "down": "driven down"}
-RANKME, LOSS = ("last", "rankme", "geometry"), ("held-out", "loss", "loss")
-_PARTS = ("head", "tail")
-_MATCHED, _DIFFERENCE = 0.02, 0.02
+# The direction of each arm's penalty on RankMe, with its title.
+_ARMS = {"up": "held up", "none": "no penalty", "down": "driven down"}
+_MAX_LOSS_GAP, _MIN_DIFFERENCE = 0.02, 0.02
 
 
 @dataclass(kw_only=True)
-class Settings(ValidatedSettings):
+class GeometryInterventionSettings(ValidatedSettings):
+    """The settings of `geometry-intervention`, with laptop scale as the defaults.
+
+    `penalty` is the weight of the penalty on RankMe, and `compressed_to` the RankMe that one arm is driven down to.
+    `head` is the number of top directions, and `noise` the variance added, as a multiple of the total variance.
+    """
+
     layers: Count = 2
     width: Count = 32
     steps: Count = 2000
@@ -46,164 +49,171 @@ class Settings(ValidatedSettings):
 
 
 @dataclass(frozen=True)
-class Arm:
-    """`matched` is the place of the checkpoint whose loss is nearest the worst arm's last. `edited` is of it."""
+class ArmCurves:
+    """What was measured of one arm of the experiment, with one seed.
 
-    training: Results
+    Attributes:
+        training: RankMe and the loss over its training.
+        matched: The index of its matched checkpoint, the one whose loss is nearest the worst arm's final loss.
+        edited: The accuracies of that checkpoint, with and without edits to its hidden states.
+        last: The accuracies of its last checkpoint.
+    """
+
+    training: RunCurves
     matched: int
-    edited: Results
-    at_the_end: Results
+    edited: RunCurves
+    last: RunCurves
 
-    def accuracy(self, variant: str = "original") -> list[float]:
-        return [self.edited.last(variant, measure=f"lag-{lag}") for lag in LAGS]
+    def accuracy(self, variant: str = ORIGINAL) -> list[float]:
+        """Return the matched checkpoint's accuracy at each lag, under the edit that `variant` names."""
+        return [self.edited.final(variant, measure=f"lag-{lag}") for lag in LAGS]
 
     def last_accuracy(self) -> list[float]:
-        return [self.at_the_end.last("choices", measure=f"lag-{lag}") for lag in LAGS]
+        """Return the last checkpoint's accuracy at each lag."""
+        return [self.last.final(CHOICES, measure=f"lag-{lag}") for lag in LAGS]
 
-    def value(self, key: tuple[str, str, str]) -> float:
+    def edit_cost(self, variant: str) -> Any:
+        """Return the accuracy that an edit costs at each lag, beyond that of an equal edit in random directions."""
+        return np.subtract(self.accuracy(control_variant(variant)), self.accuracy(variant))
+
+    def matched_value(self, key: CurveKey) -> float:
+        """Return a training curve's value at the matched checkpoint."""
         return self.training.curve(*key)[self.matched]
 
 
-def describe(s: Settings) -> list[str]:
+def describe(settings: GeometryInterventionSettings) -> list[str]:
     return [
-        f"A GPT-NeoX of {s.layers} layers and width {s.width} takes {s.steps:,} steps of {s.batch_size} texts, in "
-        f"which a word mostly repeats the one {list(LAGS)} places before. Its RankMe is held up, left alone, or driven "
-        f"down to {s.compressed_to:g}, with a weight of {s.penalty}.",
-        f"At equal steps and at equal loss, each arm picks the next of four words, {s.problems} times a lag. Its top "
-        f"{s.head} directions and the rest are then removed, or given noise of {s.noise:g} times the total variance.",
+        f"A GPT-NeoX of {settings.layers} layers and width {settings.width} takes {settings.steps:,} steps of "
+        f"{settings.batch_size} texts, in which a word mostly repeats the one {list(LAGS)} places before. Its RankMe "
+        f"is held up, left alone, or driven down to {settings.compressed_to:g}, with a weight of {settings.penalty}.",
+        f"At equal steps and at equal loss, each arm picks the next of four words, {settings.problems} times a lag. "
+        f"Its top {settings.head} directions and the rest are then removed, or given noise of {settings.noise:g} times "
+        "the total variance.",
     ]
 
 
-def pretrain(lab: Workspace, s: Settings, arm: Any, seed: int) -> Results:
-    task, spacing = Echoes(), f"linear:{s.checkpoints}"
+def _pretrain(workspace: Workspace, settings: GeometryInterventionSettings, arm: Any, seed: int) -> RunCurves:
+    task, spacing = Echoes(), f"linear:{settings.checkpoints}"
     # Without a target RankMe falls to 1, which is collapse and not compression.
-    target = s.compressed_to if arm == "down" else None
+    target = settings.compressed_to if arm == "down" else None
     run = train(
-        Scratch("gpt_neox", layers=s.layers, width=s.width),
-        NTP(task.demonstrations(), batch_size=s.batch_size),
+        Scratch("gpt_neox", layers=settings.layers, width=settings.width),
+        NTP(task.demonstrations(), batch_size=settings.batch_size),
         measures=[Geometry(task.probe()), Loss(task.demonstrations())],
-        steps=s.steps,
-        learning_rate=s.learning_rate,
-        warmup_steps=min(50, s.steps // 10),
-        rank_penalty=None if arm == "none" else RankPenalty(arm, s.penalty, target),
+        steps=settings.steps,
+        learning_rate=settings.learning_rate,
+        warmup_steps=min(50, settings.steps // 10),
+        rank_penalty=None if arm == "none" else RankPenalty(arm, settings.penalty, target),
         save_at=spacing,
         measure_at=spacing,
-        seed=seed,
-        device=lab.device,
-        out=lab.out(arm, "seed", seed),
+        **workspace.train_options(arm, seed=seed),
     )
-    return Results.of(run)
+    return read_curves(run)
 
 
-def perturb(lab: Workspace, s: Settings, arm: str, seed: int, training: Results, loss: float) -> Arm:
-    saved, probe = Run.open(lab.out(arm, "seed", seed)).checkpoints(), Echoes().probe()
-    matched = int(np.abs(np.array(training.curve(*LOSS)) - loss).argmin())
-    tasks = {f"lag-{lag}": NextEcho(lag=lag, test_size=s.problems) for lag in LAGS}
-    edits = [
-        Intervention(one, probe, head=s.head, scales=[0], noise=[s.noise], name=name) for name, one in tasks.items()
-    ]
-    plain = [Accuracy(one, name=name) for name, one in tasks.items()]
-    edited = trace(saved[matched], edits, lab.out(arm, "seed", seed, "step", saved[matched].step), device=lab.device)
-    last = trace(saved[-1], plain, lab.out(arm, "seed", seed, "end"), device=lab.device)
-    return Arm(training, matched, Results.of(edited), Results.of(last))
+def _evaluate(
+    workspace: Workspace, settings: GeometryInterventionSettings, arm: str, seed: int, trainings: dict[str, Any]
+) -> ArmCurves:
+    """Measure one arm's accuracies. `trainings` has the training curves of every arm, for each seed."""
+    arms = {name: seeds[workspace.seeds.index(seed)] for name, seeds in trainings.items()}
+    worst_loss = max(curves.final(*LOSS) for curves in arms.values())
+    matched = int(np.abs(np.array(arms[arm].curve(*LOSS)) - worst_loss).argmin())
+    saved, probe = Run.open(workspace.out(arm, "seed", seed)).checkpoints(), Echoes().probe()
+    edits, accuracies = [], []
+    for lag in LAGS:
+        task, name = NextEcho(lag=lag, test_size=settings.problems), f"lag-{lag}"
+        edits.append(Intervention(task, probe, head=settings.head, scales=[0], noise=[settings.noise], name=name))
+        accuracies.append(Accuracy(task, name=name))
+    edited = trace(saved[matched], edits, **workspace.trace_options(arm, "seed", seed, "step", saved[matched].step))
+    last = trace(saved[-1], accuracies, **workspace.trace_options(arm, "seed", seed, "end"))
+    return ArmCurves(arms[arm], matched, read_curves(edited), read_curves(last))
 
 
-def run(lab: Workspace, s: Settings) -> dict[str, list[Arm]]:
-    cases = [(arm, seed) for arm in ARMS for seed in lab.seeds]
-    trained = dict(zip(cases, lab.each(pretrain, [(s, *case) for case in cases]), strict=True))
-    worst = {seed: max(trained[arm, seed].last(*LOSS) for arm in ARMS) for seed in lab.seeds}
-    found = iter(lab.each(perturb, [(s, arm, seed, trained[arm, seed], worst[seed]) for arm, seed in cases]))
-    return {arm: [next(found) for _ in lab.seeds] for arm in ARMS}
+def run(workspace: Workspace, settings: GeometryInterventionSettings) -> dict[str, list[ArmCurves]]:
+    trainings = workspace.map_seeds(_pretrain, settings, _ARMS)
+    return workspace.map_seeds(partial(_evaluate, trainings=trainings), settings, _ARMS)
 
 
-def judge(arms: dict[str, list[Arm]], s: Settings) -> list[Evidence]:
-    ranks, losses = (np.array([[one.value(key) for one in own] for own in arms.values()]) for key in (RANKME, LOSS))
-    gaps, up, down = losses.max(axis=0) / losses.min(axis=0) - 1, arms["up"], arms["down"]
-    matched = every(gaps < _MATCHED)
+def judge(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSettings) -> list[Evidence]:
+    rankme = np.array([[arm.matched_value(RANKME) for arm in seeds] for seeds in arms.values()])
+    losses = np.array([[arm.matched_value(LOSS) for arm in seeds] for seeds in arms.values()])
+    gaps = losses.max(axis=0) / losses.min(axis=0) - 1
+    losses_match = every(gaps < _MAX_LOSS_GAP)
 
-    def exceeds(claim: str, what: str, differences: Sequence[float], *, needs_match: bool = True) -> Evidence:
-        holds = every(one > _DIFFERENCE for one in differences) if matched or not needs_match else None
-        rule = f"over {_DIFFERENCE} in every seed" + ", if the losses match" * needs_match
-        return Evidence(claim, OPEN_QUESTION, f"{what}: {each_of(differences)}", rule, holds)
+    def exceeds(claim: str, quantity: str, differences: Sequence[float], *, needs_match: bool = False) -> Evidence:
+        holds = every(value > _MIN_DIFFERENCE for value in differences) if losses_match or not needs_match else None
+        rule = f"over {_MIN_DIFFERENCE} in every seed{', if the losses match' if needs_match else ''}"
+        return Evidence(claim, OPEN_QUESTION, f"{quantity}: {list_values(differences)}", rule, holds)
 
-    def cost(one: Arm, variant: str) -> Any:
-        """Beyond that of moving the states as far in random directions."""
-        return np.subtract(one.accuracy(f"{variant}-random"), one.accuracy(variant))
-
-    noisy = {part: f"{part}-noise-{s.noise:g}" for part in _PARTS}
-    pairs, plain = list(zip(down, up, strict=True)), arms["none"]
+    no_head, no_tail = scale_variant("head", 0), scale_variant("tail", 0)
+    noisy_tail, pairs = noise_variant("tail", settings.noise), list(zip(arms["down"], arms["up"], strict=True))
+    by_arm = [f"{title} {list_values(seeds)}" for title, seeds in zip(_ARMS.values(), rankme, strict=True)]
     return [
         Evidence(
             "The penalty moves RankMe both ways, and the arms can be matched on loss",
             OPEN_QUESTION,
-            "; ".join(f"{title} {each_of(own)}" for title, own in zip(ARMS.values(), ranks, strict=True))
-            + f"; losses within {gaps.max():.1%}",
-            f"by 10% each way, with losses within {_MATCHED:.0%}, in every seed",
-            matched and every(ranks[0] > 1.1 * ranks[1]) and every(ranks[2] < 0.9 * ranks[1]),
+            f"{'; '.join(by_arm)}; losses within {gaps.max():.1%}",
+            f"by 10% each way, with losses within {_MAX_LOSS_GAP:.0%}, in every seed",
+            losses_match and every(rankme[0] > 1.1 * rankme[1]) and every(rankme[2] < 0.9 * rankme[1]),
         ),
         exceeds(
             "At equal loss, compression helps with long contexts",
             f"accuracy at lag {LAGS[-1]}, driven down less held up",
-            [a.accuracy()[-1] - b.accuracy()[-1] for a, b in pairs],
+            [down.accuracy()[-1] - up.accuracy()[-1] for down, up in pairs],
+            needs_match=True,
         ),
         exceeds(
             "At equal steps, it does",
             "the same",
-            [a.last_accuracy()[-1] - b.last_accuracy()[-1] for a, b in pairs],
-            needs_match=False,
+            [down.last_accuracy()[-1] - up.last_accuracy()[-1] for down, up in pairs],
         ),
         exceeds(
             "Removing the tail costs more than removing the head",
             "by how much, each beyond its control, over all lags, with no penalty",
-            [np.mean(cost(one, "tail-remove") - cost(one, "head-remove")) for one in plain],
-            needs_match=False,
+            [np.mean(arm.edit_cost(no_tail) - arm.edit_cost(no_head)) for arm in arms["none"]],
         ),
         exceeds(
             "It costs long contexts more than short ones",
             f"its cost beyond the control at lag {LAGS[-1]} less that at lag {LAGS[0]}, with no penalty",
-            [cost(one, "tail-remove")[-1] - cost(one, "tail-remove")[0] for one in plain],
-            needs_match=False,
+            [arm.edit_cost(no_tail)[-1] - arm.edit_cost(no_tail)[0] for arm in arms["none"]],
         ),
         exceeds(
             "Compression makes the tail more fragile",
             "the cost of noise there beyond its control, driven down less held up",
-            [np.mean(cost(a, noisy["tail"]) - cost(b, noisy["tail"])) for a, b in pairs],
+            [np.mean(down.edit_cost(noisy_tail) - up.edit_cost(noisy_tail)) for down, up in pairs],
+            needs_match=True,
         ),
     ]
 
 
-def draw(arms: dict[str, list[Arm]], s: Settings) -> list[Figure]:
-    def by_lag(title: str, variant: str) -> Panel:
-        lines = [
-            line(ARMS[arm], LAGS, [one.accuracy(variant + suffix) for one in own], dots=not suffix, guide=bool(suffix))
-            for arm, own in arms.items()
-            for suffix in ["", *["-random"] * (variant != "original")]
-        ]
+def draw(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSettings) -> list[Figure]:
+    titled = {_ARMS[name]: seeds for name, seeds in arms.items()}
+
+    def training_panel(title: str, key: CurveKey) -> Panel:
+        lines = [runs_line(name, [arm.training for arm in seeds], *key, x="steps") for name, seeds in titled.items()]
+        return Panel("Step", title, lines)
+
+    def lag_panel(title: str, variant: str) -> Panel:
+        lines, control = [], control_variant(variant)
+        for name, seeds in titled.items():
+            lines.append(median_line(name, LAGS, [arm.accuracy(variant) for arm in seeds], dots=True))
+            if variant != ORIGINAL:
+                lines.append(median_line(name, LAGS, [arm.accuracy(control) for arm in seeds], guide=True))
         return Panel("Lag", f"Accuracy, {title}", lines, log_x=True)
 
-    steps = arms["none"][0].training.steps
-    training = [
-        Panel("Step", title, [line(ARMS[arm], steps, [one.training.curve(*key) for one in arms[arm]]) for arm in ARMS])
-        for key, title in ((RANKME, "RankMe"), (LOSS, "Held-out loss"))
+    training = [training_panel("RankMe", RANKME), training_panel("Held-out loss", LOSS)]
+    ends = [
+        median_line(name, LAGS, [arm.last_accuracy() for arm in seeds], dots=True) for name, seeds in titled.items()
     ]
-    ends = [line(ARMS[arm], LAGS, [one.last_accuracy() for one in own], dots=True) for arm, own in arms.items()]
-    scores = [by_lag("at equal loss", "original"), Panel("Lag", "Accuracy, at equal steps", ends, log_x=True)]
-    edits = [by_lag(f"{part} removed", f"{part}-remove") for part in _PARTS]
-    edits += [by_lag(f"noisy {part}", f"{part}-noise-{s.noise:g}") for part in _PARTS]
-    caption = "Lines are medians over seeds, and bands span them. Ignoring the context gets about 0.3."
+    scores = [lag_panel("at equal loss", ORIGINAL), Panel("Lag", "Accuracy, at equal steps", ends, log_x=True)]
+    edits = [lag_panel(f"{part} removed", scale_variant(part, 0)) for part in ("head", "tail")]
+    edits += [lag_panel(f"noisy {part}", noise_variant(part, settings.noise)) for part in ("head", "tail")]
+    caption = f"{LINES_CAPTION} Ignoring the context gets about 0.3."
     return [
         Figure("Three geometries from one training", caption, [*training, *scores]),
         Figure("Head and tail, perturbed at equal loss", f"{caption} Dashed: as far, in random directions.", edits),
     ]
 
 
-RECIPE = Recipe(
-    {
-        "laptop": Settings(),
-        "paper": Settings(layers=6, width=48, steps=50_000, batch_size=256, checkpoints=100, problems=5000),
-    },
-    describe,
-    run,
-    judge,
-    draw,
-)
+_PAPER = GeometryInterventionSettings(layers=6, width=48, steps=50_000, batch_size=256, checkpoints=100, problems=5000)
+RECIPE = Recipe({"laptop": GeometryInterventionSettings(), "paper": _PAPER}, describe, run, judge, draw)

@@ -1,184 +1,156 @@
-"""GRPO unlocks long multiplication where pretraining has found the long solution, and does nothing where it has not."""
+"""The recipe `multiplication`: GRPO unlocks long multiplication only where pretraining has found the long solution."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from phasetrace import GRPO, NTP, Accuracy, Multiplication, Scratch, train
 from phasetrace.console import amount
-from phasetrace.measures.behaviour.accuracy import Accuracy
-from phasetrace.models.from_scratch import Scratch
-from phasetrace.recipes.framework.claim_rules import every, most
-from phasetrace.recipes.framework.curves import Results, each_of, lasts, over_sequences
-from phasetrace.recipes.framework.recipe import Evidence, Recipe
+from phasetrace.keys import GREEDY, SAMPLED
+from phasetrace.recipes.framework.claim_rules import every, most, most_above
+from phasetrace.recipes.framework.curves import RunCurves, list_values, read_curves
+from phasetrace.recipes.framework.figures import LINES_CAPTION, runs_line
+from phasetrace.recipes.framework.recipe import Evidence, PaperScaleEvidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.runs.claims import Figure, Panel
 from phasetrace.settings import Count, Positive, ValidatedSettings
-from phasetrace.tasks.builtin.multiplication import Multiplication
-from phasetrace.training.objectives.policy_gradient import GRPO
-from phasetrace.training.objectives.supervised import NTP
-from phasetrace.training.train import train
 
-# By case, and then by stage.
-Runs = dict[str, tuple[list[Results], list[Results]]]
+# The curves of a pretraining, and of GRPO from its end.
+TwoStages = tuple[RunCurves, RunCurves]
 
+# The two cases, with their shares of long demonstrations.
 _P_LONG = {"learnable": 0.25, "too-hard": 0.1}
 
 
 @dataclass(kw_only=True)
-class Settings(ValidatedSettings):
-    digits: Count
-    hard_digits: Count
-    architecture: Literal["gpt2", "mistral", "gpt_neox"]
-    layers: Count
-    width: Count
-    mlp: Count
-    init_std: Positive
-    steps: Count
-    hard_steps: Count
-    batch_size: Count
-    learning_rate: Positive
-    rl_steps: Count
-    rl_rate: Positive
+class MultiplicationSettings(ValidatedSettings):
+    """The settings of `multiplication`, with laptop scale as the defaults.
+
+    The learnable case has `digits` and `steps`, and the case that is too hard has `hard_digits` and `hard_steps`.
+    """
+
+    digits: Count = 3
+    hard_digits: Count = 5
+    architecture: Literal["gpt2", "mistral", "gpt_neox"] = "mistral"
+    layers: Count = 3
+    width: Count = 96
+    mlp: Count = 256
+    init_std: Positive = 0.05
+    steps: Count = 4000
+    hard_steps: Count = 1000
+    batch_size: Count = 64
+    learning_rate: Positive = 1.5e-3
+    rl_steps: Count = 120
+    rl_rate: Positive = 1e-4
     train_size: Count | None = None
     test_size: Count = 500
 
 
-def describe(s: Settings) -> list[str]:
+def describe(settings: MultiplicationSettings) -> list[str]:
     return [
-        f"A {s.architecture} model of {s.layers} layers and width {s.width} is pretrained in batches of "
-        f"{s.batch_size}: for {s.steps:,} steps on {s.digits} digits at p_long 0.25, and for {s.hard_steps:,} on "
-        f"{s.hard_digits} at 0.1.",
-        f"GRPO then takes {s.rl_steps:,} steps of 16 × 4 samples, rewarded for the final number.",
+        f"A {settings.architecture} model of {settings.layers} layers and width {settings.width} is pretrained in "
+        f"batches of {settings.batch_size}: for {settings.steps:,} steps on {settings.digits} digits at p_long 0.25, "
+        f"and for {settings.hard_steps:,} on {settings.hard_digits} at 0.1.",
+        f"GRPO then takes {settings.rl_steps:,} steps of 16 × 4 samples, rewarded for the final number.",
     ]
 
 
-def both_stages(lab: Workspace, s: Settings, case: str, seed: int) -> tuple[Results, Results]:
-    digits, steps = (s.digits, s.steps) if case == "learnable" else (s.hard_digits, s.hard_steps)
-    task = Multiplication(digits=digits, train_size=s.train_size, test_size=s.test_size)
-    watch = [Accuracy(task)]
-    pretrained = train(
-        Scratch(s.architecture, layers=s.layers, width=s.width, mlp=s.mlp, init_std=s.init_std),
-        NTP(task.demonstrations(p_long=_P_LONG[case]), batch_size=s.batch_size),
-        measures=watch,
+def _train_both_stages(workspace: Workspace, settings: MultiplicationSettings, case: str, seed: int) -> TwoStages:
+    digits = settings.digits if case == "learnable" else settings.hard_digits
+    steps = settings.steps if case == "learnable" else settings.hard_steps
+    task = Multiplication(digits=digits, train_size=settings.train_size, test_size=settings.test_size)
+    layers, width, measures = settings.layers, settings.width, [Accuracy(task)]
+    pretraining = train(
+        Scratch(settings.architecture, layers=layers, width=width, mlp=settings.mlp, init_std=settings.init_std),
+        NTP(task.demonstrations(p_long=_P_LONG[case]), batch_size=settings.batch_size),
+        measures=measures,
         steps=steps,
-        learning_rate=s.learning_rate,
+        learning_rate=settings.learning_rate,
         warmup_steps=min(100, steps // 10),
         measure_at="linear:8",
-        seed=seed,
-        device=lab.device,
-        out=lab.out(case, "pretrain", "seed", seed),
+        **workspace.train_options(case, "pretrain", seed=seed),
     )
-    amplified = train(
-        pretrained.checkpoints()[-1],
+    rl = train(
+        pretraining.checkpoints()[-1],
         GRPO(task),
-        measures=watch,
-        steps=s.rl_steps,
-        learning_rate=s.rl_rate,
+        measures=measures,
+        steps=settings.rl_steps,
+        learning_rate=settings.rl_rate,
         measure_at="linear:5",
-        seed=seed,
-        device=lab.device,
-        out=lab.out(case, "grpo", "seed", seed),
+        **workspace.train_options(case, "grpo", seed=seed),
     )
-    return Results.of(pretrained), Results.of(amplified)
+    return read_curves(pretraining), read_curves(rl)
 
 
-def run(lab: Workspace, s: Settings) -> Runs:
-    cases = [(s, case, seed) for case in _P_LONG for seed in lab.seeds]
-    found = list(zip(cases, lab.each(both_stages, cases), strict=True))
-    own = {name: [stages for (_, case, _), stages in found if case == name] for name in _P_LONG}
-    return {name: ([one[0] for one in stages], [one[1] for one in stages]) for name, stages in own.items()}
+def run(workspace: Workspace, settings: MultiplicationSettings) -> dict[str, list[TwoStages]]:
+    return workspace.map_seeds(_train_both_stages, settings, _P_LONG)
 
 
-def judge(runs: Runs, s: Settings) -> list[Evidence]:
-    before, after = ({case: lasts(stages[at], "greedy") for case, stages in runs.items()} for at in (0, 1))
-    sampled = {case: lasts(stages[0], "sampled") for case, stages in runs.items()}
+def judge(runs: dict[str, list[TwoStages]], settings: MultiplicationSettings) -> list[Evidence]:
+    before = [pretraining.final(GREEDY) for pretraining, _ in runs["learnable"]]
+    sampled = {case: [pretraining.final(SAMPLED) for pretraining, _ in seeds] for case, seeds in runs.items()}
+    after = {case: [rl.final(GREEDY) for _, rl in seeds] for case, seeds in runs.items()}
     pairs = [pair for case in runs for pair in zip(sampled[case], after[case], strict=True)]
-    seeded, barren = [end for start, end in pairs if start >= 0.05], [end for start, end in pairs if start < 0.005]
+    from_some = [end for start, end in pairs if start >= 0.05]
+    from_none = [end for start, end in pairs if start < 0.005]
+    only_amplifies = most_above(from_some, 0.5) and every(accuracy < 0.05 for accuracy in from_none)
     return [
-        Evidence(
+        PaperScaleEvidence(
             "On five digits, greedy decoding fails after pretraining, and GRPO solves the task",
             "near 0, then near 1",
-            f"on {s.digits} digits, {each_of(before['learnable'])}, then {each_of(after['learnable'])}",
+            f"on {settings.digits} digits, {list_values(before)}, then {list_values(after['learnable'])}",
             "from under 0.2 to over 0.9, in most seeds",
-            most(a < 0.2 and b > 0.9 for a, b in zip(before["learnable"], after["learnable"], strict=True)),
-            large=True,
+            most(start < 0.2 and end > 0.9 for start, end in zip(before, after["learnable"], strict=True)),
         ),
-        Evidence(
+        PaperScaleEvidence(
             "On seven digits at p_long 0.1, pretraining finds no long solution, and RL does not succeed",
             "in none of three seeds",
-            f"on {s.hard_digits} digits, sampled {each_of(sampled['too-hard'])} after "
-            f"{amount(runs['too-hard'][0][0].seen[-1])} sequences; greedy {each_of(after['too-hard'])} after GRPO",
+            f"on {settings.hard_digits} digits, sampled {list_values(sampled['too-hard'])} after "
+            f"{amount(runs['too-hard'][0][0].sequences[-1])} sequences; greedy {list_values(after['too-hard'])} after "
+            "GRPO",
             "under 5% of the long share, and under 0.05, in every seed",
-            every(one < 0.05 * _P_LONG["too-hard"] for one in sampled["too-hard"])
-            and every(one < 0.05 for one in after["too-hard"]),
-            large=True,
+            every(accuracy < 0.05 * _P_LONG["too-hard"] for accuracy in sampled["too-hard"])
+            and every(accuracy < 0.05 for accuracy in after["too-hard"]),
         ),
-        Evidence(
+        PaperScaleEvidence(
             "RL can only amplify correct answers that the model already samples",
             "a necessary seed",
-            f"greedy {each_of(seeded) or 'none'} from sampled accuracies of 0.05 or more; {each_of(barren) or 'none'} "
-            "from under 0.005",
+            f"greedy {list_values(from_some) or 'none'} from sampled accuracies of 0.05 or more; "
+            f"{list_values(from_none) or 'none'} from under 0.005",
             "most of the former end over 0.5, and all of the latter under 0.05",
-            most(one > 0.5 for one in seeded) and every(one < 0.05 for one in barren) if seeded and barren else None,
-            large=True,
+            only_amplifies if from_some and from_none else None,
         ),
     ]
 
 
-def draw(runs: Runs, s: Settings) -> list[Figure]:
+def draw(runs: dict[str, list[TwoStages]], settings: MultiplicationSettings) -> list[Figure]:
     def panel(case: str, digits: int, metric: str) -> Panel:
-        stages = dict(zip(("pretraining", "GRPO"), runs[case], strict=True))
         lines = [
-            over_sequences(f"{stage}, {way}", own, way, metric, guide=way == "sampled")
-            for stage, own in stages.items()
-            for way in ("greedy", "sampled")
+            runs_line(f"{stage}, {variant}", [pair[index] for pair in runs[case]], variant, metric, guide=is_sampled)
+            for index, stage in enumerate(("pretraining", "GRPO"))
+            for variant, is_sampled in ((GREEDY, False), (SAMPLED, True))
         ]
         return Panel(f"Sequences: {digits} digits, p_long {_P_LONG[case]}", metric.capitalize(), lines)
 
-    panels = [
-        panel(*case, metric)
-        for metric in ("accuracy", "length")
-        for case in zip(runs, (s.digits, s.hard_digits), strict=True)
-    ]
-    return [Figure("Multiplication", "Lines are medians over seeds, and bands span them.", panels)]
+    cases = [("learnable", settings.digits), ("too-hard", settings.hard_digits)]
+    panels = [panel(case, digits, metric) for metric in ("accuracy", "length") for case, digits in cases]
+    return [Figure("Multiplication", LINES_CAPTION, panels)]
 
 
-RECIPE = Recipe(
-    {
-        "laptop": Settings(
-            digits=3,
-            hard_digits=5,
-            architecture="mistral",
-            layers=3,
-            width=96,
-            mlp=256,
-            init_std=0.05,
-            steps=4000,
-            hard_steps=1000,
-            batch_size=64,
-            learning_rate=1.5e-3,
-            rl_steps=120,
-            rl_rate=1e-4,
-        ),
-        "paper": Settings(
-            digits=5,
-            hard_digits=7,
-            architecture="gpt2",
-            layers=12,
-            width=768,
-            mlp=3072,
-            init_std=0.02,
-            steps=200_000,
-            hard_steps=200_000,
-            batch_size=256,
-            learning_rate=1e-4,
-            rl_steps=2000,
-            rl_rate=3e-6,
-            train_size=808_000,
-            test_size=1000,
-        ),
-    },
-    describe,
-    run,
-    judge,
-    draw,
+_PAPER = MultiplicationSettings(
+    digits=5,
+    hard_digits=7,
+    architecture="gpt2",
+    layers=12,
+    width=768,
+    mlp=3072,
+    init_std=0.02,
+    steps=200_000,
+    hard_steps=200_000,
+    batch_size=256,
+    learning_rate=1e-4,
+    rl_steps=2000,
+    rl_rate=3e-6,
+    train_size=808_000,
+    test_size=1000,
 )
+RECIPE = Recipe({"laptop": MultiplicationSettings(), "paper": _PAPER}, describe, run, judge, draw)

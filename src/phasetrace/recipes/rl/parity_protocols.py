@@ -1,32 +1,39 @@
-"""How the result depends on the method, the reward, the temperature, the checkpoint and the demonstrations."""
+"""The recipe `parity-protocols`: how RL on parity depends on the method, reward, temperature, checkpoint and data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from phasetrace import GRPO, REINFORCE, STaR
+from phasetrace.keys import GREEDY, SAMPLED, format_variant
 from phasetrace.recipes.framework.claim_rules import most
-from phasetrace.recipes.framework.curves import Results, each_of, lasts, line
-from phasetrace.recipes.framework.recipe import Evidence, Recipe
+from phasetrace.recipes.framework.curves import RunCurves, final_values, list_values, read_curves
+from phasetrace.recipes.framework.figures import LINES_CAPTION, runs_line
+from phasetrace.recipes.framework.recipe import Evidence, PaperScaleEvidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
-from phasetrace.recipes.rl.parity_training import PAPER_SIZE, SOLVED, ParitySettings, branch, lifted, pretrain
-from phasetrace.runs.claims import Figure, Line, Panel
+from phasetrace.recipes.rl.support import parity_training
+from phasetrace.recipes.rl.support.parity_training import PAPER_SIZE, SOLVED, ParityModelSettings, pretrain
+from phasetrace.runs.claims import Figure, Panel
 from phasetrace.settings import Count, Positive, Share
-from phasetrace.training.objectives.policy_gradient import GRPO, REINFORCE
-from phasetrace.training.objectives.star import STaR
 
-Runs = dict[tuple[Any, ...], list[Results]]
+# The seeds' curves, under the keys (method, reward, temperature), ("rare", start) and ("partial", start, penalty).
+# The key ("partial",) has the pretraining on partial traces.
+ProtocolResults = dict[tuple[Any, ...], list[RunCurves]]
 
 _METHODS: dict[str, Any] = {"STaR": STaR, "REINFORCE": REINFORCE, "GRPO": GRPO}
 _REWARDS = ("answer", "trace")
-_WHEN = ("early", "late")
 
 
 @dataclass(kw_only=True)
-class Settings(ParitySettings):
-    """Rare and partial traces get `longer_steps` of pretraining, with an early checkpoint at `early_share` of it."""
+class ParityProtocolsSettings(ParityModelSettings):
+    """The settings of `parity-protocols`. `hot` is the higher temperature, and `rare` the lower p_long.
+
+    Rare and partial traces get `longer_steps` of pretraining, with an early checkpoint at `early_share` of it.
+    """
 
     hot: Positive = 2.0
     rare: Share = 0.05
@@ -38,161 +45,143 @@ class Settings(ParitySettings):
     length_penalties: Sequence[Positive] = (0.05, 0.15, 0.4)
 
     @property
-    def checkpoints(self) -> dict[str, int]:
+    def starts(self) -> dict[str, int]:
+        """The early and the late step of the longer pretraining, from which GRPO starts."""
         return {"early": round(self.early_share * self.longer_steps), "late": self.longer_steps}
 
 
-def describe(s: Settings) -> list[str]:
-    early, late = s.checkpoints.values()
+def describe(settings: ParityProtocolsSettings) -> list[str]:
+    early, late = settings.starts.values()
     return [
-        f"{s.model()} is pretrained for {s.steps:,} steps at p_long 0.25. Each method then takes {s.rl_steps:,} steps "
-        f"with each reward, at temperatures 1 and {s.hot:g}: STaR on 3,200 samples a round, and the others on 64 a "
+        f"{settings.describe_pretraining()} at p_long 0.25. Each method then takes {settings.rl_steps:,} steps with "
+        f"each reward, at temperatures 1 and {settings.hot:g}: STaR on 3,200 samples a round, and the others on 64 a "
         "step.",
-        f"At p_long {s.rare}, and with a quarter each of long and partial traces, GRPO takes twice as many from steps "
-        f"{early:,} and {late:,}; the latter with {s.partial_layers} layers on {s.partial_bits} bits, and length "
-        f"penalties of {[0, *s.length_penalties]}.",
+        f"At p_long {settings.rare}, and with a quarter each of long and partial traces, GRPO takes twice as many from "
+        f"steps {early:,} and {late:,}; the latter with {settings.partial_layers} layers on {settings.partial_bits} "
+        f"bits, and length penalties of {[0, *settings.length_penalties]}.",
     ]
 
 
-def methods(lab: Workspace, s: Settings, seed: int) -> dict[Any, Results]:
-    parent, found = pretrain(lab, s, seed, "pretrain", p_long=0.25), {}
-    for key in product(_METHODS, _REWARDS, (1.0, s.hot)):
-        objective = _METHODS[key[0]](s.task, reward=key[1], temperature=key[2], track_kl=False)
-        found[key] = branch(lab, s, parent, seed, "-".join(map(str, key)).lower(), objective)
-    return found
+def _compare_methods(workspace: Workspace, settings: ParityProtocolsSettings, seed: int) -> dict[Any, RunCurves]:
+    """Run each RL method with each reward and temperature, from one pretraining."""
+    parent = pretrain(workspace, settings, seed, "pretrain", p_long=0.25)
+    branch, curves = partial(parity_training.train_branch, workspace, settings, parent, seed), {}
+    for method, reward, temperature in product(_METHODS, _REWARDS, (1.0, settings.hot)):
+        objective = _METHODS[method](settings.task, reward=reward, temperature=temperature, track_kl=False)
+        curves[method, reward, temperature] = branch(f"{method}-{reward}-{temperature}".lower(), objective)
+    return curves
 
 
-def rare_traces(lab: Workspace, s: Settings, seed: int) -> dict[Any, Results]:
-    s = replace(s, steps=s.longer_steps, rl_steps=2 * s.rl_steps)
-    parent = pretrain(lab, s, seed, "rare", saves=[s.checkpoints["early"]], p_long=s.rare)
-    objective = GRPO(s.task, track_kl=False)
-    return {
-        ("rare", when): branch(lab, s, parent, seed, f"rare-{when}", objective, step=s.checkpoints[when])
-        for when in _WHEN
-    }
+def _with_rare_traces(workspace: Workspace, settings: ParityProtocolsSettings, seed: int) -> dict[Any, RunCurves]:
+    """Pretrain with few long demonstrations, and run GRPO from an early and a late checkpoint."""
+    settings = replace(settings, steps=settings.longer_steps, rl_steps=2 * settings.rl_steps)
+    parent = pretrain(workspace, settings, seed, "rare", save_at=[settings.starts["early"]], p_long=settings.rare)
+    branch = partial(parity_training.train_branch, workspace, settings, parent, seed)
+    objective = GRPO(settings.task, track_kl=False)
+    return {("rare", start): branch(f"rare-{start}", objective, step=step) for start, step in settings.starts.items()}
 
 
-def partial_traces(lab: Workspace, s: Settings, seed: int) -> dict[Any, Results]:
-    s = replace(s, bits=s.partial_bits, layers=s.partial_layers, steps=s.longer_steps, rl_steps=2 * s.rl_steps)
-    parent = pretrain(lab, s, seed, "partial", saves=[s.checkpoints["early"]], p_long=0.25, p_partial=0.25)
-    found: dict[Any, Results] = {("partial",): Results.of(parent)}
-    for when, penalty in product(_WHEN, (0, *s.length_penalties)):
-        objective, name = GRPO(s.task, length_penalty=penalty, track_kl=False), f"partial-{when}-{penalty}"
-        found["partial", when, penalty] = branch(lab, s, parent, seed, name, objective, step=s.checkpoints[when])
-    return found
+def _with_partial_traces(workspace: Workspace, settings: ParityProtocolsSettings, seed: int) -> dict[Any, RunCurves]:
+    """Pretrain with partial demonstrations too, and run GRPO with each length penalty from two checkpoints."""
+    settings = replace(settings, steps=settings.longer_steps, rl_steps=2 * settings.rl_steps)
+    settings, starts = replace(settings, bits=settings.partial_bits, layers=settings.partial_layers), settings.starts
+    parent = pretrain(workspace, settings, seed, "partial", save_at=[starts["early"]], p_long=0.25, p_partial=0.25)
+    branch = partial(parity_training.train_branch, workspace, settings, parent, seed)
+    curves: dict[Any, RunCurves] = {("partial",): read_curves(parent)}
+    for start, penalty in product(starts, (0, *settings.length_penalties)):
+        objective = GRPO(settings.task, length_penalty=penalty, track_kl=False)
+        curves["partial", start, penalty] = branch(f"partial-{start}-{penalty}", objective, step=starts[start])
+    return curves
 
 
-def _one(lab: Workspace, part: Any, s: Settings, seed: int) -> Any:
-    return part(lab, s, seed)
-
-
-def run(lab: Workspace, s: Settings) -> Runs:
-    found = lab.each(_one, [(part, s, seed) for part in (methods, partial_traces, rare_traces) for seed in lab.seeds])
-    return {key: [one[key] for one in found if key in one] for part in found for key in part}
-
-
-def judge(runs: Runs, s: Settings) -> list[Evidence]:
-    greedy, length = (
-        {key: lasts(own, "greedy", metric) for key, own in runs.items()} for metric in ("accuracy", "length")
+def run(workspace: Workspace, settings: ParityProtocolsSettings) -> ProtocolResults:
+    return parity_training.run_experiments(
+        workspace, settings, _compare_methods, _with_partial_traces, _with_rare_traces
     )
-    solved = {key: sum(one > SOLVED for one in values) for key, values in greedy.items()}
-    seeds, penalties = len(greedy["rare", "late"]), (0, *s.length_penalties)
-    found = []
-    for name in _METHODS:
-        cool, hot = (" and ".join(str(solved[name, reward, heat]) for reward in _REWARDS) for heat in (1, s.hot))
-        measured = f"{cool} of {seeds} seeds solved with the answer and trace rewards; {hot} at temperature {s.hot:g}"
-        holds = most(lifted(one) for reward in _REWARDS for one in runs[name, reward, 1])
-        rule = f"greedy accuracy goes from under 0.75 to over {SOLVED} in most runs at temperature 1"
-        found.append(Evidence(f"{name} usually improves parity at p_long 0.25", "usually", measured, rule, holds))
 
-    partial = lasts(runs["partial",], "sampled:partial")
 
-    def under_penalties(when: str) -> str:
-        keys = {penalty: ("partial", when, penalty) for penalty in penalties}
-        return "; ".join(
-            f"at {penalty}, {solved[key]} solved, length {np.median(length[key]):.0f}" for penalty, key in keys.items()
+def judge(runs: ProtocolResults, settings: ParityProtocolsSettings) -> list[Evidence]:
+    """Return the evidence. Every claim needs paper scale, since the laptop's sequences are at most half as long."""
+    greedy = {key: final_values(seeds, GREEDY) for key, seeds in runs.items()}
+    length = {key: final_values(seeds, GREEDY, "length") for key, seeds in runs.items()}
+    solved = {key: sum(accuracy > SOLVED for accuracy in seeds) for key, seeds in greedy.items()}
+    hot, penalties = settings.hot, settings.length_penalties
+
+    def improves(method: str) -> Evidence:
+        at_1, at_hot = (" and ".join(str(solved[method, reward, heat]) for reward in _REWARDS) for heat in (1, hot))
+        seeds = len(runs["rare", "late"])
+        return PaperScaleEvidence(
+            f"{method} usually improves parity at p_long 0.25",
+            "usually",
+            f"{at_1} of {seeds} seeds solved with the answer and trace rewards; {at_hot} at temperature {hot:g}",
+            f"greedy accuracy goes from under 0.75 to over {SOLVED} in most runs at temperature 1",
+            most(parity_training.learns_parity(run) for reward in _REWARDS for run in runs[method, reward, 1]),
         )
 
-    def benefits(penalty: float) -> bool:
-        seen = zip(
-            greedy["partial", "late", penalty],
-            length["partial", "late", penalty],
-            length["partial", "late", 0],
-            strict=True,
-        )
-        return most(accuracy > SOLVED and own < 0.8 * other for accuracy, own, other in seen)
+    def describe_penalties(start: str) -> str:
+        keys = [("partial", start, penalty) for penalty in (0, *penalties)]
+        return "; ".join(f"at {key[2]}, {solved[key]} solved, length {np.median(length[key]):.0f}" for key in keys)
 
-    found += [
-        Evidence(
+    def benefits_from(penalty: float) -> bool:
+        key = ("partial", "late", penalty)
+        seeds = zip(greedy[key], length[key], length["partial", "late", 0], strict=True)
+        return most(accuracy > SOLVED and penalised < 0.8 * unpenalised for accuracy, penalised, unpenalised in seeds)
+
+    hot_star, usual_star = ("STaR", "answer", hot), ("STaR", "answer", 1)
+    rare = [f"{list_values(greedy['rare', start])} from step {step:,}" for start, step in settings.starts.items()]
+    partial_accuracy = final_values(runs["partial",], format_variant(SAMPLED, "partial"))
+    return [
+        *map(improves, _METHODS),
+        PaperScaleEvidence(
             "STaR with the final-answer reward is unstable at a high temperature",
             "unstable",
-            f"{each_of(greedy['STaR', 'answer', s.hot])}, against {each_of(greedy['STaR', 'answer', 1])} at "
-            "temperature 1",
+            f"{list_values(greedy[hot_star])}, against {list_values(greedy[usual_star])} at temperature 1",
             "fewer seeds are solved than at temperature 1",
-            solved["STaR", "answer", s.hot] < solved["STaR", "answer", 1],
+            solved[hot_star] < solved[usual_star],
         ),
-        Evidence(
+        PaperScaleEvidence(
             "At p_long 0.05, RL is unreliable after 20,000 iterations and likelier to succeed after 50,000",
             "more seeds succeed later",
-            "; ".join(f"{each_of(greedy['rare', when])} from step {step:,}" for when, step in s.checkpoints.items()),
+            "; ".join(rare),
             "more seeds are solved from the later checkpoint",
             solved["rare", "late"] > solved["rare", "early"],
         ),
-        Evidence(
+        PaperScaleEvidence(
             "With partial traces, a later checkpoint can benefit from a length penalty",
             "shorter, and still right",
-            f"{under_penalties('late')}. Before RL, partial answers had accuracy {each_of(partial)}",
+            f"{describe_penalties('late')}. Before RL, partial answers had accuracy {list_values(partial_accuracy)}",
             f"accuracy over {SOLVED} at under 0.8 of the length without, in most seeds, at some penalty",
-            any(map(benefits, s.length_penalties)),
+            any(map(benefits_from, penalties)),
         ),
-        Evidence(
+        PaperScaleEvidence(
             "An earlier checkpoint may fail under such a penalty",
             "may fail",
-            under_penalties("early"),
+            describe_penalties("early"),
             "fewer seeds are solved than from the later one, at some penalty",
-            any(solved["partial", "early", one] < solved["partial", "late", one] for one in s.length_penalties),
+            any(solved["partial", "early", penalty] < solved["partial", "late", penalty] for penalty in penalties),
         ),
     ]
-    # The laptop's sequences are at most half as long as the paper's.
-    return [replace(one, large=True) for one in found]
 
 
-def draw(runs: Runs, s: Settings) -> list[Figure]:
-    def curve(name: str, key: tuple[Any, ...], metric: str = "accuracy") -> Line:
-        return line(name, runs[key][0].steps, [one.curve("greedy", metric) for one in runs[key]])
+def draw(runs: ProtocolResults, settings: ParityProtocolsSettings) -> list[Figure]:
+    def panel(x_title: str, keys: dict[str, Any], metric: str = "accuracy") -> Panel:
+        lines = [runs_line(name, runs[key], GREEDY, metric, x="steps") for name, key in keys.items()]
+        return Panel(x_title, f"Greedy {metric}", lines)
 
-    by_protocol = [
-        Panel(
-            f"Step: {reward} reward, temperature {heat:g}",
-            "Greedy accuracy",
-            [curve(name, (name, reward, heat)) for name in _METHODS],
-        )
-        for heat, reward in product((1, s.hot), _REWARDS)
-    ]
-    rare = Panel(f"GRPO step, at p_long {s.rare}", "Greedy accuracy", [curve(when, ("rare", when)) for when in _WHEN])
-    partial = [
-        Panel(
-            f"GRPO step, from the {when} checkpoint",
-            f"Greedy {metric}",
-            [curve(f"penalty {penalty}", ("partial", when, penalty), metric) for penalty in (0, *s.length_penalties)],
-        )
-        for when, metric in product(_WHEN, ("accuracy", "length"))
-    ]
-    caption = "Lines are medians over seeds, and bands span them."
+    methods, penalties = [], []
+    for temperature, reward in product((1, settings.hot), _REWARDS):
+        by_method = {method: (method, reward, temperature) for method in _METHODS}
+        methods.append(panel(f"Step: {reward} reward, temperature {temperature:g}", by_method))
+    rare = panel(f"GRPO step, at p_long {settings.rare}", {start: ("rare", start) for start in settings.starts})
+    for start, metric in product(settings.starts, ("accuracy", "length")):
+        by_penalty = {f"penalty {penalty}": ("partial", start, penalty) for penalty in (0, *settings.length_penalties)}
+        penalties.append(panel(f"GRPO step, from the {start} checkpoint", by_penalty, metric))
     return [
-        Figure("Methods, rewards and temperatures", caption, by_protocol),
-        Figure("Rare traces, from an early and a late checkpoint", caption, [rare]),
-        Figure("Partial traces and a length penalty", caption, partial),
+        Figure("Methods, rewards and temperatures", LINES_CAPTION, methods),
+        Figure("Rare traces, from an early and a late checkpoint", LINES_CAPTION, [rare]),
+        Figure("Partial traces and a length penalty", LINES_CAPTION, penalties),
     ]
 
 
-RECIPE = Recipe(
-    {
-        "laptop": Settings(bits=25),
-        "paper": Settings(bits=50, longer_steps=50_000, partial_bits=50, partial_layers=4, **PAPER_SIZE),
-    },
-    describe,
-    run,
-    judge,
-    draw,
-)
+_PAPER = ParityProtocolsSettings(bits=50, longer_steps=50_000, partial_bits=50, partial_layers=4, **PAPER_SIZE)
+RECIPE = Recipe({"laptop": ParityProtocolsSettings(bits=25), "paper": _PAPER}, describe, run, judge, draw)

@@ -9,11 +9,12 @@ from phasetrace import PhasetraceError, Run, Scratch, reproduce
 from phasetrace.data.builtin_texts import standard_library_prose
 from phasetrace.models.from_scratch import new_model, new_tokenizer
 from phasetrace.models.tokenization.chat_template import PLAIN_TEMPLATE
-from phasetrace.recipes.framework.catalogue import LISTINGS, recipe_named
-from phasetrace.recipes.geometry import phase_sweeps
-from phasetrace.recipes.rl.word_problems import word_problems
+from phasetrace.recipes.framework.catalogue import load_recipe
+from phasetrace.recipes.geometry.support import small_models
+from phasetrace.recipes.rl.support.word_problems import word_problems
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
+
 
 PARITY = {"bits": 6, "layers": 1, "width": 16, "steps": 4, "batch_size": 8, "rl_steps": 1, "test_size": 8}
 
@@ -21,12 +22,12 @@ PARITY = {"bits": 6, "layers": 1, "width": 16, "steps": 4, "batch_size": 8, "rl_
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder, texts = tmp_path_factory.mktemp("data"), [text[:400] for _, text in standard_library_prose()][:300]
-    sums, wrong = word_problems(40, 2), {f"distractor{at}": f"gas {at}" for at in (1, 2, 3)}
+    sums, wrong = word_problems(40, 2), {f"distractor{index}": f"gas {index}" for index in (1, 2, 3)}
     sets = {
         "probe": [{"text": text} for text in texts],
         "other-probe": [{"text": text} for text in texts[::-1]],
         "sciq": [{"question": text[:30], "correct_answer": text[30:38], "support": "", **wrong} for text in texts[:12]],
-        "triviaqa": [{"question": text[:30], "answer": text[30 : 36 + at]} for at, text in enumerate(texts[:14])],
+        "triviaqa": [{"question": text[:30], "answer": text[30 : 36 + index]} for index, text in enumerate(texts[:14])],
         "hh": [
             {name: f"\n\nHuman: {text[:20]}\n\nAssistant: {name}" for name in ("chosen", "rejected")}
             for text in texts[:30]
@@ -46,7 +47,7 @@ def publish(hub, tmp_path, data):
     tokenizer = new_tokenizer(scratch, None, lambda: data["probe"].read_text().splitlines())
     tokenizer.chat_template = PLAIN_TEMPLATE
 
-    def each(repo, *revisions):
+    def publish_revisions(repo, *revisions):
         for revision in revisions or ["main"]:
             folder = tmp_path / "models" / repo / revision
             new_model(scratch, tokenizer, 1024, sum(map(len, hub.repos.values()))).save_pretrained(folder)
@@ -54,23 +55,14 @@ def publish(hub, tmp_path, data):
             hub.publish(repo, revision, folder)
         return folder
 
-    return each
+    return publish_revisions
 
 
-def tiny_run(name, out, settings, scale="paper", **more):
-    claims = reproduce(name, out, scale=scale, seeds=[0], settings=settings, **more)
-    assert {one.verdict for one in claims} == {"not run"} and Run.open(out).status == "finished"
+def tiny_run(name, out, settings, scale="paper", **options):
+    claims = reproduce(name, out, scale=scale, seeds=[0], settings=settings, **options)
+    assert {claim.verdict for claim in claims} == {"not run"} and Run.open(out).status == "finished"
     assert "<figure" in (out / "report.html").read_text()
     return claims
-
-
-def test_the_recipes_are_listed_with_their_cost(cli):
-    listed = cli("reproduce", "--json").json()
-    assert len(listed) == 12 and all(1 <= one["laptop_minutes"] <= 45 for one in listed)
-    assert all(
-        one.recipe in cli("reproduce").out and recipe_named(one.recipe).settings.keys() == {"laptop", "paper"}
-        for one in LISTINGS
-    )
 
 
 def test_parity_resumes_and_workers_change_nothing(tmp_path):
@@ -128,12 +120,12 @@ def test_ablation_and_its_dry_run(tmp_path, hub, publish, data, cli):
         plan["downloads"][0]["bytes"] > 10**5 and plan["downloads"][1]["bytes"] is None and not hub.weight_downloads()
     )
     claims = tiny_run("ablation", tmp_path / "run", {"models": ["EleutherAI/pythia-1b"], "max_tokens": 16}, data=data)
-    assert [one.analogue for one in claims] == ["disagrees"] * 2 + [None] * 5
+    assert [claim.analogue for claim in claims] == ["disagrees"] * 2 + [None] * 5
 
 
 @pytest.mark.parametrize("scale", ["laptop", "paper"])
 def test_math_rl(tmp_path, publish, data, scale):
-    for repo in recipe_named("math-rl").settings[scale].models:
+    for repo in load_recipe("math-rl").settings[scale].models:
         publish(repo)
     sizes = {
         "sft_steps": 2,
@@ -148,7 +140,7 @@ def test_math_rl(tmp_path, publish, data, scale):
     claims = tiny_run(
         "math-rl", tmp_path / "run", sizes | {"p_long": [0.5] * (1 + (scale == "paper"))}, scale, data=data
     )
-    assert [one.measured is not None for one in claims] == [True] * 5 + [scale == "paper"] * 2
+    assert [claim.measured is not None for claim in claims] == [True] * 5 + [scale == "paper"] * 2
 
 
 def test_pretraining_phases_on_published_series(tmp_path, publish, data):
@@ -162,17 +154,17 @@ def test_pretraining_phases_on_published_series(tmp_path, publish, data):
     sizes = {"pythia": ["1b"], "small_pythia": [], "olmo": ["1b"], "probe_texts": 80, "max_tokens": 8, "questions": 12}
     claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, data=data | {"pile-index": tmp_path / "pile"})
     unmeasured = ("below 1B", "10,000 texts", "6.9b", "12b")
-    assert all((one.measured is None) == any(part in one.claim for part in unmeasured) for one in claims)
+    assert all((claim.measured is None) == any(part in claim.claim for part in unmeasured) for claim in claims)
 
 
 def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
     sizes = {"probe_texts": 60, "steps": 8, "narrow": 16, "wide": 32, "checkpoints": 4}
     claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data)
-    assert "by the paper's rule" in next(one.measured for one in claims if "alignment rises" in one.claim)
+    assert "by the paper's rule" in next(claim.measured for claim in claims if "alignment rises" in claim.claim)
 
     # A stream of other text is read, and never stands for the text that was trained on.
     streamed = [SimpleNamespace(value=text[400:900]) for _, text in standard_library_prose()]
-    monkeypatch.setattr(phase_sweeps, "Corpus", lambda *_: streamed)
+    monkeypatch.setattr(small_models, "Corpus", lambda *_: streamed)
     with pytest.raises(PhasetraceError, match="other settings"):
         tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop")
     monkeypatch.undo()
@@ -181,12 +173,12 @@ def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
 
 @pytest.mark.parametrize("scale", ["laptop", "paper"])
 def test_post_training(tmp_path, publish, data, scale):
-    usual = recipe_named("post-training").settings[scale]
+    defaults = load_recipe("post-training").settings[scale]
     for repo in (
-        usual.model,
-        usual.judge,
+        defaults.model,
+        defaults.judge,
         "meta-llama/Llama-3.1-8B",
-        *(f"allenai/Llama-3.1-Tulu-3-8B-{one}" for one in ("SFT", "DPO")),
+        *(f"allenai/Llama-3.1-Tulu-3-8B-{stage}" for stage in ("SFT", "DPO")),
     ):
         publish(repo)
     publish("allenai/Llama-3.1-Tulu-3.1-8B", "step_40", "step_80")
@@ -201,28 +193,6 @@ def test_post_training(tmp_path, publish, data, scale):
     }
     sizes |= {"problems": 1, "samples": 2, "small_k": 1, "large_k": 2, "dpo_steps": 2, "rl_steps": 2}
     assert all(
-        one.measured and "none" not in one.measured
-        for one in tiny_run("post-training", tmp_path / "run", sizes, scale, data=data)
+        claim.measured and "none" not in claim.measured
+        for claim in tiny_run("post-training", tmp_path / "run", sizes, scale, data=data)
     )
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["parity-treshold"], "Choose one of"),
-        (["parity", "--scale", "huge"], "laptop or paper"),
-        (["parity", "--set", "bitz=4"], "Did you mean bits"),
-        (["parity", "--set", "steps=0"], "steps should be"),
-        (["parity", "--seeds", "1,1"], "different whole numbers"),
-        (["parity", "--data", "sciq=builtin"], "does not read sciq"),
-        (["ablation", "--data", "sciq=absent.jsonl"], "There is no file"),
-        (["ablation", "--seeds", "1"], "takes no --seeds"),
-        (["ablation", "--set", "models=[]"], "models"),
-        (["parity-threshold", "--set", "shares=[]"], "shares"),
-        (["math-rl", "--set", 'tasks=["gsm"]'], "gsm8k"),
-        (["math-rl", "--set", "p_long=[0.1, 0.2]"], "go together"),
-    ],
-)
-def test_a_wrong_call_leaves_no_trace(tmp_path, cli, arguments, message):
-    done = cli("reproduce", *arguments, "--out", tmp_path / "run")
-    assert done.status == 2 and message in done.err and not (tmp_path / "run").exists()

@@ -1,0 +1,273 @@
+"""The claims of the recipe `pretraining-phases`: on the phases, their robustness, and how behaviour follows them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from phasetrace import keys
+from phasetrace.console import listed
+from phasetrace.recipes.framework.claim_rules import in_order, most, most_above, within
+from phasetrace.recipes.framework.curves import ALPHA, LOSS, RANKME, CurveKey, list_values
+from phasetrace.recipes.framework.recipe import OUR_TEST, Evidence, PaperScaleEvidence
+from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries
+from phasetrace.recipes.geometry.support.published_models import PretrainingPaperSettings
+from phasetrace.stats.curves.correlation import LEVEL, correlation
+
+MEM, MEM_BY_PAPER = ("zeros-last", "mem", "alignment"), ("paper", "mem", "alignment")
+SCIQ, TRIVIAQA = (keys.CHOICES, "accuracy", "sciq"), (keys.GREEDY, "accuracy", "triviaqa")
+# The correlations of SciQ accuracy with alpha and with RankMe.
+_PAPER_CORRELATIONS = {
+    "pythia-1b": (0.810, -0.759),
+    "pythia-6.9b": (0.837, -0.885),
+    "pythia-12b": (0.836, -0.839),
+    "olmo-2-1b": (0.540, -0.616),
+}
+# A smaller fall is of the size of one checkpoint's jitter at a high learning rate.
+_MIN_COMPRESSION = 0.1
+_PHASES_RULE = f"warm-up, expansion, and a compression of {_MIN_COMPRESSION:.0%} or more, in most"
+
+
+def _select_series(results: dict[str, PretrainingSeries], prefix: str) -> list[PretrainingSeries]:
+    """Return the series whose names start with `prefix`, such as all of OLMo's sizes, or one condition's seeds."""
+    return [series for name, series in results.items() if name.startswith(prefix)]
+
+
+def judge(results: dict[str, PretrainingSeries], settings: object) -> list[Evidence]:
+    """Return the evidence for each claim. At laptop scale the narrow model stands in for Pythia from 1B to 12B."""
+    if isinstance(settings, PretrainingPaperSettings):
+        large = [results[f"pythia-{size}"] for size in settings.pythia]
+        small, causes = [results[f"pythia-{size}"] for size in settings.small_pythia], []
+    else:
+        large, small = _select_series(results, "narrow"), []
+        causes = _judge_causes(large, _select_series(results, "repeated"), _select_series(results, "wide"))
+    olmo = _select_series(results, "olmo")
+    evidence = [
+        *_judge_phases(large, small, olmo, published=isinstance(settings, PretrainingPaperSettings)),
+        *(_judge_robustness(large + olmo, choice) for choice in ("layer", "text count", "text length", "probe")),
+        _judge_text_count(large + olmo),
+        *_judge_behaviour(large),
+        *(judge_correlations(name, paper, results.get(name)) for name, paper in _PAPER_CORRELATIONS.items()),
+        *causes,
+    ]
+    duplicates = [f"{series.duplicates} of {name}" for name, series in results.items() if series.duplicates]
+    warning = f". Some checkpoints repeat another's weights: {listed(duplicates, 12)}" if duplicates else ""
+    return [replace(item, measured=item.measured and item.measured + warning) for item in evidence]
+
+
+def _compression(series: PretrainingSeries) -> float:
+    """Return the share of RankMe that a series loses in its largest compression phase."""
+    falls = [1 - phase.rankme_end / phase.rankme_start for phase in series.phases if phase.name == "compression"]
+    return max(falls, default=0)
+
+
+def _has_three_phases(series: PretrainingSeries) -> bool:
+    has_order = in_order(series.phase_names, ["warmup", "expansion", "compression"])
+    return has_order and _compression(series) >= _MIN_COMPRESSION
+
+
+def _change_during(series: PretrainingSeries, phase_name: str, key: CurveKey) -> float:
+    """Return the change in a curve over the first phase of that name, or NaN if there is none."""
+    if phase_name not in series.phase_names:
+        return math.nan
+    phase = series.phases[series.phase_names.index(phase_name)]
+    start, end = np.interp([phase.start, phase.end], series.curves.tokens, series.curves.curve(*key))
+    return float(end - start)
+
+
+def _share_falling(curve: Sequence[float]) -> float:
+    """Return the share of a curve's total movement that is downwards."""
+    changes = np.diff(curve)
+    return float(-changes[changes < 0].sum() / np.abs(changes).sum()) if changes.any() else math.nan
+
+
+def _judge_phases(
+    large: list[PretrainingSeries], small: list[PretrainingSeries], olmo: list[PretrainingSeries], *, published: bool
+) -> list[Evidence]:
+    """Judge which phases the larger Pythias, the smaller Pythias and OLMo-2 pass through, and when."""
+
+    def three_phases(claim: str, models: list[PretrainingSeries]) -> Evidence:
+        phases = [f"{', '.join(series.phase_names) or 'none'} ({_compression(series):.0%})" for series in models]
+        measured, holds = ("; ".join(phases), most(map(_has_three_phases, models))) if models else (None, None)
+        return PaperScaleEvidence(claim, "warm-up, expansion, compression", measured, _PHASES_RULE, holds)
+
+    main = large + olmo
+    peaks = [next((phase.end for phase in series.phases if phase.name == "expansion"), math.nan) for series in large]
+    opposed = [bool(phase.alpha_agrees) for series in main for phase in series.phases]
+    falling = [_share_falling(series.curves.curve(*LOSS)) for series in main]
+    expands_again = [in_order(series.phase_names, ["compression", "expansion"]) for series in olmo]
+    return [
+        PaperScaleEvidence(
+            "The loss falls steadily while the geometry turns",
+            "in its figures",
+            f"falls make up {list_values(falling)} of the loss's movement",
+            "over 0.95, with two phases or more, in most series",
+            most(share > 0.95 and len(series.phases) > 1 for share, series in zip(falling, main, strict=True)),
+        ),
+        three_phases("Pythia, from 1B to 12B, passes through three phases", large),
+        three_phases("Pythia below 1B does too", small),
+        three_phases("OLMo-2 does too", olmo),
+        PaperScaleEvidence(
+            "Alpha moves against RankMe",
+            "in every phase",
+            f"in {sum(opposed)} of {len(opposed)} phases",
+            "in most",
+            most(opposed),
+        ),
+        PaperScaleEvidence(
+            "Late OLMo-2 hints at a second expansion",
+            "a hint",
+            f"in {sum(expands_again)} of {len(olmo)}" if olmo else None,
+            "in some series",
+            any(expands_again) if olmo else None,
+        ),
+        PaperScaleEvidence(
+            "The phases' timing shifts with the model's size",
+            "it shifts",
+            f"expansion ends at {list_values(peaks)} tokens" if published else None,
+            "the latest end is 1.5 times the earliest",
+            bool(np.max(peaks) >= 1.5 * np.min(peaks)) if published and peaks else None,
+        ),
+    ]
+
+
+def _judge_robustness(models: list[PretrainingSeries], choice: str) -> Evidence:
+    """Judge whether the phases stay the same when one choice, such as the layer, is varied.
+
+    The phases are compared, and not the curves, since any two curves that mostly rise have a high correlation.
+    """
+    matches = []
+    for series in models:
+        # The embeddings are no intermediate layer: they see the last token alone.
+        varied = [item for item in series.variations if item.changed == choice and keys.parse_layer(item.setting) != 0]
+        if phase_names := [[phase.name for phase in variation.phases] for variation in varied]:
+            matches.append([bool(names) and names == series.phase_names for names in phase_names])
+    counts = ", ".join(f"{sum(same)} of {len(same)}" for same in matches)
+    return PaperScaleEvidence(
+        f"The shape survives another {choice}",
+        "it persists",
+        f"the main curve's phases in {counts}" if matches else None,
+        "in half of the variations or more, in most series",
+        most(2 * sum(same) >= len(same) for same in matches) if matches else None,
+    )
+
+
+def _judge_text_count(models: list[PretrainingSeries]) -> Evidence:
+    """Judge how many texts RankMe needs to converge. That takes thousands, so a small probe gives no evidence."""
+    shares = []
+    for series in models:
+        by_count = {
+            count: curve[-1]
+            for (_, variant, metric), curve in series.curves.values.items()
+            if variant == keys.LAST and (count := keys.parse_text_count(metric, "rankme")) is not None
+        }
+        if by_count and max(by_count) >= 5000:
+            shares.append([by_count[count] / series.curves.final(*RANKME) for count in (min(by_count), max(by_count))])
+    return PaperScaleEvidence(
+        "A spectrum needs about 10,000 texts",
+        "roughly",
+        "; ".join(f"{few:.0%} with the fewest texts and {half:.0%} with half" for few, half in shares) or None,
+        "RankMe passes 90% of its full value between those, in most series",
+        most(few < 0.9 < half for few, half in shares) if shares else None,
+    )
+
+
+def _judge_behaviour(models: list[PretrainingSeries]) -> list[Evidence]:
+    """Judge how ∞-gram alignment and TriviaQA accuracy move with the phases, in the series that measured them."""
+    aligned = [series for series in models if not math.isnan(series.curves.final(*MEM))]
+    evaluated = [series for series in models if not math.isnan(series.curves.final(*TRIVIAQA))]
+    short_shares = [series.curves.final("ngram", "short_suffix_share", "alignment") for series in aligned[:1]]
+    rises = [_change_during(series, "expansion", MEM) for series in aligned]
+    rises_by_paper = [_change_during(series, "expansion", MEM_BY_PAPER) for series in aligned]
+    early_gains = [_change_during(series, "expansion", TRIVIAQA) for series in evaluated]
+    late_gains = [_change_during(series, "compression", TRIVIAQA) for series in evaluated]
+    at_peak = [_accuracy_at_peak(series) for series in aligned if series in evaluated]
+    return [
+        PaperScaleEvidence(
+            "Most matched suffixes have 5 tokens or fewer",
+            "88.73% on TriviaQA",
+            list_values(short_shares) or None,
+            "within 0.05",
+            within(short_shares, 0.8873, 0.05) if short_shares else None,
+        ),
+        PaperScaleEvidence(
+            "∞-gram alignment rises in expansion",
+            "from about 0.25 to 0.34",
+            f"Mem∞ by {list_values(rises)}; by the paper's rule, {list_values(rises_by_paper)}" if aligned else None,
+            "Mem∞, with lengths held fixed and zeros last, by 0.03 in most series",
+            most_above(rises, 0.03) if aligned else None,
+        ),
+        PaperScaleEvidence(
+            "Alignment peaks before TriviaQA rises",
+            "before",
+            f"at its peak, accuracy is {list_values(at_peak)} of its last" if at_peak else None,
+            "it rises by 0.03 to a peak, where accuracy is under half, in most series",
+            most(share < 0.5 for share in at_peak) if at_peak else None,
+        ),
+        PaperScaleEvidence(
+            "TriviaQA accuracy grows mostly in compression",
+            "mostly",
+            f"by {list_values(late_gains)}, against {list_values(early_gains)} in expansion" if evaluated else None,
+            "more than in expansion, in most series",
+            most(late > early for early, late in zip(early_gains, late_gains, strict=True)) if evaluated else None,
+        ),
+    ]
+
+
+def _accuracy_at_peak(series: PretrainingSeries) -> float:
+    """Return TriviaQA accuracy where alignment peaks, as a share of its last value. NaN if alignment never rose."""
+    mem, accuracy = np.array(series.curves.curve(*MEM)), series.curves.curve(*TRIVIAQA)
+    peak = int(np.nanargmax(mem))
+    has_risen = mem[peak] > np.nanmin(mem[: peak + 1]) + 0.03
+    return accuracy[peak] / accuracy[-1] if has_risen and accuracy[-1] else math.nan
+
+
+def judge_correlations(name: str, paper: tuple[float, float], series: PretrainingSeries | None) -> Evidence:
+    """Compare SciQ's correlations with alpha and RankMe to the paper's. Only significant ones give any verdict."""
+    ours = [
+        correlation(series.curves.curve(*SCIQ), series.curves.curve(*key), ranks=False, times=series.curves.tokens)
+        or (math.nan, 1.0)
+        for key in (ALPHA, RANKME)
+        if series
+    ]
+    significant = bool(ours) and all(p < LEVEL for _, p in ours)
+    caveat = "" if significant else ", which unrelated curves could give"
+    return PaperScaleEvidence(
+        f"In {name}, SciQ correlates with alpha and with RankMe",
+        list_values(paper),
+        ", ".join(f"{list_values([r])} (p {p:.2g})" for r, p in ours) + caveat if ours else None,
+        f"each within 0.2, if both have p < {LEVEL}; the slides do not say over which checkpoints, and ours are all",
+        within([r for r, _ in ours], paper, 0.2) if significant else None,
+    )
+
+
+def _judge_causes(
+    narrow: list[PretrainingSeries], repeated: list[PretrainingSeries], wide: list[PretrainingSeries]
+) -> list[Evidence]:
+    """Judge our own questions about the small model: whether it compresses, and what makes it do so."""
+    narrow_falls, repeated_falls, wide_falls = (list(map(_compression, models)) for models in (narrow, repeated, wide))
+    return [
+        Evidence(
+            "A narrow model shows all three phases on a laptop",
+            OUR_TEST,
+            f"in {sum(map(_has_three_phases, narrow))} of {len(narrow)} seeds",
+            f"{_PHASES_RULE} seeds",
+            most(map(_has_three_phases, narrow)),
+        ),
+        Evidence(
+            "Its bottleneck makes it compress",
+            OUR_TEST,
+            f"by {list_values(narrow_falls)}, against {list_values(wide_falls)} when wider",
+            "by 0.05 more, in most pairs of runs",
+            most(fall > other + 0.05 for fall, other in product(narrow_falls, wide_falls)),
+        ),
+        Evidence(
+            "Repeating the text makes it compress more",
+            OUR_TEST,
+            f"by {list_values(repeated_falls)}, against {list_values(narrow_falls)}",
+            "by 0.05 more, in most pairs of runs",
+            most(fall > other + 0.05 for fall, other in product(repeated_falls, narrow_falls)),
+        ),
+    ]
