@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from phasetrace.stats.geometry.samples import RowSample
+from phasetrace.stats.geometry.feature_samples import RowSample
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

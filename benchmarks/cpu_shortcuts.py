@@ -17,7 +17,7 @@ from unittest.mock import patch
 from source_corpus import write_corpus
 
 from phasetrace import LM, build_index
-from phasetrace.data.probes import read_probe
+from phasetrace.data.probe_texts import read_probe
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TEXTS = {"EleutherAI/pythia-70m": 64, "HuggingFaceTB/SmolLM2-135M": 16}

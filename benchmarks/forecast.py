@@ -14,7 +14,7 @@ import numpy as np
 from phasetrace import NTP, Multiplication, Parity, Run, Scratch, reproduce, train
 from phasetrace.analysis.forecast.verdict import NOTHING, READY, TOO_EARLY
 from phasetrace.recipes.framework.workspace import Workspace
-from phasetrace.recipes.rl.forecast_trials import TrialSizes, trial
+from phasetrace.recipes.rl.support.forecast_trials import TrialSettings, run_trial
 
 SHARES = (0.17, 0.085, 0.045, 0.022, 0.012)
 # Step 0 of a training is only noise, and would be an easy case.
@@ -57,7 +57,7 @@ def multiplication_cases(out):
 
 def tried(lab, name, task, start):
     label = "".join(letter if letter.isalnum() else "-" for letter in name)
-    found = trial(lab, TrialSizes(), task, start, label, lab.seeds[0])
+    found = run_trial(lab, TrialSettings(), task, start, label, lab.seeds[0])
     forecast_run = Run.open(lab.out(label, "forecast"))
     arrays = forecast_run.arrays(forecast_run.checkpoints()[0], "forecast")
     # For parity only a right long trace passes, since guesses alone would reach 1.
@@ -72,9 +72,9 @@ def by_pass_at_k(first, last):
 
 def main(out, seed=20):
     lab = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
-    parity = lab.each(parity_cases, [(lab.seeds[0] + offset,) for offset in range(2)])
+    parity = lab.map_jobs(parity_cases, [(lab.seeds[0] + offset,) for offset in range(2)])
     cases = [*multiplication_cases(Path(out)), *(case for seed_cases in parity for case in seed_cases)]
-    trials, baselines = zip(*lab.each(tried, cases), strict=True)
+    trials, baselines = zip(*lab.map_jobs(tried, cases), strict=True)
     print("| Checkpoint | Forecast | pass@k alone | STaR | Greedy accuracy | Switch: forecast | seen |")
     for (name, *_), result, baseline in zip(cases, trials, baselines, strict=True):
         cells = [

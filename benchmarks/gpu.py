@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from phasetrace import LM, Geometry
 from phasetrace.models.device_memory import free_bytes, release_memory
-from phasetrace.models.precision import computing_in, default_dtype
+from phasetrace.models.precision import default_dtype, use_compute_dtype
 
 IS_TINY = "--tiny" in sys.argv
 # Width, blocks, heads and inner width, as pythia-1b's and pythia-6.9b's.
@@ -55,7 +55,7 @@ def built(width, blocks, heads, inner):
 def peak(model, dtype):
     """Operations a second in large products."""
     matrix = torch.randn(SIDE, SIDE, device=GPU, dtype=model.dtype)
-    with computing_in(model, dtype):
+    with use_compute_dtype(model, dtype):
         return max(
             20 * 2 * SIDE**3 / seconds(lambda: [(matrix @ matrix)[0, 0].clone() for _ in range(20)]) for _ in range(2)
         )
@@ -63,7 +63,7 @@ def peak(model, dtype):
 
 def recipe(model, tokenizer, texts):
     """As the paper's code does it: a text at a time, with all hidden states and the logits."""
-    with torch.no_grad(), computing_in(model, "float32"):
+    with torch.no_grad(), use_compute_dtype(model, "float32"):
         for text in texts:
             ids = tokenizer(text, return_tensors="pt")["input_ids"].to(GPU)
             model(ids, output_hidden_states=True).hidden_states[-1][0, -1].float().cpu()
@@ -84,7 +84,7 @@ def report(name, model, tokenizer, dtype):
     operations = (2 * weights + 2 * config.num_hidden_layers * config.hidden_size * LENGTH) * LENGTH
     recipe(model, tokenizer, few[:1])
     usual = seconds(lambda: recipe(model, tokenizer, few)) / len(few)
-    with computing_in(model, dtype):
+    with use_compute_dtype(model, dtype):
         lm.features(few), lm.sample(prompts[:1], 2, max_new_tokens=2), generated(model, tokenizer, prompts[:1])
         ours = seconds(lambda: lm.features(texts)) / len(texts)
         sampling = seconds(lambda: lm.sample(prompts, SAMPLES, max_new_tokens=NEW_TOKENS))

@@ -63,7 +63,9 @@ def test_a_recipes_jobs_are_split_among_processes_or_run_by_all(tmp_path, cases,
     lab = Workspace(tmp_path, (0,), {})
     results = in_threads(
         3,
-        lambda _: lab.each(lambda _, index: (index, process_group().world_size), [(index,) for index in range(cases)]),
+        lambda _: lab.map_jobs(
+            lambda _, index: (index, process_group().world_size), [(index,) for index in range(cases)]
+        ),
     )
     assert results == [[(index, world_size) for index in range(cases)]] * 3
 

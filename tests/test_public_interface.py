@@ -7,7 +7,7 @@ import typer
 
 import phasetrace
 from phasetrace.cli import app
-from phasetrace.training.train import SETTINGS
+from phasetrace.training.job import SETTINGS
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 

@@ -1,21 +1,24 @@
 # The one list of the public names. Type checkers read it, and `__init__.py` imports each name on first use.
 
+from .analysis.comparisons import compare_checkpoints as compare_checkpoints
+from .analysis.comparisons import compare_stages as compare_stages
+from .analysis.correlations import correlate as correlate
+from .analysis.forecast.readiness import readiness as readiness
 from .analysis.phases import find_phases as find_phases
-from .analysis.stage_changes import compare_stages as compare_stages
 from .checkpoints.series import checkpoints as checkpoints
 from .data.examples import Examples as Examples
-from .data.formats.features import read_features as read_features
+from .data.formats.feature_matrices import read_features as read_features
 from .errors import PhasetraceError as PhasetraceError
 from .errors import PhasetraceWarning as PhasetraceWarning
 from .grading.equivalence import answers_match as answers_match
 from .ingest.grade import grade as grade
 from .integrations.callback import MeasureCallback as MeasureCallback
-from .integrations.for_trl import ForTRL as ForTRL
-from .integrations.for_verl import ForVerl as ForVerl
+from .integrations.trl_adapter import ForTRL as ForTRL
+from .integrations.verl_adapter import ForVerl as ForVerl
 from .measures.base import Measure as Measure
-from .measures.behaviour.ablation import Ablation as Ablation
 from .measures.behaviour.accuracy import Accuracy as Accuracy
 from .measures.behaviour.forecast import Forecast as Forecast
+from .measures.behaviour.intervention import Ablation as Ablation
 from .measures.behaviour.intervention import Intervention as Intervention
 from .measures.behaviour.loss import Loss as Loss
 from .measures.behaviour.win_rate import WinRate as WinRate
@@ -32,9 +35,6 @@ from .ngram.web import InfiniGramAPI as InfiniGramAPI
 from .outputs.tables import export_rows as export_rows
 from .recipes.framework.reproduce import reproduce as reproduce
 from .report.page import write_report as write_report
-from .report.sections.comparisons import compare_checkpoints as compare_checkpoints
-from .report.sections.correlations import correlate as correlate
-from .report.sections.forecasts import readiness as readiness
 from .runs.records import Checkpoint as Checkpoint
 from .runs.records import Measurement as Measurement
 from .runs.run import Run as Run
@@ -55,12 +55,12 @@ from .tasks.task import Task as Task
 from .training.objectives.base import Batch as Batch
 from .training.objectives.base import Objective as Objective
 from .training.objectives.dpo import DPO as DPO
-from .training.objectives.policy_gradient import GRPO as GRPO
-from .training.objectives.policy_gradient import REINFORCE as REINFORCE
+from .training.objectives.grpo import GRPO as GRPO
+from .training.objectives.ntp import NTP as NTP
 from .training.objectives.rank_penalty import RankPenalty as RankPenalty
+from .training.objectives.reinforce import REINFORCE as REINFORCE
+from .training.objectives.sft import SFT as SFT
 from .training.objectives.star import STaR as STaR
-from .training.objectives.supervised import NTP as NTP
-from .training.objectives.supervised import SFT as SFT
 from .training.options import LoRA as LoRA
 from .training.train import train as train
 from .version import __version__ as __version__

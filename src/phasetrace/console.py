@@ -155,8 +155,3 @@ def _reporting_to(reporter: Callable[[float], None]) -> Iterator[None]:
         yield
     finally:
         _reporter.reset(token)
-
-
-capitalised = upper_first  # TEMP
-counted = plural  # TEMP
-listed = join_and  # TEMP

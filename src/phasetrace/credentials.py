@@ -66,6 +66,3 @@ def _is_secret(name: str, value: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
     may_be_secret = _PERHAPS_SECRET_NAME.fullmatch(name) and not _PLAIN_VALUE.fullmatch(value)
     return bool(_SECRET_NAME.fullmatch(name) or may_be_secret or _SECRET_VALUE.fullmatch(value))
-
-
-HIDDEN = MASK_PREFIX  # TEMP

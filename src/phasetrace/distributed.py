@@ -102,8 +102,6 @@ class ProcessGroup:
         edges = (bisect_left(middles, 2 * sum(costs) * rank / self.world_size) for rank in (self.rank, self.rank + 1))
         return range(*edges)
 
-    own_slice = local_slice  # TEMP
-
     def _gather_results(self, purpose: str, work: Callable[[], T]) -> list[T]:
         """Run the work and gather its results. If any process failed, raise the lowest rank's error."""
         if self.world_size == 1:

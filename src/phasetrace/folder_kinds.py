@@ -53,7 +53,3 @@ def check_output_folder(folder: Path, kind: str) -> None:
             expected = "a run" if kind == "run" else "an index that phasetrace built"
             raise InputError(f"{folder} holds other files and is not {expected}. Name a new or empty folder.")
         refuse_protected_path(folder)
-
-
-check_folder = check_output_folder  # TEMP
-store_kind = folder_kind  # TEMP

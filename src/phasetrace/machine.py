@@ -118,9 +118,3 @@ def return_freed_pages() -> None:
     """Make glibc return freed memory to the system, so that long work does not keep growing."""
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
-
-
-in_background = run_in_background  # TEMP
-launched_here = local_rank_and_size  # TEMP
-locks_stay_local = local_lock_option  # TEMP
-own_memory = process_memory  # TEMP

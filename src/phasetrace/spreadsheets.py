@@ -20,6 +20,3 @@ def unescape_cell(cell: str) -> str:
     """Return the text that `escape_cell` made this cell from."""
     text = cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
     return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
-
-
-unescaped = unescape_cell  # TEMP

@@ -6,18 +6,19 @@ from phasetrace import correlate, write_report
 from phasetrace.report.sections.correlations import Correlation, correlation_sentences, correlation_table
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Measurement, Series
-from phasetrace.runs.run import read_entries, store
+from phasetrace.runs.run import store_measurement
+from phasetrace.runs.storage.manifest import read_entries
 
 from support.runs import pretraining, simulated_run
 
 
 def add_curve(run, name, values):
     series, known = Series(name, {}), read_entries(run)
-    manifest_updates.begin(run, [entry.checkpoint for entry in known], [series], {})
+    manifest_updates.begin_command(run, [entry.checkpoint for entry in known], [series], {})
     for entry, value in zip(known, values, strict=True):
         row = {"variant": "choices", "metric": "accuracy", "value": value, "low": None, "high": None, "n": 100}
-        store(run, series, entry.checkpoint, entry.weights, Measurement([row]))
-    manifest_updates.end(run, "finished")
+        store_measurement(run, series, entry.checkpoint, entry.weights, Measurement([row]))
+    manifest_updates.end_command(run, "finished")
 
 
 def test_of_two_large_correlations_only_the_one_that_passes_is_a_finding(tmp_path):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from phasetrace import LM, Geometry, Judge, Loss, PhasetraceError, Run, trace, train
-from phasetrace.models.precision import cast_once, computing_in
+from phasetrace.models.precision import precast_weights, use_compute_dtype
 from phasetrace.models.self_check import is_exact
 from phasetrace.runs.run import every_series, finished_keys
 from phasetrace.runs.storage.results import read_details
@@ -84,8 +84,8 @@ def test_no_shortcut_is_dropped_for_rounding(folder, device, dtype):
 
 def test_the_checks_of_a_rotary_model_stay_exact_under_tf32(folder, device):
     lm = LM.load(folder, dtype="tf32")
-    with computing_in(lm.model, "tf32"):
-        with lm.self_checks.exactly():
+    with use_compute_dtype(lm.model, "tf32"):
+        with lm.self_checks.full_precision():
             lm.model(torch.arange(8, device=device)[None])
             assert is_exact(lm.model)
         lm.model(torch.arange(8, device=device)[None])
@@ -162,7 +162,7 @@ def test_weights_are_cast_once_a_call_and_tied_embeddings_are_left_alone(device)
     model, ids = tiny.model("llama", tie_word_embeddings=True).to(device), torch.arange(12, device=device)[None]
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
         usual = model(ids).logits
-        with cast_once(model):
+        with precast_weights(model):
             assert (model.lm_head.weight.dtype, model.get_input_embeddings().weight.dtype) == (
                 torch.bfloat16,
                 torch.float32,

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from phasetrace.analysis.forecast.readiness import Readiness
 from phasetrace.analysis.robustness import Variation
 from phasetrace.recipes.framework.curves import RunCurves
 from phasetrace.recipes.geometry import ablation, geometry_intervention, post_training, pretraining_phases
@@ -15,7 +16,6 @@ from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSe
 from phasetrace.recipes.rl import math_rl, multiplication, noisy_traces, parity, parity_protocols, parity_threshold
 from phasetrace.recipes.rl.support.forecast_trials import ForecastTrial
 from phasetrace.recipes.rl.support.math_rl_runs import MathRLCurves
-from phasetrace.report.sections.forecasts import Readiness
 from phasetrace.stats.curves.phases import detect_phases
 
 TESTABLE_ON_A_LAPTOP = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}

@@ -6,8 +6,8 @@ import pytest
 from phasetrace import Checkpoint, compare_checkpoints, correlate, write_report
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Series, Weights
-from phasetrace.runs.run import open_or_create, store
-from phasetrace.tasks.scores import measurement_of
+from phasetrace.runs.run import open_or_create, store_measurement
+from phasetrace.tasks.scores import score_samples
 
 from support.runs import STEPS, pretraining, simulated_run
 
@@ -17,7 +17,7 @@ HOSTILE = "</script><img src=x onerror=alert(1)>"
 def add_answers(path, checkpoints, right, draws=16):
     """`right` has, for each checkpoint, the number of right samples of each problem."""
     run, series = open_or_create(path), Series("sums", {"dtype": "float32"})
-    manifest_updates.begin(run, checkpoints, [series], {})
+    manifest_updates.begin_command(run, checkpoints, [series], {})
     for checkpoint, counts in zip(checkpoints, right, strict=True):
         samples = [
             {
@@ -33,13 +33,13 @@ def add_answers(path, checkpoints, right, draws=16):
             for draw in range(draws)
         ]
         result, weights = (
-            measurement_of(samples),
+            score_samples(samples),
             Weights(checkpoint.address, {"model.safetensors": checkpoint.address}),
         )
         result.details["kind"] = "accuracy"
-        manifest_updates.note_checkpoints(run, {checkpoint.address: weights})
-        store(run, series, checkpoint, weights, result)
-    manifest_updates.end(run, "finished")
+        manifest_updates.record_checkpoints(run, {checkpoint.address: weights})
+        store_measurement(run, series, checkpoint, weights, result)
+    manifest_updates.end_command(run, "finished")
     return run
 
 

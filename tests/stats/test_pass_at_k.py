@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from phasetrace import PhasetraceError, pass_at_k
 from phasetrace.stats.mean_intervals import paired_estimate
 from phasetrace.stats.pass_at_k import pass_curves
-from phasetrace.tasks.scores import measurement_of
+from phasetrace.tasks.scores import score_samples
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_the_intervals_of_pass_at_k_and_of_its_change_cover(k):
         samples = [
             {"variant": "s", "problem": index, "correct": correct} for index, row in enumerate(right) for correct in row
         ]
-        row = next(row for row in measurement_of(samples).rows if row["metric"] == f"pass@{k}")
+        row = next(row for row in score_samples(samples).rows if row["metric"] == f"pass@{k}")
         estimate = paired_estimate(
             *(pass_curves([16] * 40, c, k)[:, -1] for c in (right.sum(1), rng.binomial(16, chances**0.8)))
         )
@@ -80,4 +80,4 @@ def test_the_majority_ignores_blanks_and_ties_share_the_credit():
         for index, row in enumerate(votes)
         for vote in row
     ]
-    assert next(row["value"] for row in measurement_of(samples).rows if row["metric"] == "majority@6") == (1 + 0.5) / 4
+    assert next(row["value"] for row in score_samples(samples).rows if row["metric"] == "majority@6") == (1 + 0.5) / 4

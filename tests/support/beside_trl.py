@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from phasetrace.data.seeding import seed_of, shuffled, uniforms
+from phasetrace.data.seeded_random import seed_of, shuffled, uniforms
 
 PLAIN = {"bf16": False, "gradient_checkpointing": False, "use_cpu": True, "report_to": [], "disable_tqdm": True}
 

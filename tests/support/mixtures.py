@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from phasetrace.analysis.forecast.forecast import Filtering, add_forecast
-from phasetrace.tasks.scores import measurement_of
+from phasetrace.analysis.forecast.rows import ForecastSettings, add_forecast
+from phasetrace.tasks.scores import score_samples
 
 
 def drawn(policy, problems=400, samples=16, seed=0):
@@ -21,7 +21,7 @@ def drawn(policy, problems=400, samples=16, seed=0):
 
 
 def forecast(policy, *sizes, seed=0, **filtering):
-    result = add_forecast(measurement_of(drawn(policy, *sizes, seed=seed)), Filtering(**filtering))
+    result = add_forecast(score_samples(drawn(policy, *sizes, seed=seed)), ForecastSettings(**filtering))
     return result.details | {f"{row['variant']} {row['metric']}": row for row in result.rows}
 
 

@@ -7,9 +7,9 @@ from phasetrace.measures.geometry.geometry import _Variant
 from phasetrace.models.features.hidden_states import FeatureSpec
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Measurement, Series, Weights
-from phasetrace.runs.run import open_or_create, store
+from phasetrace.runs.run import open_or_create, store_measurement
 from phasetrace.runs.storage.inputs import Inputs
-from phasetrace.stats.geometry.samples import RowSample
+from phasetrace.stats.geometry.feature_samples import RowSample
 from phasetrace.stats.geometry.summary import summarise
 
 STEPS = [0, 4, 16, 64, 256, 1000, 4000, 16000, 64000]
@@ -28,16 +28,16 @@ def simulated_run(path, measured, texts=None, digests=None, **options):
         Geometry(texts or [f"text {number}" for number in range(len(NOISE))], **options),
     )
     series = Series("geometry", {**geometry.prepare(Inputs(None)), "dtype": "float32"})
-    manifest_updates.begin(run, [checkpoint for checkpoint, _ in measured], [series], {})
+    manifest_updates.begin_command(run, [checkpoint for checkpoint, _ in measured], [series], {})
     for index, (checkpoint, matrix) in enumerate(measured):
         digest = digests[index] if digests else checkpoint.address
         weights = Weights(digest, {"model.safetensors": digest})
         details = {"headline": "last", "probe": "a simulation", "vocabulary": 50_000, "device": "cpu", "variants": {}}
         result = Measurement(details={**details, "token_ids": "the same"})
         geometry._add(result, _Variant("last", FeatureSpec()), summarise(RowSample(matrix)), matrix.shape[1])
-        manifest_updates.note_checkpoints(run, {checkpoint.address: weights})
-        store(run, series, checkpoint, weights, result)
-    manifest_updates.end(run, "finished")
+        manifest_updates.record_checkpoints(run, {checkpoint.address: weights})
+        store_measurement(run, series, checkpoint, weights, result)
+    manifest_updates.end_command(run, "finished")
     return run
 
 

@@ -7,7 +7,7 @@ from scipy.interpolate import PchipInterpolator
 from scipy.signal import lfilter
 
 from phasetrace.stats.curves.phases import detect_phases
-from phasetrace.stats.geometry.samples import RowSample, TokenSample
+from phasetrace.stats.geometry.feature_samples import RowSample, TokenSample
 from phasetrace.stats.geometry.summary import summarise
 
 TOKENS = np.geomspace(2e6, 3e11, 25)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.signal import lfilter
 
-from phasetrace.stats.curves.correlation import LEVEL, correlation
+from phasetrace.stats.curves.correlation import SIGNIFICANCE, correlation
 
 Curve = Callable[[np.random.Generator, Any], Any]
 
@@ -71,5 +71,5 @@ def share_passing(curve: Curve, spacing: str, count: int, pairs: int, *, copied:
         first = curve(rng, steps)
         second = first + rng.normal(size=count) / 3 if copied else curve(rng, steps)
         found = correlation(first, second, ranks=False, times=steps)
-        passed += found is not None and found[1] < LEVEL
+        passed += found is not None and found[1] < SIGNIFICANCE
     return passed / pairs

@@ -134,7 +134,8 @@ def test_a_revision_that_moves_is_measured_again(hub, size, tmp_path):
 def test_stale_revisions_are_known_before_anything_is_fetched(hub, size, tmp_path):
     hub.repos[REPO]["step16"] = hub.repos[REPO]["step1000"]
     assert (
-        "step1000: The same weights as step16" in plan_trace("pythia-14m", Geometry(), tmp_path / "run").cautions()[0]
+        "step1000: The same weights as step16"
+        in plan_trace("pythia-14m", Geometry(), tmp_path / "run").list_warnings()[0]
     )
 
 
@@ -181,7 +182,7 @@ def test_a_checkpoint_that_another_worker_could_not_fetch_is_still_measured(hub,
     def beside_a_failing_worker(self, at):
         measure(self, at)
         reason = "model.safetensors could not be fetched: 429 Too Many Requests."
-        manifest_updates.note_checkpoints(Run.open(tmp_path / "run"), {}, {f"{REPO}@step1000": reason})
+        manifest_updates.record_checkpoints(Run.open(tmp_path / "run"), {}, {f"{REPO}@step1000": reason})
 
     monkeypatch.setattr(runner.Sweep, "_measure", beside_a_failing_worker)
     run = traced(tmp_path)

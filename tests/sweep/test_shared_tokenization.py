@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from phasetrace import LM, Checkpoint, Geometry, Loss, compare_checkpoints, compare_stages, trace, write_report
-from phasetrace.models.tokenization.truncation import truncated
+from phasetrace.models.tokenization.truncation import encode_truncated
 
 from support import tiny
 
@@ -38,7 +38,7 @@ def value(source, metric, **labels):
 
 @given(st.text("aé中😀 \ufffd", min_size=1, max_size=12), st.integers(4, 20))
 def test_a_text_is_cut_at_its_last_whole_character(text, limit):
-    (ids,) = truncated(BYTES, [text], limit)
+    (ids,) = encode_truncated(BYTES, [text], limit)
     assert BYTES.decode(ids, clean_up_tokenization_spaces=False) == text.encode()[:limit].decode(errors="ignore")
 
 

@@ -34,10 +34,11 @@ from phasetrace import (
     train,
     write_report,
 )
-from phasetrace.analysis.phases import current_trace
+from phasetrace.analysis.phases import latest_geometry
 from phasetrace.cli import main
 from phasetrace.console import number
-from phasetrace.runs.run import edit_manifest, latest_series
+from phasetrace.runs.run import latest_series
+from phasetrace.runs.storage.manifest import edit_manifest
 
 from support import tiny, training
 from support.runs import pretraining, simulated_run
@@ -103,7 +104,7 @@ def test_tracing_the_chain_gives_its_curve_and_phases(chain, tmp_path):
     assert rankme([traced]) == pytest.approx(rankme(chain))
     assert find_phases(traced) == [phase for run in chain for phase in find_phases(run)]
     assert "stale" not in traced.rows()[0]
-    curve = current_trace(traced)
+    curve = latest_geometry(traced)
     assert [stage.from_init for stage in curve.stages] == [True, False, False]
     assert [point.checkpoint.stage for point in curve.points if point.checkpoint.step == 0] == ["sft"]
     assert {shift.start for shift in compare_stages(traced)} == {"the end of sft", "the end of dpo"}
@@ -120,7 +121,7 @@ def test_a_first_fall_from_scratch_is_warm_up_whatever_the_stage_is_called(chain
     moved = shutil.copytree(chain[0].path, tmp_path / "sft")
     traced = trace(moved, Geometry(Parity(8).probe()[:40]), tmp_path / "traced")
     shutil.rmtree(moved)
-    assert current_trace(traced).stages[0].from_init
+    assert latest_geometry(traced).stages[0].from_init
 
 
 def test_a_branch_trains_on_nothing_that_its_parents_held_out(chain, tmp_path):

@@ -15,12 +15,12 @@ import numpy as np
 from phasetrace.analysis.behaviour_curves import Curve, leading_curves
 from phasetrace.analysis.paired_change import paired_change, problem_scores
 from phasetrace.analysis.traces import Point, Stage, Trace, latest_geometry, read_behaviour
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import InputError
 from phasetrace.runs.records import Checkpoint
 from phasetrace.runs.run import Run
-from phasetrace.stats.curves.phases import FEWEST_CHECKPOINTS
-from phasetrace.stats.means import paired_estimate
+from phasetrace.stats.curves.phases import MIN_CHECKPOINTS
+from phasetrace.stats.mean_intervals import paired_estimate
 
 _BRANCH_NUMBER = re.compile(r"[-_](ingredient|seed|branch)[-_]?\d+", re.IGNORECASE)
 
@@ -153,7 +153,7 @@ def comparisons_in(run: Run, first: Any = None, second: Any = None) -> list[tupl
         elif (start := _find_point(trace, first)) and (end := _find_point(trace, second)):
             comparisons += compare_curves(leading_curves(trace), [(start, end)])
     if not comparisons:
-        known = listed(list(dict.fromkeys(point.name for trace in traces for point in trace.points)), 8) or "none"
+        known = join_and(list(dict.fromkeys(point.name for trace in traces for point in trace.points)), 8) or "none"
         raise InputError(f"{run.path} has no task or loss that two such checkpoints share. Those evaluated: {known}.")
     return comparisons
 
@@ -185,7 +185,7 @@ def _points_to_compare(stage: Stage) -> dict[Point, str]:
     """Return the end of a stage that is long enough for phases, or every point of a shorter one, each with a name."""
     if len(stage.points) == 1:
         return {stage.points[0]: stage.name}
-    if len(stage.points) >= FEWEST_CHECKPOINTS and stage.has_axis("step"):
+    if len(stage.points) >= MIN_CHECKPOINTS and stage.has_axis("step"):
         return {stage.last_by_step: f"the end of {stage.name}"}
     return {point: point.name for point in stage.points if not point.continues}
 

@@ -12,7 +12,7 @@ from phasetrace.analysis.traces import Point, Trace, latest_geometry, read_behav
 from phasetrace.console import amount
 from phasetrace.errors import InputError
 from phasetrace.runs.run import Run
-from phasetrace.stats.curves.correlation import FEWEST_POINTS, FEWEST_TESTED, LEVEL, correlation, log_time
+from phasetrace.stats.curves.correlation import MIN_POINTS, MIN_TESTED, SIGNIFICANCE, correlation, log_time
 
 _ALL, _DETRENDED = "all", "trend removed"
 
@@ -59,7 +59,7 @@ def correlate(run: str | os.PathLike[str], metric: str | None = None) -> list[Co
     correlations = correlations_of(latest_geometry(opened), read_behaviour([opened]), metric)
     if not correlations:
         raise InputError(
-            f"{opened.path} has no {metric or 'behaviour'} that varies over {FEWEST_POINTS} or more checkpoints with "
+            f"{opened.path} has no {metric or 'behaviour'} that varies over {MIN_POINTS} or more checkpoints with "
             "geometry. Run `trace` and `evaluate` on the same series, into this run."
         )
     return correlations
@@ -88,8 +88,8 @@ def significant_correlations(correlations: Sequence[Correlation]) -> list[Correl
     The level of the test is shared among the behaviours by Bonferroni's rule.
     """
     overall = [result for result in correlations if (result.geometry, result.scope) == ("rankme", _ALL)]
-    tested = sorted((result for result in overall if result.n >= FEWEST_TESTED), key=lambda result: result.pearson_p)
-    return [result for result in tested if result.pearson_p < LEVEL / len(tested)]
+    tested = sorted((result for result in overall if result.n >= MIN_TESTED), key=lambda result: result.pearson_p)
+    return [result for result in tested if result.pearson_p < SIGNIFICANCE / len(tested)]
 
 
 def _measured_values(run: Run, traces: Sequence[Trace], metric: str | None) -> Iterator[tuple[str, dict[str, float]]]:

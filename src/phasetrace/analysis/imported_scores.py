@@ -7,7 +7,7 @@ from pathlib import Path
 from phasetrace.analysis.training.losses import training_losses
 from phasetrace.data.formats.score_tables import TRAINER_STATE, ScoreRow, read_scores, read_trainer_state
 from phasetrace.errors import InputError, warn
-from phasetrace.runs.lineage import owner_of
+from phasetrace.runs.lineage import training_that_saved
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.results import store_scores
 
@@ -33,16 +33,13 @@ def import_scores(run: Run, path: Path, rows: Sequence[ScoreRow], origin: str | 
     store_scores(run, origin or str(path.resolve()), flat)
 
 
-keep_scores = import_scores  # TEMP
-
-
 def import_trainer_logs(run: Run) -> None:
     """Store in a run the losses logged by the trainings that made its checkpoints: phasetrace's own, or a Trainer's.
 
     Of a Trainer's folder only the latest checkpoint's log is read, since that holds the whole history.
     """
     for origin, checkpoint in {checkpoint.origin: checkpoint for checkpoint in run.checkpoints()}.items():
-        if (owner := owner_of(checkpoint)) and owner.path != run.path.resolve():
+        if (owner := training_that_saved(checkpoint)) and owner.path != run.path.resolve():
             store_scores(run, origin, [{**row, "origin": origin} for row in training_losses(owner)])
     latest_logs: dict[str, Path] = {}
     for checkpoint in sorted(run.checkpoints(), key=lambda checkpoint: checkpoint.step or 0):

@@ -12,9 +12,9 @@ import numpy as np
 from phasetrace import keys
 from phasetrace.analysis.traces import Point
 from phasetrace.stats.geometry.intervals import Spread
-from phasetrace.stats.means import paired_estimate, ratio_change_estimate
+from phasetrace.stats.mean_intervals import paired_estimate, ratio_change_estimate
 from phasetrace.stats.pass_at_k import pass_curves
-from phasetrace.stats.rank_agreement import change_estimate
+from phasetrace.stats.spearman import change_estimate
 
 _OTHER_TOKENS = (
     "There is no verdict, since their tokenizers give the texts different ids, which alone can make such a change."

@@ -14,13 +14,11 @@ import numpy as np
 
 from phasetrace import keys
 from phasetrace.analysis.traces import Stage, Trace, latest_geometry
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data.formats.score_tables import ScoreRow, read_table
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.run import Run
-from phasetrace.stats.curves.phases import FEWEST_CHECKPOINTS, Phase, detect_phases, plateaus_of, too_few_to_tell
-
-current_trace = latest_geometry  # TEMP
+from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase, detect_phases, find_plateaus, too_few_to_tell
 
 _LATER_STAGE = re.compile(
     r"(?<![a-z])(sft|dpo|rl|rlvr|rlhf|grpo|ppo|star|reinforce|lora|instruct|fine-?tun\w*|stage[2-9])(?![a-z])", re.I
@@ -85,7 +83,7 @@ def phases_by_stage(source: str | os.PathLike[str], from_init: bool | None, axis
     if not rows:
         raise InputError(f"{path} has no value in its rankme column.")
     if gaps := [row.place for row in table if "rankme" not in row.values]:
-        warn(f"{path}: left out for want of a rankme value: {listed(gaps)}.")
+        warn(f"{path}: left out for want of a rankme value: {join_and(gaps)}.")
     return [
         _phases_of_table(path, [row for row in rows if row.stage == stage], from_init if index == 0 else False, axis)
         for index, stage in enumerate(dict.fromkeys(row.stage for row in rows))
@@ -108,8 +106,8 @@ def phases_of_stage(
     rankme, alpha = keys.at_text_count("rankme", text_count), keys.at_text_count("alpha", text_count)
     axis = next((name for name in (axis, "tokens", "step") if name and stage.has_axis(name)), None)
     points = [point for point in stage.points if point.row(rankme, variant)]
-    if axis is None or len(points) < FEWEST_CHECKPOINTS:
-        return StagePhases(stage.name, None, len(points), [], [], too_few=len(points) < FEWEST_CHECKPOINTS)
+    if axis is None or len(points) < MIN_CHECKPOINTS:
+        return StagePhases(stage.name, None, len(points), [], [], too_few=len(points) < MIN_CHECKPOINTS)
     points.sort(key=lambda point: getattr(point.checkpoint, axis))
     rows = [point.row(rankme, variant) or {} for point in points]
     same_window = len({point.alpha_window for point in points}) == 1
@@ -146,7 +144,7 @@ def _phases_of_curve(
     too_few = not phases and too_few_to_tell(x, rankme, uncertainty=uncertainty)
     labelled = [replace(phase, stage=stage, axis=axis) for phase in phases]
     on_trend = ~np.isin(x, spikes)
-    plateaus = plateaus_of(x[on_trend], rankme[on_trend], phases)
+    plateaus = find_plateaus(x[on_trend], rankme[on_trend], phases)
     return StagePhases(stage, axis, len(x), labelled, spikes, too_few, plateaus)
 
 
@@ -191,7 +189,7 @@ def _phases_of_table(path: Path, rows: list[ScoreRow], from_init: bool | None, a
                 "Keep one curve in a table, or tell curves apart with a stage column."
             )
     stage, positions = rows[0].stage, sorted(by_position)
-    if len(positions) < FEWEST_CHECKPOINTS:
+    if len(positions) < MIN_CHECKPOINTS:
         return StagePhases(stage, None, len(positions), [], [], too_few=True)
     curve = [by_position[position].values for position in positions]
     alphas = [values["alpha"] for values in curve if "alpha" in values]

@@ -57,9 +57,6 @@ def robustness_variations(trace: Trace, from_init: bool | None = None) -> list[V
     return results
 
 
-variations = robustness_variations  # TEMP
-
-
 def _spearman(pairs: list[tuple[float, float]]) -> float | None:
     from scipy.stats import spearmanr
 

@@ -15,8 +15,9 @@ from phasetrace.errors import InputError
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.duplicate_weights import Copies, copies_in
 from phasetrace.runs.records import Checkpoint, Entry, Row, Series
-from phasetrace.runs.run import Run, every_series, measured, read_entries
+from phasetrace.runs.run import Run, every_series, read_measurements
 from phasetrace.runs.stage_starts import StageStart, read_stage_starts
+from phasetrace.runs.storage.manifest import read_entries
 from phasetrace.runs.storage.results import read_arrays, read_details, read_stored_scores
 
 _UNUSABLE_ROWS = (
@@ -237,7 +238,7 @@ def run_names(runs: Sequence[Run]) -> dict[Run, str]:
 def _read_points(run: Run, series: Series, copies: Copies, geometry: bool) -> list[Point]:
     """Return a series' points, or none if whether it is a geometry differs from `geometry`."""
     names, points = short_names([entry.checkpoint for entry in read_entries(run)]), {}
-    for entry, key, rows in measured(run, series):
+    for entry, key, rows in read_measurements(run, series):
         details, notes = read_details(run, key)
         kind, address = keys.builtin_kind(series.settings, details), entry.checkpoint.address
         if (kind == "geometry") != geometry:

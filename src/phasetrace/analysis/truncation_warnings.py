@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from phasetrace.analysis.traces import Point, Trace
-from phasetrace.console import counted, listed, number
+from phasetrace.console import join_and, number, plural
 from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT, UNKNOWN, Truncation, count_truncations
-from phasetrace.runs.run import training_of
+from phasetrace.runs.storage.manifest import training_of
 from phasetrace.runs.storage.results import read_samples
 from phasetrace.runs.storage.step_log import Step
 
@@ -31,7 +31,7 @@ def truncation_warnings(trace: Trace) -> list[str]:
         point, worst = max(reversed(points), key=lambda pair: pair[1].cut / pair[1].answers)
         sentence = truncation_sentence(variant, worst, _max_new_tokens(trace, point), point.details.get("context"))
         if others := [other.name for other, _ in points if other is not point]:
-            sentence += f" As many or fewer were cut off at {listed(others)}."
+            sentence += f" As many or fewer were cut off at {join_and(others)}."
         warnings.append(f"{trace.series.measure}, {point.name}: {sentence}")
     return warnings
 
@@ -44,7 +44,7 @@ def truncation_sentence(variant: str, truncation: Truncation, max_new_tokens: in
         effect = f"Accuracy is {accuracy}, and could be at most {number(truncation.accuracy_at_most)}."
     else:
         effect = f"Each had given the right answer by then, so accuracy is at most the {accuracy} shown."
-    answers, verb = counted(truncation.answers, f"{variant} answer"), "was" if truncation.cut == 1 else "were"
+    answers, verb = plural(truncation.answers, f"{variant} answer"), "was" if truncation.cut == 1 else "were"
     causes = _describe_causes(counts, max_new_tokens, context)
     return f"{truncation.cut:,} of {answers} {verb} cut off{causes}. {effect} {_advice(counts)}"
 
@@ -122,13 +122,13 @@ def _describe_causes(amounts: Mapping[str, str], max_new_tokens: int | None, con
     """Return the words to follow `cut off`. `amounts` says, for each cause, how many answers it cut."""
     names = {
         BY_LIMIT: f"max_new_tokens ({max_new_tokens:,})" if max_new_tokens else "max_new_tokens",
-        BY_CONTEXT: f"the model's context of {counted(context, 'token')}" if context else "the model's context",
+        BY_CONTEXT: f"the model's context of {plural(context, 'token')}" if context else "the model's context",
         UNKNOWN: "a limit that was not recorded",
     }
     present = [cause for cause in names if cause in amounts]
     if len(present) == 1:
         return f" by {names[present[0]]}"
-    return ": " + listed([f"{amounts[cause]} by {names[cause]}" for cause in present])
+    return ": " + join_and([f"{amounts[cause]} by {names[cause]}" for cause in present])
 
 
 def _advice(causes: Mapping[str, str]) -> str:

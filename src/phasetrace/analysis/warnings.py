@@ -8,12 +8,13 @@ from phasetrace.analysis.common_text_count import common_text_count
 from phasetrace.analysis.traces import Point, Trace, read_traces
 from phasetrace.analysis.training.seed_groups import Study
 from phasetrace.analysis.truncation_warnings import training_truncation_warnings, truncation_warnings
-from phasetrace.console import counted, listed, number
+from phasetrace.console import join_and, number, plural
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.duplicate_weights import Copies, copies_in
 from phasetrace.runs.earlier_curves import earlier_rows
 from phasetrace.runs.records import Entry
-from phasetrace.runs.run import Run, every_series, measured, read_entries
+from phasetrace.runs.run import Run, every_series, read_measurements
+from phasetrace.runs.storage.manifest import read_entries
 
 # RankMe has not converged if the second half of the texts raises it by more than this share.
 _MOST_GROWTH = 0.05
@@ -54,7 +55,7 @@ def weight_warnings(entries: Sequence[Entry], copies: Copies) -> list[str]:
     warnings = merge_notes((name, f"Failed. {entry.error}") for name, entry in named if entry.error)
     warnings += merge_notes((names[copy], describe_copy(copy, original)) for copy, original in copies.stale.items())
     if pairs := [f"{names[original]} and {names[copy]}" for copy, original in copies.unchanged.items()]:
-        warnings.append(f"{listed(pairs, 3)} have the same weights, at least below the output head.")
+        warnings.append(f"{join_and(pairs, 3)} have the same weights, at least below the output head.")
     return warnings + merge_notes(
         (name, note) for name, entry in named if entry.weights for note in entry.weights.notes
     )
@@ -69,7 +70,7 @@ def geometry_warnings(trace: Trace) -> list[str]:
         warnings.append(f"The model ran in {trace.series.settings['dtype']}, which can move RankMe by a few percent.")
     if others := [point.name for point in points if point.details["token_ids"] != points[0].details["token_ids"]]:
         warnings.append(
-            f"The probe is tokenised differently at {listed(others)} than at {points[0].name}, so no phase or "
+            f"The probe is tokenised differently at {join_and(others)} than at {points[0].name}, so no phase or "
             "verdict spans the two."
         )
     if len({point.alpha_window for point in points} - {None}) > 1:
@@ -79,10 +80,10 @@ def geometry_warnings(trace: Trace) -> list[str]:
         )
     if poor := [point.name for point in points if (fit := point.headline_details["fit"]) and fit["r2"] < _LEAST_R2]:
         warnings.append(
-            f"A power law fits poorly (R² under {_LEAST_R2}) at {listed(poor)}, so alpha says little there."
+            f"A power law fits poorly (R² under {_LEAST_R2}) at {join_and(poor)}, so alpha says little there."
         )
     if growth := {point.name: gain for point in points if (gain := _gain_of_last_doubling(point)) > _MOST_GROWTH}:
-        where = "" if len(growth) == len(points) else f" at {listed(list(growth))}"
+        where = "" if len(growth) == len(points) else f" at {join_and(list(growth))}"
         warnings.append(
             f"RankMe has not converged in the number of texts{where}: the last doubling added up to "
             f"{max(growth.values()):.0%}. Compare it only with values from as many texts."
@@ -103,7 +104,7 @@ def overlay_warnings(traces: Sequence[Trace]) -> list[str]:
             "texts are of one kind. The tables give each probe's value over all its texts."
         )
     if differing:
-        warnings.append(f"The curves differ in {listed(differing, 9)}, so compare their shapes and not their levels.")
+        warnings.append(f"The curves differ in {join_and(differing, 9)}, so compare their shapes and not their levels.")
     return warnings
 
 
@@ -112,7 +113,9 @@ def behaviour_warnings(trace: Trace) -> list[str]:
     measure, notes = trace.series.measure, dict[str, list[str]]()
     current = {point.checkpoint.address for point in trace.measured}
     every = [series for series in every_series(trace.run) if series.measure == measure]
-    addresses = dict.fromkeys(entry.checkpoint.address for series in every for entry, *_ in measured(trace.run, series))
+    addresses = dict.fromkeys(
+        entry.checkpoint.address for series in every for entry, *_ in read_measurements(trace.run, series)
+    )
     if left_out := [address for address in addresses if address not in current]:
         notes["It has scores under earlier settings only, and so is left out. Evaluate it with the new ones."] = (
             left_out
@@ -131,7 +134,7 @@ def study_warnings(study: Study) -> list[str]:
         name = training.name
         if notes := Counter(step["note"] for step in training.steps if "note" in step):
             reason = notes.most_common(1)[0][0]
-            counts = f"{notes.total():,} of {counted(len(training.steps), 'step')}"
+            counts = f"{notes.total():,} of {plural(len(training.steps), 'step')}"
             warnings.append(f"{name}: {counts} had nothing to learn from, most often because {reason}")
         warnings += training_truncation_warnings(name, training.steps)
         if training.start.get("run") and training.parent is None:
@@ -141,7 +144,7 @@ def study_warnings(study: Study) -> list[str]:
             warnings.append(f"{group.name}: only the steps that every seed has measured are drawn.")
     measures = {series.curve: series.measure for training in study.trainings for series in training.series}
     if differing := [measure for measure, count in Counter(measures.values()).items() if count > 1]:
-        names = listed(sorted(differing))
+        names = join_and(sorted(differing))
         warnings.append(f"{study.subject}: the runs differ in their settings for {names}, so each has its own panel.")
     return warnings
 
@@ -154,7 +157,7 @@ def merge_notes(notes: Iterable[tuple[str, str]], total: int | None = None) -> l
     by_note: dict[str, list[str]] = {}
     for name, note in notes:
         by_note.setdefault(note, []).append(name)
-    return [note if len(names) == total else f"{listed(names)}: {note}" for note, names in by_note.items()]
+    return [note if len(names) == total else f"{join_and(names)}: {note}" for note, names in by_note.items()]
 
 
 def _gain_of_last_doubling(point: Point) -> float:
@@ -169,12 +172,12 @@ def _dominant_text_warnings(points: list[Point]) -> list[str]:
     warnings = []
     for point in dominated[:_MOST_NAMED]:
         details, without = point.headline_details, point.value(keys.without_dominant("rankme")) or 0
-        places, count = listed([text["place"] for text in details["dominant"]], 5), details["dominant_count"]
+        places, count = join_and([text["place"] for text in details["dominant"]], 5), details["dominant_count"]
         subject = f"the text at {places} holds" if count == 1 else f"{count} texts (at {places}) hold"
         warnings.append(
             f"{point.name}: {subject} {details['dominant_share']:.1%} of the variance. Without "
             f"{'it' if count == 1 else 'them'} RankMe is {number(without)}, not {number(point.rankme)}."
         )
     if rest := len(dominated[_MOST_NAMED:]):
-        warnings.append(f"A few texts dominate the spectrum at {counted(rest, 'more checkpoint')}; see the report.")
+        warnings.append(f"A few texts dominate the spectrum at {plural(rest, 'more checkpoint')}; see the report.")
     return warnings

@@ -17,7 +17,7 @@ from phasetrace.checkpoints.file_digests import HubFile, LocalFile, cache_folder
 from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.console import byte_size
 from phasetrace.errors import CheckpointError, DiskFullError
-from phasetrace.runs.storage.atomic_files import writing
+from phasetrace.runs.storage.atomic_files import explain_write_errors
 
 _PREFIX = "phasetrace-download-"
 _SECONDS_TO_LOCK = 1.0
@@ -104,7 +104,7 @@ class Downloads:
     def linked_folder(self, files: ModelFiles) -> Iterator[Path]:
         """Yield a temporary folder of links to just these files, so that transformers cannot load any others."""
         with self.scratch(Path(tempfile.gettempdir())) as folder:
-            with writing(folder.parent):
+            with explain_write_errors(folder.parent):
                 folder.mkdir(mode=0o700)
                 for name, file in files.files.items():
                     path = file.path if isinstance(file, LocalFile) else self._paths[file.digest]
@@ -119,16 +119,13 @@ class Downloads:
         It is deleted on exit, or by a later process if this one is killed.
         """
         with Downloads(parent or self._parent) as temporary:
-            with writing(temporary._parent):
+            with explain_write_errors(temporary._parent):
                 temporary._parent.mkdir(parents=True, exist_ok=True)
                 temporary._folder_lock.acquire()
             yield temporary._folder
 
-    staged = linked_folder  # TEMP
-    borrowing = borrow  # TEMP
-
     def _download(self, file: HubFile) -> Path:
-        with writing(self._parent):
+        with explain_write_errors(self._parent):
             self._parent.mkdir(parents=True, exist_ok=True)
             if self._keep:
                 return hub.download(file)

@@ -57,8 +57,6 @@ class LocalFile:
         """Return whether the file was changed or deleted since this object was made."""
         return not self.path.exists() or _metadata(self.path) != self._metadata
 
-    changed = has_changed  # TEMP
-
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of the content. For a large file it is cached on disk until the file's metadata changes."""

@@ -127,9 +127,6 @@ def is_hub_outage(failure: str) -> bool:
     return _UNREACHABLE in failure
 
 
-may_pass = is_hub_outage  # TEMP
-
-
 def _with_retries(subject: str, call: Callable[[], T], *, retry: bool = True) -> T:
     """Call the hub, and raise its errors as `CheckpointError`s whose messages start with `subject`.
 

@@ -14,7 +14,7 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.merge_advice import how_to_merge
 from phasetrace.checkpoints.published_series import published_series_of
 from phasetrace.checkpoints.series import one_checkpoint
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.runs.records import Checkpoint, Weights, digest
 from phasetrace.runs.storage.atomic_files import read_json
@@ -232,7 +232,7 @@ def _weight_files(listing: FilesByName, wanted: str | None, notes: list[str]) ->
     if not layouts:
         raise CheckpointError("It has a config but no weights (model.safetensors, pytorch_model.bin or their shards).")
     if wanted and wanted not in layouts:
-        raise CheckpointError(f"It has no {wanted} weights, only {listed(list(layouts))}.")
+        raise CheckpointError(f"It has no {wanted} weights, only {join_and(list(layouts))}.")
     layout = wanted or next(iter(layouts))
     sharded = next((name for name in layouts if name.endswith("sharded")), None)
     beside: list[str] = []
@@ -258,10 +258,10 @@ def _complete_shards(listing: FilesByName, names: list[str]) -> list[str]:
     if whole_set and (index or shards[0].endswith(".safetensors")):
         return names
     if not index:
-        raise CheckpointError(f"It has the shards {listed(shards)} but no index of them.")
+        raise CheckpointError(f"It has the shards {join_and(shards)} but no index of them.")
     shards = sorted(set(map(str, small_json(listing[index[0]]).get("weight_map", {}).values())))
     if missing := [name for name in shards if name not in listing]:
-        raise CheckpointError(f"Its index names {listed(missing)}, which it does not have.")
+        raise CheckpointError(f"Its index names {join_and(missing)}, which it does not have.")
     return [*index, *shards]
 
 

@@ -14,13 +14,14 @@ from phasetrace.checkpoints import hub
 from phasetrace.checkpoints.published_series import PublishedSeries, published_series_named, published_series_of
 from phasetrace.checkpoints.step_names import stage_and_step, stage_order
 from phasetrace.checkpoints.trainer_restarts import separate_restarts
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data.formats.score_tables import TRAINER_STATE
 from phasetrace.errors import CheckpointError, InputError, warn
 from phasetrace.runs.lineage import PROGRESS_FILE
 from phasetrace.runs.records import Checkpoint
-from phasetrace.runs.run import Run, is_run
+from phasetrace.runs.run import Run
 from phasetrace.runs.storage.atomic_files import read_json
+from phasetrace.runs.storage.manifest import is_run
 
 ModelSource = str | os.PathLike[str] | Checkpoint
 
@@ -194,7 +195,7 @@ def _expand_path(path: Path) -> list[Checkpoint]:
         others = [child.name for child in _subfolders(path) if _is_model(child) and not _in_series(child, steps)]
         if left_out := [*(["the model at its top"] if _has_weights(path) else []), *others]:
             advice = "To add one, name its config.json."
-            warn(f"Left out of {path}, having no step of their own: {listed(left_out)}. {advice}")
+            warn(f"Left out of {path}, having no step of their own: {join_and(left_out)}. {advice}")
         return steps
     if _is_model(path) or _names_step(path):
         return [_local_checkpoint(path)]
@@ -267,6 +268,3 @@ def _local_checkpoint(path: Path) -> Checkpoint:
         stage, tokens = str(progress["stage"]), int(progress["tokens"])
     owner = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
     return Checkpoint(str(source), None, stage or owner.name, step, 0 if step == 0 else tokens)
-
-
-Model = ModelSource  # TEMP

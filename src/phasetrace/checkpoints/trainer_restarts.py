@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data.formats.score_tables import TRAINER_STATE
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import Checkpoint
@@ -56,7 +56,7 @@ def separate_restarts(series: list[Checkpoint]) -> list[Checkpoint]:
             folders = [Path(checkpoint.source) for checkpoint in reversed(training)]
             warn(
                 f"{folders[-1].parent} holds two trainings, whose logs differ. The earlier training's "
-                f"{listed([folder.name for folder in folders])} get a stage of their own, {stage}."
+                f"{join_and([folder.name for folder in folders])} get a stage of their own, {stage}."
             )
     return [replace(checkpoint, stage=stages.get(checkpoint, checkpoint.stage)) for checkpoint in series]
 

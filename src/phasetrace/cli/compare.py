@@ -5,7 +5,7 @@ from typing import Annotated
 
 from phasetrace.cli.options import Json, RunFolder, argument
 from phasetrace.cli.output import print_json, print_lines
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import InputError
 
 
@@ -17,7 +17,8 @@ def compare(
     json: Json = False,
 ) -> None:
     """Compare two checkpoints on the same problems: the paired change, where pass@k crosses, what only one solves."""
-    from phasetrace.report.sections.comparisons import comparison_sentences, comparisons_in
+    from phasetrace.analysis.comparisons import comparisons_in
+    from phasetrace.report.sections.behaviour_findings import comparison_sentences
     from phasetrace.runs.run import Run
 
     if checkpoints and len(checkpoints) != 2:
@@ -30,4 +31,4 @@ def compare(
         print_lines(comparison_sentences(comparison, curve.title))
         for name, problems in ((comparison.start, comparison.only_before), (comparison.end, comparison.only_after)):
             if problems:
-                print_lines([f"  Only {name}: {listed([f'#{index}' for index in problems], 10)}"])
+                print_lines([f"  Only {name}: {join_and([f'#{index}' for index in problems], 10)}"])

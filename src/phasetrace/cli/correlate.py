@@ -15,10 +15,11 @@ def correlate(
     json: Json = False,
 ) -> None:
     """Correlate scores with RankMe and alpha: overall, within phases, and with the trend over training removed."""
-    from phasetrace.report.sections import correlations
+    from phasetrace.analysis import correlations
+    from phasetrace.report.sections.correlations import correlation_table
 
     results = correlations.correlate(run, metric)
     if json:
         print_json(map(asdict, results))
     else:
-        print_table(correlations.correlation_table(results))
+        print_table(correlation_table(results))

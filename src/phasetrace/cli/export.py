@@ -6,7 +6,7 @@ from typing import Annotated
 
 import phasetrace
 from phasetrace.cli.options import Force, Json, RunFolder, Trackers, option
-from phasetrace.console import counted, log
+from phasetrace.console import log, plural
 from phasetrace.errors import InputError, warn
 
 
@@ -25,9 +25,9 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a run's measurements as a table, or copy them to TensorBoard or Weights & Biases."""
-    from phasetrace.outputs.tables import format_of, write_rows, write_table
-    from phasetrace.outputs.targets import Target, sources_of
-    from phasetrace.runs.run import Run, outdated
+    from phasetrace.outputs.output_file import OutputFile, input_files_of
+    from phasetrace.outputs.tables import table_format, write_rows, write_table
+    from phasetrace.runs.run import Run, outdated_warnings
 
     run = Run.open(folder)
     if mirror:
@@ -36,14 +36,14 @@ def export(
 
         phasetrace.Mirror(run, *mirror).copy()
         return
-    target = Target(out, "rows", inputs=sources_of(run), force=force) if out else None
-    format = format_of(out or Path(), "json" if json else format and format.lower())
+    target = OutputFile(out, "rows", inputs=input_files_of(run), force=force) if out else None
+    format = table_format(out or Path(), "json" if json else format and format.lower())
     read_rows = run.steps if steps else run.rows
     rows = read_rows(all_series=all_series)
-    for warning in outdated(run):
+    for warning in outdated_warnings(run):
         warn(warning)
     if omitted := len(read_rows(all_series=True)) - len(rows):
-        warn(f"Left out: {counted(omitted, 'row')} of earlier settings or weights. --all-series includes them.")
+        warn(f"Left out: {plural(omitted, 'row')} of earlier settings or weights. --all-series includes them.")
     if steps:
         if not rows:
             raise InputError(f"{folder} has no log of training steps. Leave out --steps for its measurements.")
@@ -51,7 +51,7 @@ def export(
         columns = dict.fromkeys(name for step in rows for name in step)
         rows = [columns | step for step in rows]
     if target:
-        log.info("Wrote %s to %s.", counted(len(rows), "row"), write_table(rows, target, format))
+        log.info("Wrote %s to %s.", plural(len(rows), "row"), write_table(rows, target, format))
     elif format == "parquet" and sys.stdout.isatty():
         raise InputError("Parquet is not text. Name a file with --out.")
     else:

@@ -25,9 +25,9 @@ def grade(
 ) -> None:
     """Grade completions that were generated elsewhere, or grade a run's stored samples again."""
     from phasetrace.ingest import grade as grading
-    from phasetrace.outputs.tables import format_of, write_table
-    from phasetrace.outputs.targets import Target
-    from phasetrace.runs.run import is_run
+    from phasetrace.outputs.output_file import OutputFile
+    from phasetrace.outputs.tables import table_format, write_table
+    from phasetrace.runs.storage.manifest import is_run
     from phasetrace.tasks.user_imports import load_user_task
 
     grader = load_user_task(task, {}, Path()) if task and ".py:" in task else task
@@ -39,8 +39,8 @@ def grade(
         completions = grading.Completions(source, grader, parse_pairs(columns, "--column", "completion=text"))
         inputs = [file.path for file in completions.files]
         # The output's name is checked first, since grading can take long.
-        target = Target(out, "verdicts", inputs=inputs, force=force) if out else None
-        format = format_of(out or Path())
+        target = OutputFile(out, "verdicts", inputs=inputs, force=force) if out else None
+        format = table_format(out or Path())
         rows = grading.rows_of_file(samples := completions.graded(), source)
         if target:
             write_table(samples, target, format)

@@ -19,12 +19,11 @@ def index(
 ) -> None:
     """Index a corpus for n-gram and ∞-gram queries, in infini-gram's format."""
     from phasetrace.ngram.building import build_index
-    from phasetrace.ngram.index import describe_index
 
     # As paths, so that a misspelt name is never taken for a text to index.
     paths = list(map(Path, corpus))
     built = build_index(paths, tokenizer, out, memory=memory, shard_tokens=shard_tokens, column=column)
-    description = describe_index(built)
+    description = built.describe()
     counts = {name: description[name] for name in ("documents", "tokens", "shards")}
     size = sum(file.stat().st_size for file in out.expanduser().rglob("*") if file.is_file())
     if json:

@@ -16,7 +16,7 @@ def phases(
     json: Json = False,
 ) -> None:
     """Find the warm-up, expansion and compression phases of RankMe in a run or a table."""
-    from phasetrace.analysis.phases import current_trace, phases_by_stage
+    from phasetrace.analysis.phases import latest_geometry, phases_by_stage
     from phasetrace.report.sections.geometry_findings import findings, phase_sentences
     from phasetrace.report.sections.geometry_tables import phase_table
     from phasetrace.runs.run import Run
@@ -24,7 +24,7 @@ def phases(
     stages = phases_by_stage(source, from_init, axis)
     all_phases, name_stages = [phase for stage in stages for phase in stage.phases], len(stages) > 1
     if source.is_dir():
-        sentences = findings(current_trace(Run.open(source)), from_init, axis)
+        sentences = findings(latest_geometry(Run.open(source)), from_init, axis)
     else:
         sentences = [sentence for stage in stages for sentence in phase_sentences(stage, named=name_stages)]
     if json:

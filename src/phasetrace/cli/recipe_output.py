@@ -41,11 +41,11 @@ def print_plans(recipes: list["ConfiguredRecipe"], json: bool) -> None:
 
 def print_claims(reproduction: "Reproduction") -> None:
     """Print each claim and its verdict as a paragraph. The cells are sentences, and too long for a table."""
-    from phasetrace.report.sections.claims import claims_table, tally
+    from phasetrace.report.sections.claims import claims_summary, claims_table
 
     table = claims_table(reproduction)
     for claim, *cells in table.rows:
         print_lines(textwrap.wrap(claim, _LINE_WIDTH))
         for label, cell in zip(table.header[1:], cells, strict=True):
             print_lines(textwrap.wrap(cell, _LINE_WIDTH, initial_indent=f"  {label:<9}", subsequent_indent=" " * 11))
-    print_lines(["", tally(reproduction), ""])
+    print_lines(["", claims_summary(reproduction), ""])

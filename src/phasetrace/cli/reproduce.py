@@ -40,13 +40,13 @@ def reproduce(
     if seeds is not None and not re.fullmatch(r"\d{1,9}(,\d{1,9})*", seeds.replace(" ", "")):
         raise InputError(f"--seeds takes whole numbers, such as 0,1,2; not {seeds!r:.40}.")
 
-    from phasetrace.data.formats.toml_file import changed
+    from phasetrace.data.formats.toml_file import apply_overrides
     from phasetrace.recipes.framework.configuration import configure_recipes
     from phasetrace.recipes.framework.reproduce import run_recipe
 
     sources = parse_pairs(data, "--data", "sciq=my-questions.jsonl")
     seed_list = None if seeds is None else [int(seed) for seed in seeds.split(",")]
-    recipes = configure_recipes(name, scale, seed_list, sources, changed({}, overrides or []))
+    recipes = configure_recipes(name, scale, seed_list, sources, apply_overrides({}, overrides or []))
     if dry_run or out is None:
         print_plans(recipes, json)
         return

@@ -16,7 +16,7 @@ def spectrum(
     json: Json = False,
 ) -> None:
     """Compute RankMe and alpha-ReQ, with confidence intervals, for features that were extracted elsewhere."""
-    from phasetrace.data.formats.features import read_features
+    from phasetrace.data.formats.feature_matrices import read_features
     from phasetrace.runs.records import COLUMNS
     from phasetrace.stats.geometry.summary import spectrum_rows
 

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 def print_behaviour(run: "Run", addresses: set[str], measures: Sequence[str], json: bool) -> None:
     """Print the scores that the measures with these names have at the checkpoints with these addresses."""
-    from phasetrace.report.sections.behaviour import behaviour_tables, read_behaviour
+    from phasetrace.analysis.traces import read_behaviour
     from phasetrace.report.sections.behaviour_findings import behaviour_findings
+    from phasetrace.report.sections.behaviour_tables import behaviour_tables
 
     if json:
         print_json(row for row in run.rows() if row["measure"] in measures and row["checkpoint"] in addresses)
@@ -32,7 +33,7 @@ def print_behaviour(run: "Run", addresses: set[str], measures: Sequence[str], js
 
 def print_geometry(run: "Run", addresses: set[str], measures: Sequence[str], json: bool) -> None:
     """Print RankMe and alpha at the checkpoints with these addresses, and the phases of the whole series."""
-    from phasetrace.analysis.robustness import variations
+    from phasetrace.analysis.robustness import robustness_variations
     from phasetrace.analysis.traces import read_traces
     from phasetrace.report.sections.geometry_findings import findings
     from phasetrace.report.sections.geometry_tables import checkpoint_table, robustness_table
@@ -43,7 +44,7 @@ def print_geometry(run: "Run", addresses: set[str], measures: Sequence[str], jso
     if json:
         print_json(row for point in points for row in point.rows.values())
     elif points:
-        robustness = variations(traces[0])
+        robustness = robustness_variations(traces[0])
         print_table(checkpoint_table(points, every_layer=not robustness, brief=True))
         print_table(robustness_table(robustness))
         print_lines(findings(traces[0]))
@@ -71,7 +72,7 @@ def print_plan(plan: "Plan", json: bool) -> None:
         position = ["" if row[name] is None else f"{row[name]:,}" for name in ("step", "tokens")]
         cells.append([row["checkpoint"], row["stage"] or "", *position, byte_size(row["download_bytes"]), row["state"]])
     print_table(Table(["Checkpoint", "Stage", "Step", "Tokens", "Download", "State"], cells))
-    print_lines([*plan.cautions(), str(plan)])
+    print_lines([*plan.list_warnings(), str(plan)])
 
 
 def print_previews(previews: Sequence[Any], *, to_stderr: bool = False) -> None:

@@ -34,13 +34,13 @@ def train(
     settings = read_toml(config, overrides or [])
 
     from phasetrace.analysis.traces import read_traces
-    from phasetrace.analysis.training_runs import read_studies
+    from phasetrace.analysis.training.seed_groups import read_studies
     from phasetrace.report.sections.geometry_findings import findings
-    from phasetrace.report.sections.training import family_findings, training_table
-    from phasetrace.training.config_file import preview_from, train_from
+    from phasetrace.report.sections.training import training_findings, training_table
+    from phasetrace.training.config_file import preview_from_config, train_from_config
 
     if dry_run:
-        preview = preview_from(settings, config, out, start)
+        preview = preview_from_config(settings, config, out, start)
         if json:
             print_json([asdict(preview)])
         else:
@@ -49,15 +49,15 @@ def train(
     if out is None:
         raise InputError("Name the run to create or resume with --out.")
     with mirror_to_trackers(out, mirror):
-        run = train_from(settings, config, out, start)
+        run = train_from_config(settings, config, out, start)
     if not process_group().is_main:
         return
     if json:
         print_json(run.rows())
     else:
-        family = next(family for study in read_studies([run]) for family in study.families if family.first.run is run)
+        family = next(family for study in read_studies([run]) for family in study.groups if family.first.run is run)
         print_table(training_table(family.first))
-        print_lines(family_findings(family))
+        print_lines(training_findings(family))
         print_lines(sentence for trace in read_traces([run])[:1] for sentence in findings(trace))
     log.info("Report: %s", run.path / "report.html")
     raise typer.Exit(int(bool(run.failures())))

@@ -46,7 +46,7 @@ def winrate(
 
     def judge_files() -> list[Any]:
         measure = make_measure()
-        with measure.judge._until_all_arrive():
+        with measure.judge.temporary_cache():
             return [row for file in candidates for row in measure.of_outputs(file)]
 
     if out:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
-from phasetrace.console import counted
+from phasetrace.console import plural
 from phasetrace.data.dataset_splits import Use
 from phasetrace.data.records import TEXT_COLUMNS
 from phasetrace.data.seeded_random import sample_of, seed_of
@@ -57,7 +57,7 @@ class Examples:
         keys = [seed_of(row.prompt or row.completion) for row in self.rows]
         if not 0 < held_out < len(keys) or (last := sorted(keys)[held_out - 1]) == max(keys):
             raise InputError(
-                f"{held_out} of the {counted(len(keys), 'row')} of {self.source} cannot be held out: "
+                f"{held_out} of the {plural(len(keys), 'row')} of {self.source} cannot be held out: "
                 "both parts need rows with prompts of their own."
             )
         return self._subset(key > last for key in keys), self._subset(key <= last for key in keys)
@@ -81,7 +81,7 @@ class Examples:
         if not (rest := self._subset(not is_held_out(row) for row in self.rows)):
             raise InputError(f"Every row of {self.source} is also in {where}, so none is left to train on.")
         if shared := len(self) - len(rest):
-            warn(f"{counted(shared, 'row')} of {self.source} also in {where}, and left out of training.")
+            warn(f"{plural(shared, 'row')} of {self.source} also in {where}, and left out of training.")
         return rest
 
     def recorded_settings(self) -> dict[str, Any]:
@@ -94,11 +94,6 @@ class Examples:
 
     def _subset(self, is_kept: Iterable[bool]) -> "Examples":
         return self.from_rows(list(compress(self.rows, is_kept)), self.source, self.unused_columns)
-
-    _of = from_rows  # TEMP
-    _described = recorded_settings  # TEMP
-    _without = without_matching  # TEMP
-    _unused = property(lambda self: self.unused_columns)  # TEMP
 
 
 def _read_examples(
@@ -123,9 +118,9 @@ def _read_examples(
     if not rows:
         raise InputError(f"{name} has no rows with any text.")
     if silent := sum(row.completion == "" and row.rejected is None for row in rows):
-        warn(f"{counted(silent, 'row')} in {name} with an empty completion, which teaches only to stop.")
+        warn(f"{plural(silent, 'row')} in {name} with an empty completion, which teaches only to stop.")
     if empty:
-        warn(f"{counted(empty, 'empty row')} in {name} left out.")
+        warn(f"{plural(empty, 'empty row')} in {name} left out.")
     return rows, name, usage.unused
 
 
@@ -150,14 +145,3 @@ def digest_of(rows: Iterable[Any]) -> str:
         fields = {name: value for name, value in vars(row).items() if name not in ignored}
         hasher.update(json.dumps(fields, sort_keys=True, default=str).encode())
     return hasher.hexdigest()[:16]
-
-
-from phasetrace.data.sources import Source as Source  # noqa  # TEMP
-from phasetrace.data.sources import MAX_ROWS as MAX_ROWS  # noqa  # TEMP
-from phasetrace.data.sources import name_of as name_of  # noqa  # TEMP
-from phasetrace.data.sources import records_of as records_of  # noqa  # TEMP
-from phasetrace.data.sources import names_to_find as names_to_find  # noqa  # TEMP
-from phasetrace.data.sources import of_one_split as of_one_split  # noqa  # TEMP
-from phasetrace.data.sources import source_files as source_files  # noqa  # TEMP
-from phasetrace.data.sources import source_records as source_records  # noqa  # TEMP
-from phasetrace.data.sources import with_columns as with_columns  # noqa  # TEMP

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import counted, listed, log
+from phasetrace.console import join_and, log, plural
 from phasetrace.data.dataset_splits import Use, split_of, splits_to_read, without_split
 from phasetrace.data.formats.file_kinds import BY_EXTENSION, TEXT, kind_of, output_kind
 from phasetrace.data.formats.text_files import file_format
 from phasetrace.errors import InputError, warn
-from phasetrace.folder_kinds import store_kind
+from phasetrace.folder_kinds import folder_kind
 
 _MAX_NAMED, _MAX_INSPECTED = 20, 100
 _MIN_CODE_BYTES = 2**16
@@ -65,14 +65,14 @@ def data_files(folder: Path, use: Use, *, needs_columns: bool = False) -> list[P
     reasons |= (other_splits := _other_splits(folder, skipped_as(None), use))
 
     def named(paths: Sequence[Path]) -> str:
-        return listed([path.relative_to(folder).as_posix() for path in paths], _MAX_NAMED)
+        return join_and([path.relative_to(folder).as_posix() for path in paths], _MAX_NAMED)
 
     skips = {why: f"{named(skipped_as(why))} ({why})" for why in dict.fromkeys(reasons.values()) if why}
     if not (files := skipped_as(None)):
         raise InputError(f"{folder} holds no text, JSON, CSV, Parquet or Arrow file.{_skip_note(skips)}")
     may_be_data = {*_MAY_BE_DATA, *(other_splits.values() if use == "corpus" else ())}
     doubtful = [skips.pop(why) for why in list(skips) if why in may_be_data]
-    log.info("Reading %s of %s: %s.%s", counted(len(files), "file"), folder, named(files), _skip_note(skips))
+    log.info("Reading %s of %s: %s.%s", plural(len(files), "file"), folder, named(files), _skip_note(skips))
     if doubtful:
         warn(f"Not read in {folder}: {'; '.join(doubtful)}.")
     return files
@@ -100,7 +100,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str | None]]:
         elif not child.is_dir():
             seen.add(real)
             yield child, _reason_to_skip(child)
-        elif kind := store_kind(child):
+        elif kind := folder_kind(child):
             yield child, f"{'an' if kind == 'index' else 'a'} {kind}"
         else:
             yield from _walk(child, seen)

@@ -16,7 +16,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from phasetrace.credentials import public_address, without_logins
 from phasetrace.errors import InputError, PhasetraceError, first_line
-from phasetrace.machine import in_background
+from phasetrace.machine import run_in_background
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -153,7 +153,7 @@ def map_concurrently(
     while running or (waiting and not failure):
         while waiting and not failure and len(running) < concurrency:
             index = waiting.pop()
-            running[in_background(partial(send, requests[index]))] = index
+            running[run_in_background(partial(send, requests[index]))] = index
         # With no timeout, Windows would not let Ctrl-C through.
         done = {future: running.pop(future) for future in wait(running, 0.5, FIRST_COMPLETED).done}
         failure = failure or next(filter(None, (future.exception() for future in done)), None)
@@ -205,7 +205,3 @@ def _reason_in(reply: Any) -> str:
     while isinstance(reply, dict) and (inner := reply.get("error") or reply.get("message") or reply.get("detail")):
         reply = inner
     return str(reply or "")
-
-
-Refused = RequestRefusedError  # TEMP
-as_they_arrive = map_concurrently  # TEMP

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from phasetrace.console import counted, listed
+from phasetrace.console import join_and, plural
 from phasetrace.data.builtin_texts import BUILTIN
 from phasetrace.data.formats.file_kinds import DELIMITED, JSON
 from phasetrace.data.formats.text_files import replace_surrogates
@@ -46,7 +46,7 @@ class Probe:
 
     def notes(self) -> list[str]:
         """Return a note for the user if empty texts were skipped."""
-        note = f"{counted(self.dropped, 'empty text')} in {self.source} left out of the probe."
+        note = f"{plural(self.dropped, 'empty text')} in {self.source} left out of the probe."
         return [note] if self.dropped else []
 
     def to_jsonl(self) -> bytes:
@@ -97,7 +97,7 @@ def texts_in(records: Iterable[Record], column: str | None) -> Iterator[tuple[Re
         if isinstance(text, dict):
             key = key or _text_column(record)
             if (text := cell_at(row := text, key)) is ABSENT:
-                raise InputError(f"{record.where}: no column {key!r}. It has {listed(list(row), 12) or 'none'}.")
+                raise InputError(f"{record.where}: no column {key!r}. It has {join_and(list(row), 12) or 'none'}.")
         if not isinstance(text, str):
             shown = "null" if text is None else f"of type {type(text).__name__}"
             raise InputError(f"{record.where}: the text is {shown}, not a string. Mend or remove it.")
@@ -130,7 +130,7 @@ def _collect(source: str, records: Iterable[Record], limit: int | None, column: 
         if len(texts) == limit:
             break
     if len(texts) < 2:
-        found = counted(len(texts), "text") + (f" and {dropped} empty" if dropped else "")
+        found = plural(len(texts), "text") + (f" and {dropped} empty" if dropped else "")
         raise InputError(f"A spectrum needs at least two texts, but {source} gave {found}.")
     return Probe(source, tuple(texts), tuple(places), dropped, key)
 

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data.dataset_splits import Use
 from phasetrace.data.folder_files import data_files
 from phasetrace.data.formats.csv_files import find_table, read_rows
@@ -17,7 +17,7 @@ from phasetrace.data.formats.number_parsing import is_missing, looks_numeric
 from phasetrace.data.formats.parquet_arrow import read_batches, rows_of, without_nulls
 from phasetrace.data.formats.text_files import file_format, read_lines
 from phasetrace.errors import InputError, first_line, warn
-from phasetrace.spreadsheets import unescaped
+from phasetrace.spreadsheets import unescape_cell
 
 # What `cell_at` returns for a column that a row lacks, since None is a value.
 ABSENT = object()
@@ -81,7 +81,7 @@ def column_key(name: str) -> str:
 
 def quoted_columns(names: Iterable[str]) -> str:
     """Return column names as a short list for a message."""
-    return listed([repr(name[:40]) for name in names], 12)
+    return join_and([repr(name[:40]) for name in names], 12)
 
 
 def cell_at(row: Any, name: str) -> Any:
@@ -208,7 +208,7 @@ def delimited_values(path: Path, columns: Collection[str]) -> Iterator[tuple[int
         if len(header) > 1 and _is_summary(cells, _SUBTOTAL):
             warn(f"{path}, line {number}: left out as a row of totals.")
         elif cells != names or len(cells) == 1:
-            padded = [*(map(unescaped, cells) if is_our_output else cells), *[""] * (len(header) - len(cells))]
+            padded = [*(map(unescape_cell, cells) if is_our_output else cells), *[""] * (len(header) - len(cells))]
             maybe_totals.append((number, {key: cell for key, cell in zip(header, padded, strict=False) if key}))
             if len(header) == 1 or len(maybe_totals) > _MAX_SUMMARY_ROWS or not _is_summary(cells, _SUMMARY):
                 yield from maybe_totals

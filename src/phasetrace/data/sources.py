@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data import records as reader
 from phasetrace.data.builtin_texts import BUILTIN, standard_library_prose
 from phasetrace.data.dataset_splits import Use, split_named, splits_to_read
@@ -32,7 +32,9 @@ MAX_ROWS = 5_000_000
 
 def name_of(source: Source) -> str:
     """Return how messages and runs name a source."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else listed(_paths_in(source)) or "the given rows"
+    return (
+        os.fspath(source) if isinstance(source, str | os.PathLike) else join_and(_paths_in(source)) or "the given rows"
+    )
 
 
 def _paths_in(source: Any) -> list[str]:
@@ -128,7 +130,7 @@ def of_one_split(
             counts = Counter(map(split_in, source_records(source, files, wanted)))
             kept = splits_to_read(counts, use) | {None}
             if others := [f"{count:,} of the {name} split" for name, count in counts.items() if name not in kept]:
-                warn(f"Rows of {name_of(source)} left out by its column split: {listed(others)}.")
+                warn(f"Rows of {name_of(source)} left out by its column split: {join_and(others)}.")
         if kept is None or split in kept:
             yield record
 

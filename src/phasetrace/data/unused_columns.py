@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from phasetrace.console import counted, listed
+from phasetrace.console import join_and, plural
 from phasetrace.data.records import Record, column_key
 from phasetrace.errors import warn
 
@@ -78,12 +78,10 @@ class ColumnUse:
             if (is_prose or (name in _PROMPT_COLUMNS and cell)) and not _contains(parsed, cell):
                 self._not_shown[name] += 1
 
-    noted = tracked  # TEMP
-
     def tell(self) -> None:
         """Warn of the columns that `check` has counted."""
         if self._not_shown:
-            names = listed([f"{name} ({counted(count, 'row')})" for name, count in sorted(self._not_shown.items())])
+            names = join_and([f"{name} ({plural(count, 'row')})" for name, count in sorted(self._not_shown.items())])
             warn(
                 f"{self._source}: the model is not shown {names}. If that belongs in the prompt, join it to the "
                 "prompt, or name it with `columns` or --column."

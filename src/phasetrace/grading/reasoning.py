@@ -50,9 +50,3 @@ def opening_tag_at_end(prompt: str) -> str:
 def tagged_answers(text: str) -> list[str]:
     """Return the distinct texts that stand between `<answer>` and `</answer>`."""
     return list(dict.fromkeys(answer.strip() for answer in _TAGGED.findall(text) if answer.strip()))
-
-
-TAGS = REASONING_TAGS  # TEMP
-OPENING = OPENING_TAG  # TEMP
-CLOSING = CLOSING_TAG  # TEMP
-opening_at_end = opening_tag_at_end  # TEMP

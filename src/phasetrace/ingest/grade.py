@@ -8,29 +8,30 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import StatusLine, counted, time_left
-from phasetrace.data.examples import name_of, names_to_find, of_one_split, source_files, source_records, with_columns
+from phasetrace.analysis.truncation_warnings import truncation_sentence
+from phasetrace.console import StatusLine, plural, time_left
 from phasetrace.data.formats.text_files import ReadingMeter
 from phasetrace.data.records import Record
+from phasetrace.data.sources import name_of, names_to_find, of_one_split, source_files, source_records, with_columns
 from phasetrace.errors import InputError, warn
-from phasetrace.grading.reasoning import OPENING, opening_at_end, reasoning_end
+from phasetrace.grading.reasoning import OPENING_TAG, opening_tag_at_end, reasoning_end
 from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT, UNKNOWN, Truncation
 from phasetrace.ingest.regrade import regrade_run
-from phasetrace.report.sections.truncation import truncation_sentence
-from phasetrace.runs.records import COLUMNS, Row
-from phasetrace.runs.run import Run, is_run
+from phasetrace.runs.records import COLUMNS, Row, Sample
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import is_run
 from phasetrace.runs.storage.samples import SampleFile
 from phasetrace.tasks.builtin.questions import Mathematics, MultipleChoice
-from phasetrace.tasks.catalogue import grader_of
+from phasetrace.tasks.catalogue import grader_class
 from phasetrace.tasks.rows import cells
-from phasetrace.tasks.rows.answer_tables import with_plain_answers
-from phasetrace.tasks.rows.choices import LISTS, Numbering
-from phasetrace.tasks.rows.completions import COMPLETIONS, completions_of, finish_reasons, problem_of
-from phasetrace.tasks.scores import Sample, measurement_of
+from phasetrace.tasks.rows.answer_tables import normalize_answers
+from phasetrace.tasks.rows.choices import CHOICES_COLUMNS, ChoiceNumbering
+from phasetrace.tasks.rows.completions import COMPLETION_COLUMNS, completions_of, finish_reasons, problem_of
+from phasetrace.tasks.scores import score_samples
 from phasetrace.tasks.task import Task
 
 _ROWS_FOR_NUMBERING = 10_000
-_PROBLEM_COLUMNS = ("problem_id", *cells.QUESTIONS, "id")
+_PROBLEM_COLUMNS = ("problem_id", *cells.QUESTION_COLUMNS, "id")
 # What samplers call an answer that did not end. `length` and its like are given for either limit.
 _CUT_REASONS = {
     "length": UNKNOWN,
@@ -66,8 +67,10 @@ class Completions:
     def __init__(self, source: Any, task: str | Task | None, columns: Mapping[str, str] | None) -> None:
         if isinstance(task, Task):
             raise InputError("A file is graded by name: math-answer, short-answer or multiple-choice.")
-        self._source, self._grader, self._columns = source, grader_of(task or Mathematics.kind), columns
-        self._wanted = names_to_find([*COMPLETIONS, *cells.ANSWERS, *_PROBLEM_COLUMNS, *LISTS], columns)
+        self._source, self._grader, self._columns = source, grader_class(task or Mathematics.kind), columns
+        self._wanted = names_to_find(
+            [*COMPLETION_COLUMNS, *cells.ANSWER_COLUMNS, *_PROBLEM_COLUMNS, *CHOICES_COLUMNS], columns
+        )
         self.files = source_files(source, self._wanted, "testing")
         self._source = list(source) if isinstance(source, Iterator) and self._grader is MultipleChoice else source
         self._has_finish_reasons, self._openings = False, Counter[str]()
@@ -96,7 +99,7 @@ class Completions:
         if is_opened and unclosed:
             warn(
                 f"The prompts of {name_of(self._source)} seem to open the reasoning, since many completions only close "
-                f"it. {counted(unclosed, 'completion')} never did, and so gave no answer."
+                f"it. {plural(unclosed, 'completion')} never did, and so gave no answer."
             )
         corrected = map(_unless_still_reasoning, samples) if is_opened else samples
         return SampleFile({name: sample[name] for name in sample if name not in omitted} for sample in corrected)
@@ -104,28 +107,38 @@ class Completions:
     def _verdicts(self) -> Iterator[Sample]:
         # By hashes, since the texts of all problems together may be large.
         problems: dict[int, tuple[int, int, str]] = {}
-        numbering = Numbering.of(islice(self._records(), _ROWS_FOR_NUMBERING)) if self._grader is MultipleChoice else Numbering()
+        numbering = (
+            ChoiceNumbering.of(islice(self._records(), _ROWS_FOR_NUMBERING))
+            if self._grader is MultipleChoice
+            else ChoiceNumbering()
+        )
         for record in self._records():
             row, problem = cells.row_of(record), problem_of(record, self._grader, numbering)
             answer, completions = problem.answer, completions_of(record)
-            opening = opening_at_end(prompt) if isinstance(prompt := row.get("prompt"), str) else ""
+            opening = opening_tag_at_end(prompt) if isinstance(prompt := row.get("prompt"), str) else ""
             key = next((str(row[name]) for name in _PROBLEM_COLUMNS if row.get(name) not in (None, "")), None)
             if key is None and completions == [""] and any(name in row for name in _PROBLEM_COLUMNS):
                 raise InputError(f"{record.where}: an answer with no problem and no completion. Is it a row of totals?")
             answer_hash = hash(str(answer))
-            index, known, place = problems.setdefault(hash(key or record.where), (len(problems), answer_hash, record.place))
+            index, known, place = problems.setdefault(
+                hash(key or record.where), (len(problems), answer_hash, record.place)
+            )
             if known != answer_hash:
                 raise InputError(f"{record.where}: the same problem as at {place}, but with another answer.")
             reasons = finish_reasons(row)
             self._has_finish_reasons |= reasons is not None
             reasons = reasons if isinstance(reasons, list) else [reasons] * len(completions)
             if len(reasons) != len(completions):
-                raise InputError(f"{record.where}: {len(completions)} completions, but {len(reasons)} of finish_reason.")
+                raise InputError(
+                    f"{record.where}: {len(completions)} completions, but {len(reasons)} of finish_reason."
+                )
             for completion, reason in zip(completions, reasons, strict=True):
                 cut_by = _CUT_REASONS.get(str(reason).strip().lower())
-                completion = completion if OPENING.match(completion.lstrip()) else opening + completion
+                completion = completion if OPENING_TAG.match(completion.lstrip()) else opening + completion
                 verdict, end = self._grader.verdict(completion, problem, cut_by is None), reasoning_end(completion)
-                self._openings["in completion" if OPENING.search(completion) else "in prompt" if end else "none"] += 1
+                self._openings[
+                    "in completion" if OPENING_TAG.search(completion) else "in prompt" if end else "none"
+                ] += 1
                 yield {
                     "variant": "given",
                     "problem": index,
@@ -146,12 +159,12 @@ class Completions:
     def _records(self) -> Iterator[Record]:
         where = (self._source, self.files, self._wanted)
         records = with_columns(of_one_split(source_records(*where), *where, "testing"), self._columns)
-        return with_plain_answers(records, self._wanted, self._columns, completions=COMPLETIONS)
+        return normalize_answers(records, self._wanted, self._columns, completions=COMPLETION_COLUMNS)
 
 
 def rows_of_file(samples: Sequence[Sample], source: Any) -> list[Row]:
     """Return the scores of a source's graded samples as rows, and warn of answers that were cut off."""
-    result = measurement_of(samples)
+    result = score_samples(samples)
     for note in result.notes:
         warn(note)
     for variant, counts in result.details["truncations"].items():

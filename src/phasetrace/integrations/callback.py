@@ -11,8 +11,9 @@ from phasetrace.data.formats.score_tables import BOOKKEEPING
 from phasetrace.errors import InputError, warn
 from phasetrace.integrations.trainer_model import TrainerModel
 from phasetrace.measures.base import Measure
-from phasetrace.runs.run import Run, open_or_create, read_entries, training_of
+from phasetrace.runs.run import Run, open_or_create
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.sweep.recorder import Recorder
 from phasetrace.sweep.setup import dtype_in_training, existing_run, prepare_measures
 from phasetrace.sweep.step_schedule import scheduled_steps

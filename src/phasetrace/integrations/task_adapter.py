@@ -4,12 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.errors import InputError
 from phasetrace.models.tokenization.detokenizer import StopStrings
 from phasetrace.settings import Count, Seed, ValidatedSettings
-from phasetrace.tasks.fingerprint import describe_task
-from phasetrace.tasks.problem import Problem, graded
+from phasetrace.tasks.problem import Problem, grade_completion
+from phasetrace.tasks.stored_tasks import describe_task
 
 _ROWS_OF_AN_ENDLESS_TASK = 10_000
 
@@ -34,7 +34,7 @@ class TaskAdapter(ValidatedSettings):
         # Not the stream that supervised training reads with this seed, whose answers the model may have seen.
         seed = seed_of("rollouts", self.seed)
         # A task of questions learns its size when it first reads them.
-        graded(self.task, self.task.training_problems(0, 1, seed)[0], "", finished=True)
+        grade_completion(self.task, self.task.training_problems(0, 1, seed)[0], "", finished=True)
         return self.task.training_problems(0, self.size or self.task.train_size or _ROWS_OF_AN_ENDLESS_TASK, seed)
 
     def _problems(self, split: str) -> Any:
@@ -56,8 +56,10 @@ class TaskAdapter(ValidatedSettings):
 
     def _reward_for(self, problem: Problem, completion: str, finished: bool, opening: str = "") -> float:
         """Grade a completion up to the task's first stop string. `opening` is a reasoning tag that its prompt opened."""
-        end = StopStrings(self.task._stops(problem), after_reasoning=True).start_in(completion, opening)
-        grade = graded(self.task, problem, opening + completion[:end], finished or end is not None)._strictly()
+        end = StopStrings(self.task.stop_strings_for(problem), after_reasoning=True).find_in(completion, opening)
+        grade = grade_completion(
+            self.task, problem, opening + completion[:end], finished or end is not None
+        ).for_reward()
         return float(grade.correct if self.reward == "answer" else grade.trace_correct)
 
 

@@ -12,9 +12,10 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.errors import InputError
 from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import LM
-from phasetrace.models.loading.loader import placement_of, quiet
-from phasetrace.models.modes import own_random_state, replaced_forwards
+from phasetrace.models.loading.device_map import placement_of
+from phasetrace.models.loading.loader import quiet_transformers
 from phasetrace.models.private_apis import forwards_without_autocast, model_from_config
+from phasetrace.models.temporary_modes import fork_random_state, patch_forwards
 
 _FSDP_PACKAGE = "torch.distributed.fsdp"
 
@@ -42,7 +43,7 @@ class TrainerModel:
                 yield from self._gathered_copy(needs_model)
             else:
                 # accelerate wraps the forward pass in autocast, and a sweep of the same weights would not.
-                with replaced_forwards(forwards_without_autocast(self._model)):
+                with patch_forwards(forwards_without_autocast(self._model)):
                     yield self._lm
 
     @contextmanager
@@ -84,7 +85,7 @@ class TrainerModel:
         adapters = getattr(self._model, "peft_config", None)
         base = self._model.get_base_model() if adapters else getattr(self._model, "module", self._model)
         model_class = next(cls for cls in type(base).__mro__ if not cls.__module__.startswith(_FSDP_PACKAGE))
-        with own_random_state(torch.device("cpu")), quiet():
+        with fork_random_state(torch.device("cpu")), quiet_transformers():
             # Buffers such as rotary tables are in no state dict, and so are made for real.
             with init_empty_weights(include_buffers=False):
                 model = model_from_config(model_class, copy.deepcopy(base.config))

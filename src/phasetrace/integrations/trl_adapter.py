@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from phasetrace.errors import InputError
-from phasetrace.grading.reasoning import CLOSING
+from phasetrace.grading.reasoning import CLOSING_TAG
 from phasetrace.integrations.task_adapter import TaskAdapter
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.chat_template import turn_ends
 from phasetrace.models.tokenization.detokenizer import Detokenizer
 from phasetrace.models.tokenization.renderer import Renderer
-from phasetrace.models.tokenization.tokenizer_settings import declared_chat
+from phasetrace.models.tokenization.tokenizer_settings import declares_chat_model
 from phasetrace.tasks.problem import Problem
 
 
@@ -36,11 +36,13 @@ class ForTRL(TaskAdapter):
             raise InputError(f"ForTRL needs the model's tokenizer; not {tokenizer!r:.60}.")
         # TRL also stops at the generation config's EOS tokens, which the tokenizer knows only as special ones.
         special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        tags = {token for token in special if CLOSING.match(text := tokenizer.decode([token])) or text == "</answer>"}
+        tags = {
+            token for token in special if CLOSING_TAG.match(text := tokenizer.decode([token])) or text == "</answer>"
+        }
         self._end_ids = special - tags - {tokenizer.bos_token_id, tokenizer.unk_token_id}
         self._end_ids |= {tokenizer.eos_token_id, *turn_ends(tokenizer)}
         # Without the model's generation config, only a template that ends a turn with TRL's own EOS shows a chat model.
-        self._is_chat = bool(declared_chat(tokenizer, [tokenizer.eos_token_id], tokenizer.name_or_path))
+        self._is_chat = bool(declares_chat_model(tokenizer, [tokenizer.eos_token_id], tokenizer.name_or_path))
 
     @property
     def train(self) -> Any:
@@ -69,7 +71,7 @@ class ForTRL(TaskAdapter):
         return rewards
 
     def _as_asked(self, problem: Problem) -> Problem:
-        return problem._in_chat() if self._is_chat else problem
+        return problem.with_chat_prompt() if self._is_chat else problem
 
     def _prompt_for_trl(self, problem: Problem) -> Any:
         """Return a problem's messages, or the text from which TRL's call of the tokenizer gets phasetrace's ids."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.integrations.task_adapter import TaskAdapter
-from phasetrace.outputs.targets import Target
+from phasetrace.outputs.output_file import OutputFile
 from phasetrace.tasks.problem import Problem
 
 
@@ -31,7 +31,7 @@ class ForVerl(TaskAdapter):
         import pyarrow.parquet
 
         splits = [split for split in ("train", "test") if self._problems(split)]
-        files = {split: Target(Path(folder) / f"{split}.parquet", "problems", force=force) for split in splits}
+        files = {split: OutputFile(Path(folder) / f"{split}.parquet", "problems", force=force) for split in splits}
         for split, file in files.items():
             rows = [
                 {
@@ -42,7 +42,7 @@ class ForVerl(TaskAdapter):
                 }
                 for index, (row_id, problem) in enumerate(self._problems_by_id(split).items())
             ]
-            with file.writing() as stream:
+            with file.open_for_writing() as stream:
                 pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream)
         return [file.path for file in files.values()]
 
@@ -58,7 +58,7 @@ class ForVerl(TaskAdapter):
             extra_info: The row's `extra_info`, which names its problem.
         """
         problem = self._find_problem((extra_info or {}).get("problem"))
-        return self._reward_for(problem._in_chat(), solution_str, finished=True)
+        return self._reward_for(problem.with_chat_prompt(), solution_str, finished=True)
 
 
 def _messages(problem: Problem) -> Any:

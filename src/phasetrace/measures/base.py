@@ -7,7 +7,7 @@ from typing import Any, Protocol, SupportsFloat, runtime_checkable
 
 from numpy.typing import NDArray
 
-from phasetrace.checkpoints.series import Model
+from phasetrace.checkpoints.series import ModelSource
 from phasetrace.measures.feature_request import FeatureRequest
 from phasetrace.models.lm import LM
 from phasetrace.runs.records import Checkpoint, Measurement
@@ -96,7 +96,7 @@ class UsesReference(Protocol):
     It is called with `reference`, a `ReferenceCheckpoint`.
     """
 
-    reference_checkpoint: Model | None
+    reference_checkpoint: ModelSource | None
 
 
 @runtime_checkable
@@ -157,7 +157,7 @@ def requested_features(measure: Measure) -> FeatureRequest | None:
     return measure.feature_request if isinstance(measure, UsesFeatures) and accepts(measure, "features") else None
 
 
-def requested_reference(measure: Measure) -> Model | None:
+def requested_reference(measure: Measure) -> ModelSource | None:
     """Return `"first"`, `"previous"` or the model that a measure compares checkpoints with, if any."""
     return measure.reference_checkpoint if isinstance(measure, UsesReference) else None
 

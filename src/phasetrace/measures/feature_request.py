@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phasetrace import keys
-from phasetrace.data.probes import Probe, whole_characters
-from phasetrace.data.sampling import random_order
+from phasetrace.data.formats.text_files import replace_surrogates
+from phasetrace.data.probe_texts import Probe
+from phasetrace.data.seeded_random import random_order
 from phasetrace.errors import InputError
-from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec
-from phasetrace.models.lm import LM, check_pooling
+from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec, check_pooling
+from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
 from phasetrace.runs.records import digest
 
@@ -62,7 +63,7 @@ class FeatureRequest:
             raise InputError(f"A FeatureRequest needs a list of strings, none of them empty; not {texts!r:.60}.")
         # A probe shuffles its texts this way. With the same order, and so the same batches, both can share a pass.
         order = list(random_order(len(given)))
-        self._texts, self.positions = tuple(whole_characters(given[index]) for index in order), np.argsort(order)
+        self._texts, self.positions = tuple(replace_surrogates(given[index]) for index in order), np.argsort(order)
         options = [self._max_tokens, self._layers, pooling, self._final_norm, self._raw_cut]
         self.settings = {"feature_request": digest([given, options])}
 
@@ -78,7 +79,7 @@ class FeatureRequest:
     def token_ids(self, lm: LM) -> list[list[int]]:
         """Return each text's token ids, which are kept for the next checkpoint unless its tokenizer differs."""
         limit = lm.shared_token_limit(self._max_tokens)
-        cache_key = (tokens.identity(lm.text_tokenizer) or object(), limit)
+        cache_key = (tokens.tokenizer_digest(lm.text_tokenizer) or object(), limit)
         if self._encoded is None or self._encoded[0] != cache_key:
             cuts = [spec.cut for spec in self.specs(lm).values() if spec.cut]
             self._encoded = cache_key, lm.encode_texts(self._texts, limit, shorter_limits=cuts, raw_cut=self._raw_cut)

@@ -15,8 +15,8 @@ from phasetrace.measures.base import Features
 from phasetrace.measures.feature_request import FeatureRequest
 from phasetrace.models.features.hidden_states import FeatureSpec
 from phasetrace.models.lm import LM
-from phasetrace.runs.storage.atomic_files import writing
-from phasetrace.stats.geometry.samples import statistics_bytes, token_sample_bytes
+from phasetrace.runs.storage.atomic_files import explain_write_errors
+from phasetrace.stats.geometry.feature_samples import statistics_bytes, token_sample_bytes
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class FeatureStore:
         self.specs, processes = set(specs), process_group()
         # Each text's first row, and last the number of rows.
         self._starts = np.cumsum([0, *(len(ids) if pooling == "tokens" else 1 for ids in token_ids)]).tolist()
-        self._on_disk = not FeatureMemory.on_host(lm, self._starts[-1], len(specs), as_covariances=False).layers_in_memory
+        self._on_disk = not FeatureMemory.on_host(
+            lm, self._starts[-1], len(specs), as_covariances=False
+        ).layers_in_memory
         self._matrices: dict[FeatureSpec, NDArray[Any]] = {}
         self._files: dict[FeatureSpec, tuple[IO[bytes], np.dtype[Any]]] = {}
         for index, features in processes.gather_stream("features", lm.extract_features(token_ids, specs, pooling)):
@@ -99,7 +101,7 @@ class FeatureStore:
             self._matrices[spec][start : start + len(rows)] = rows
             return
         # Not in the system's temporary folder, which is often memory itself.
-        with writing(folder := cache_folder()):
+        with explain_write_errors(folder := cache_folder()):
             if spec not in self._files:
                 folder.mkdir(parents=True, exist_ok=True)
                 self._files[spec] = tempfile.TemporaryFile(dir=folder), rows.dtype  # noqa: SIM115

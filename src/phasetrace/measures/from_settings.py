@@ -4,19 +4,18 @@ import json
 from collections.abc import Sequence
 
 from phasetrace.data.examples import Examples, digest_of
-from phasetrace.data.probes import Probe
-from phasetrace.data.row_shapes import Example
+from phasetrace.data.probe_texts import Probe
+from phasetrace.data.training_rows import Example
 from phasetrace.measures.base import Measure
 from phasetrace.measures.behaviour.accuracy import Accuracy
 from phasetrace.measures.behaviour.forecast import Forecast
 from phasetrace.measures.behaviour.intervention import Ablation, Intervention
 from phasetrace.measures.behaviour.loss import Loss
 from phasetrace.measures.geometry.geometry import GEOMETRY_SETTINGS, Geometry
-from phasetrace.measures.geometry.geometry import GEOMETRY_SETTINGS as GEOMETRY_SETTINGS  # noqa  # TEMP
 from phasetrace.measures.stored_probe import stored_probe
 from phasetrace.runs.records import Series
 from phasetrace.runs.storage.inputs import Inputs
-from phasetrace.tasks.stored_tasks import stored_task
+from phasetrace.tasks.stored_tasks import rebuild_task
 
 
 def keep_examples(inputs: Inputs, rows: Sequence[Example]) -> None:
@@ -32,7 +31,9 @@ def measure_from_settings(series: Series, inputs: Inputs) -> Measure | None:
         return _geometry(series, inputs)
     if settings.keys() >= {"data", "rows", "max_tokens"} and (stored := inputs.get(f"examples {settings['data']}")):
         rows = [Example(**json.loads(line)) for line in stored[0].splitlines()]
-        return Loss(Examples._of(rows, "the parent's examples"), max_tokens=settings["max_tokens"], name=series.measure)
+        return Loss(
+            Examples.from_rows(rows, "the parent's examples"), max_tokens=settings["max_tokens"], name=series.measure
+        )
     if settings.keys() >= {"task", "problems", "max_new_tokens", "seed"}:
         return _task_measure(series, inputs)
     return None
@@ -57,10 +58,12 @@ def _geometry(series: Series, inputs: Inputs) -> Geometry | None:
 
 def _task_measure(series: Series, inputs: Inputs) -> Measure | None:
     name, settings = series.measure, series.settings
-    if (task := stored_task(inputs, settings["task"])) is None:
+    if (task := rebuild_task(inputs, settings["task"])) is None:
         return None
     # These settings are keywords as they stand.
-    keywords = ["samples"] if "temperatures" in settings else ["max_tokens", "layer", "controls", "head", "scales", "noise"]
+    keywords = (
+        ["samples"] if "temperatures" in settings else ["max_tokens", "layer", "controls", "head", "scales", "noise"]
+    )
     options = {key: settings[key] for key in settings.keys() & {"max_new_tokens", "seed", *keywords}}
     options |= {"name": name, "limit": settings["problems"]}
     if "forecast" in settings:

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from phasetrace.console import counted, log
-from phasetrace.data.probes import BUILTIN, FINEWEB, PAPER_TEXTS, Probe, probe_of, read_probe
+from phasetrace.console import log, plural
+from phasetrace.data.builtin_texts import BUILTIN
+from phasetrace.data.probe_texts import FINEWEB, PAPER_TEXTS, Probe, probe_of, read_probe
 from phasetrace.data.records import is_hub_dataset
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import digest
@@ -35,7 +36,7 @@ def prepare_probe(inputs: Inputs, role: str, texts: str | Probe | None, limit: i
     role = f"{inputs.measure} {role}"
     last = stored_probe(inputs, role) if texts is None else None
     if last and column in (None, last.column) and (limit or 0) <= len(last.texts):
-        log.info("Probe: %s that the run keeps from %s.", counted(len(last.texts[:limit]), "text"), last.source)
+        log.info("Probe: %s that the run keeps from %s.", plural(len(last.texts[:limit]), "text"), last.source)
         # Stored again, since it may have come from the run of the checkpoints' training.
         _store(inputs, role, last)
         return last.first(limit)
@@ -47,7 +48,7 @@ def prepare_probe(inputs: Inputs, role: str, texts: str | Probe | None, limit: i
         probe = _read_source(inputs, FINEWEB if texts is None else texts, limit or PAPER_TEXTS, column)
     _store(inputs, role, probe)
     where = f", column {probe.column}" if probe.column else ""
-    log.info("Probe: %s from %s%s.", counted(len(probe.texts), "text"), probe.source, where)
+    log.info("Probe: %s from %s%s.", plural(len(probe.texts), "text"), probe.source, where)
     return probe
 
 

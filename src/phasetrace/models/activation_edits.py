@@ -84,9 +84,3 @@ def apply_edit(model: Any, layer: int, edit: Edit | None) -> AbstractContextMana
     Layers are numbered as in `FeatureSpec`. None changes nothing.
     """
     return nullcontext() if edit is None else hook_layer(model, find_blocks(model), layer, edit)
-
-
-projection = projection_edit  # TEMP
-rescaling = scaling_edit  # TEMP
-noising = noise_edit  # TEMP
-edited = apply_edit  # TEMP

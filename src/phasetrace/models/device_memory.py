@@ -32,6 +32,3 @@ def release_memory() -> None:
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     return_freed_pages()
-
-
-sent_to = to_device  # TEMP

@@ -11,7 +11,7 @@ from torch import distributed
 
 from phasetrace.distributed import ProcessGroup, process_group, use_process_group
 from phasetrace.machine import launch_rank
-from phasetrace.models.loading.loader import choose_device
+from phasetrace.models.loading.device_map import choose_device
 
 # One process may wait while another downloads, or measures a whole checkpoint. One that dies is noticed at once.
 _TIMEOUT = timedelta(days=7)

@@ -22,12 +22,12 @@ def read_model(
     Temporary folders are deleted at once, unless the model is offloaded. They then last as long as it does.
     """
     with ExitStack() as folders:
-        folder = folders.enter_context(downloads.staged(files))
+        folder = folders.enter_context(downloads.linked_folder(files))
 
         def scratch_folder() -> Path:
             return folders.enter_context(downloads.scratch())
 
-        model, tokenizer, notes = loader.load(folder, scratch_folder, options, to_train=to_train)
+        model, tokenizer, notes = loader.load_model(folder, scratch_folder, options, to_train=to_train)
         require_unchanged(files)
         if is_offloaded(model):
             weakref.finalize(model, folders.pop_all().close)
@@ -36,5 +36,5 @@ def read_model(
 
 def require_unchanged(files: ModelFiles) -> None:
     """Raise a `CheckpointError` if one of a checkpoint's local files has changed since it was listed."""
-    if changed := [file.name for file in files.files.values() if isinstance(file, LocalFile) and file.changed()]:
+    if changed := [file.name for file in files.files.values() if isinstance(file, LocalFile) and file.has_changed()]:
         raise CheckpointError(f"Its {changed[0]} changed while it was being read. Run again once it is saved.")

@@ -24,7 +24,7 @@ from phasetrace.models.lm import LM
 from phasetrace.models.loading.loader import load_reward_model
 from phasetrace.models.remote.endpoint_judge import EndpointJudge
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.tokenization.chat_detection import asks_in_chat
+from phasetrace.models.tokenization.chat_detection import needs_chat_template
 from phasetrace.models.tokenization.chat_template import template_of
 from phasetrace.runs.run import Run
 from phasetrace.settings import ValidatedSettings
@@ -109,8 +109,6 @@ class Judge(ValidatedSettings):
         verdicts = [_verdict(total) if total is None or not self._endpoint else (1 + total) / 2 for total in sums]
         return verdicts, [list(map(_verdict, pair)) for pair in pairs]
 
-    _in_both_orders = judge_both_orders  # TEMP
-
     def _margins(self, cases: Sequence[Case]) -> list[float | None]:
         """Return how much the judge prefers each first answer to the second. A tie is 0."""
         if self._endpoint:
@@ -127,9 +125,6 @@ class Judge(ValidatedSettings):
     def temporary_cache(self) -> AbstractContextManager[None]:
         """Return a context manager that caches an endpoint's verdicts until its block ends without an error."""
         return self._endpoint.temporary_cache() if self._endpoint else nullcontext()
-
-    _keep_in = cache_verdicts_in  # TEMP
-    _until_all_arrive = temporary_cache  # TEMP
 
     def _kind_by_config(self) -> Literal["lm", "reward"]:
         with self._loading():
@@ -160,7 +155,7 @@ class Judge(ValidatedSettings):
     def _letter_logprobs(self, cases: Sequence[Case]) -> list[tuple[float, float] | None]:
         """Return the log-probabilities of A and B, or None for a case that is too long: a cut would hide an answer."""
         lm, texts = self._lm, [_QUESTION.format(*case) + _ASK_FOR_LETTER for case in cases]
-        chat = asks_in_chat(lm)
+        chat = needs_chat_template(lm)
         prompts: list[Any] = [
             [{"role": "user", "content": text}] if chat else f"{text}\nBetter answer:" for text in texts
         ]

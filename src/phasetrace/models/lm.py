@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
-from phasetrace.checkpoints.series import Model, one_checkpoint
-from phasetrace.data.messages import Prompt, text_or_messages
-from phasetrace.data.seeding import seed_of
+from phasetrace.checkpoints.series import ModelSource, one_checkpoint
+from phasetrace.data.chat_messages import Prompt, text_or_messages
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError, warn
 from phasetrace.models.activation_edits import Edit
@@ -21,7 +21,7 @@ from phasetrace.models.features.extractor import Extractor
 from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec, check_pooling
 from phasetrace.models.from_files import read_model, require_unchanged
 from phasetrace.models.generation.sampler import Completion, Sampler, SampleRequest, SamplingBackend, SamplingParams
-from phasetrace.models.loading import loader
+from phasetrace.models.loading import device_map, loader
 from phasetrace.models.loading.device_map import OVERHEAD_BYTES, ModelShape, is_offloaded, spare_memory
 from phasetrace.models.long_inputs import LongInputs
 from phasetrace.models.precision import default_dtype, require_dtype, use_compute_dtype
@@ -74,7 +74,7 @@ class LM:
     @classmethod
     def load(
         cls,
-        source: Model,
+        source: ModelSource,
         *,
         device: str = "auto",
         dtype: str = "auto",
@@ -102,7 +102,7 @@ class LM:
             memory: The host memory to use, in bytes or as text such as "8GB". Layers that do not fit are offloaded.
         """
         options = (device, dtype, tokenizer, base, weights, trust_remote_code, allow_pickle, batch_tokens, memory)
-        require_dtype(dtype, main_device := loader.choose_device(device))
+        require_dtype(dtype, main_device := device_map.choose_device(device))
         lm = load_checkpoint(source, LoadOptions(*options))
         lm.compute_dtype = default_dtype(main_device) if dtype == "auto" else dtype
         return lm
@@ -329,9 +329,6 @@ class LM:
         self._shared_tokenizer = settings.apply_to(self.tokenizer)
         self._shares_template = settings.chat_template == digest(self.tokenizer.chat_template)
 
-    text_format = tokenizer_settings  # TEMP
-    follow_format = use_tokenizer_settings  # TEMP
-
     def token_limit(self, max_tokens: int) -> int:
         """Return a number of tokens, lowered to the model's context length if that is shorter.
 
@@ -452,7 +449,7 @@ def _checked_list(items: Any, name: str) -> list[Prompt]:
     return [text_or_messages(item, f"Item {number}", f"the {name}") for number, item in enumerate(items, 1)]
 
 
-def load_checkpoint(source: Model, options: LoadOptions, *, to_train: bool = False) -> LM:
+def load_checkpoint(source: ModelSource, options: LoadOptions, *, to_train: bool = False) -> LM:
     """Find one checkpoint, download it to the hub's cache if need be, and load it. Errors and warnings name it."""
     checkpoint = one_checkpoint(source)
     try:
@@ -485,8 +482,5 @@ def load_from_files(
 def load_without_weights(files: ModelFiles, options: LoadOptions, downloads: Downloads) -> LM:
     """Load only a checkpoint's tokenizer and config. The result can encode text, but not run."""
     downloads.fetch(small_files := files.without_weights())
-    with downloads.staged(small_files) as folder:
+    with downloads.linked_folder(small_files) as folder:
         return LM(*loader.load_weightless(folder, options))
-
-
-from phasetrace.models.features.hidden_states import check_pooling as check_pooling  # noqa  # TEMP

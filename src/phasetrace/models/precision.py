@@ -101,8 +101,3 @@ def precast_weights(model: Any) -> Iterator[None]:
                 layer.weight = nn.Parameter(cast, requires_grad=False)
                 stack.callback(setattr, layer, "weight", weight)
         yield
-
-
-float32_products = matmul_precision  # TEMP
-computing_in = use_compute_dtype  # TEMP
-cast_once = precast_weights  # TEMP

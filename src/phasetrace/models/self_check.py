@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from phasetrace.console import log
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.errors import first_line
 from phasetrace.models.device_memory import is_out_of_memory
 from phasetrace.models.precision import matmul_is_rounded, matmul_precision
@@ -61,8 +61,6 @@ class SelfChecks:
             _upcast_activations(self._model) if self._can_upcast else nullcontext(),
         ):
             yield
-
-    exactly = full_precision  # TEMP
 
     def check(self, shortcut: str, run: Callable[[], Tensor], expected: Tensor, *, long: bool = False) -> bool:
         """Run a shortcut, and record and return whether it gives the plain forward pass's `expected` values."""

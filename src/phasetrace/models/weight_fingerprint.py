@@ -20,6 +20,3 @@ def fingerprint_weights(model: Any) -> Weights:
         hasher.update(b"%d " % total + bits[:: len(bits) // _SAMPLE_SIZE + 1].cpu().numpy().tobytes())
     fingerprint = hasher.hexdigest()[:16]
     return Weights(fingerprint, {"memory": fingerprint}, adapter=hasattr(model, "peft_config"))
-
-
-weights_in_memory = fingerprint_weights  # TEMP

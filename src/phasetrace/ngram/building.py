@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from phasetrace.console import StatusLine, amount, byte_size, counted, listed, log, time_left
-from phasetrace.data.examples import Source
+from phasetrace.console import StatusLine, amount, byte_size, join_and, log, plural, time_left
 from phasetrace.data.records import Record
+from phasetrace.data.sources import Source
 from phasetrace.errors import InputError, warn
-from phasetrace.folder_kinds import check_folder
+from phasetrace.folder_kinds import check_output_folder
 from phasetrace.machine import return_freed_pages
 from phasetrace.ngram import file_format
 from phasetrace.ngram.batch_tokenization import tokenize_batches
@@ -26,7 +26,7 @@ from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.manifest import TOKENIZER_FOLDER, IndexManifest, ShardRecord
 from phasetrace.ngram.memory_budget import MemoryBudget, plan_memory
 from phasetrace.ngram.word_cache import WordCache
-from phasetrace.runs.storage.atomic_files import clear_leftovers, replacing, writing
+from phasetrace.runs.storage.atomic_files import atomic_write, explain_write_errors, remove_temporary_files
 from phasetrace.settings import parse_size
 
 # At a bad row, the shard in progress is saved if it has this many tokens.
@@ -63,19 +63,19 @@ def build_index(
     encoder = IndexTokenizer.load(tokenizer)
     with documents.meter.running():
         if documents.peek() is None:
-            raise InputError(f"{listed(documents.names)} has no text to index.")
+            raise InputError(f"{join_and(documents.names)} has no text to index.")
         budget = plan_memory(total, file_format.width_for(encoder.vocab_size), shard_tokens)
         with _lock_folder(folder):
-            clear_leftovers(folder, folder / TOKENIZER_FOLDER)
+            remove_temporary_files(folder, folder / TOKENIZER_FOLDER)
             _IndexBuilder(folder, documents, encoder, budget).run()
     if documents.empty:
-        warn(f"{counted(documents.empty, 'empty text')} left out of the index.")
+        warn(f"{plural(documents.empty, 'empty text')} left out of the index.")
     return NgramIndex.open(folder, verify=False)
 
 
 def _check_output_folder(folder: Path, corpus: Corpus) -> None:
     """Refuse a folder that holds something else, or that lies inside the corpus."""
-    check_folder(folder, "index")
+    check_output_folder(folder, "index")
     # Before anything is written, since the file may be someone else's.
     IndexManifest.read(folder)
     if inside := [path for path in corpus.paths if folder.resolve().is_relative_to(path.resolve())]:
@@ -86,7 +86,7 @@ def _check_output_folder(folder: Path, corpus: Corpus) -> None:
 
 def _lock_folder(folder: Path) -> AbstractContextManager[object]:
     """Create the folder and take its lock, so that no other process builds in it. Leaving the context releases it."""
-    with writing(folder):
+    with explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             return FileLock(folder / ".lock").acquire(timeout=0)
@@ -138,7 +138,7 @@ class _IndexBuilder:
         deque(documents, maxlen=0)
         if self._corpus.digest() != shard.corpus or len(content) != size:
             raise InputError(
-                f"{self._folder} holds an index of other text ({listed(self._manifest.corpus)}, as it then was): "
+                f"{self._folder} holds an index of other text ({join_and(self._manifest.corpus)}, as it then was): "
                 f"shard {number} differs. Name a new folder."
             )
         if fault:
@@ -188,7 +188,7 @@ class _IndexBuilder:
         self._manifest.shards.append(ShardRecord(documents, count, digest, self._write_files(number, content)))
         self._manifest.finished, self._manifest.corpus = False, self._corpus.names
         self._manifest.write(self._folder)
-        self._status.keep(f"Shard {number}: {amount(count)} tokens in {counted(documents, 'document')}.")
+        self._status.keep(f"Shard {number}: {amount(count)} tokens in {plural(documents, 'document')}.")
 
     def _write_files(self, number: int, content: bytearray) -> dict[str, list[int]]:
         """Write a shard's three files, and return each one's size and CRC-32 by its name."""
@@ -196,7 +196,7 @@ class _IndexBuilder:
         return_freed_pages()
         for name, chunks in zip(file_format.file_names(number), file_format.file_contents(tokens), strict=True):
             size = checksum = 0
-            with replacing(self._folder / name) as stream:
+            with atomic_write(self._folder / name) as stream:
                 for chunk in chunks:
                     data = chunk.reshape(-1).view(np.uint8).data
                     size, checksum = size + stream.write(data), zlib.crc32(data, checksum)

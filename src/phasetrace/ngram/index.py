@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import InputError
 from phasetrace.machine import cores, machine_memory
 from phasetrace.ngram import file_format
@@ -85,7 +85,7 @@ class NgramIndex:
         return cls(paths, *open_folders(paths, tokenizer, verify), threads)
 
     def __repr__(self) -> str:
-        return f"NgramIndex({listed([str(folder) for folder in self._folders])})"
+        return f"NgramIndex({join_and([str(folder) for folder in self._folders])})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The addresses mean nothing in another process, so a copy maps the files anew.
@@ -206,7 +206,7 @@ class NgramIndex:
         """
         start = self._shards[0].tokens[1:25]
         return {
-            "index": listed([folder.resolve().name for folder in self._folders]),
+            "index": join_and([folder.resolve().name for folder in self._folders]),
             "tokens": self.tokens,
             "documents": self.documents,
             "shards": len(self._shards),
@@ -279,7 +279,3 @@ def _longest_context(n: int | None) -> int:
     if n is not None and not (isinstance(n, Integral) and n >= 1):
         raise InputError(f"n is a whole number of at least 1, or None for the ∞-gram; not {n!r:.40}.")
     return _UNBOUNDED if n is None else min(int(n) - 1, _UNBOUNDED)
-
-
-describe_index = NgramIndex.describe  # TEMP
-description_of = describe_index  # TEMP

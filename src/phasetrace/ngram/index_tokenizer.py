@@ -11,11 +11,12 @@ from typing import Any
 
 import tokenizers
 
-from phasetrace.data.probes import whole_characters
+from phasetrace.data.formats.text_files import replace_surrogates
 from phasetrace.errors import InputError, first_line
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import Run, is_run
-from phasetrace.runs.storage.atomic_files import write_file, writing
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.atomic_files import explain_write_errors, write_file
+from phasetrace.runs.storage.manifest import is_run
 from phasetrace.tokenizer_folders import pretrained_tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -82,7 +83,7 @@ class IndexTokenizer:
         if self._is_fast:
             write_file(folder / TOKENIZER_FILE, self.pipeline().encode())
         else:
-            with writing(folder):
+            with explain_write_errors(folder):
                 self._tokenizer.save_pretrained(folder)
 
     def pipeline(self) -> str:
@@ -121,7 +122,7 @@ class IndexTokenizer:
             raise InputError("The texts must be a list of strings.")
         # Where the tokenizer puts a space before every text, a continuation's own would make two.
         skip = int(self._doubles_a_space)
-        return self([whole_characters(text[skip:] if text[:1] == " " and text.strip() else text) for text in given])
+        return self([replace_surrogates(text[skip:] if text[:1] == " " and text.strip() else text) for text in given])
 
     @cached_property
     def _doubles_a_space(self) -> bool:

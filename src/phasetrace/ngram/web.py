@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phasetrace.console import StatusLine, counted, duration, log, time_left
+from phasetrace.console import StatusLine, duration, log, plural, time_left
 from phasetrace.credentials import public_address
-from phasetrace.data.http import Refused, as_they_arrive, error_in, post_json, split_url
+from phasetrace.data.http import RequestRefusedError, error_in, map_concurrently, post_json, split_url
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.queries import Matches, Sequences, id_pairs, split_matches
 from phasetrace.runs.records import digest
-from phasetrace.runs.storage.cache import Cache
+from phasetrace.runs.storage.response_cache import ResponseCache
 from phasetrace.settings import Positive, ValidatedSettings
 
 PUBLIC_URL = "https://api.infini-gram.io/"
@@ -58,7 +58,7 @@ class InfiniGramAPI(ValidatedSettings):
         if not (self.tokenizer or named):
             raise InputError(f"The name {self.index!r:.60} does not say its tokenizer. Name it with --index-tokenizer.")
         self.tokenizer = self.tokenizer or named[-1]
-        self._cache = Cache()
+        self._cache = ResponseCache()
         self._rate_lock, self._next_time = threading.Lock(), 0.0
 
     @cached_property
@@ -95,7 +95,9 @@ class InfiniGramAPI(ValidatedSettings):
         """
         return [match.probabilities for match in self.matches(contexts, continuations)]
 
-    def matches(self, contexts: Sequences, continuations: Sequences, *, cache: Cache | None = None) -> list[Matches]:
+    def matches(
+        self, contexts: Sequences, continuations: Sequences, *, cache: ResponseCache | None = None
+    ) -> list[Matches]:
         """Ask for the probabilities together with the suffix lengths and counts behind them.
 
         Args:
@@ -129,15 +131,15 @@ class InfiniGramAPI(ValidatedSettings):
         """The API's address as runs store it, without credentials."""
         return public_address(self.url).rstrip("/")
 
-    def _fetch(self, queries: dict[str, Query], cache: Cache) -> None:
+    def _fetch(self, queries: dict[str, Query], cache: ResponseCache) -> None:
         """Send the queries, and put each answer into the cache under its key as it arrives."""
         address, least = public_address(self.url), duration(len(queries) / self.requests_per_second)
-        log.info("Sending %s to %s, which takes at least %s.", counted(len(queries), "request"), address, least)
+        log.info("Sending %s to %s, which takes at least %s.", plural(len(queries), "request"), address, least)
         status, started, done = StatusLine(), time.monotonic(), 0
         try:
             # One alone first, so that a wrong name is sent once.
             for keys in (list(queries)[:1], list(queries)[1:]):
-                for replies in as_they_arrive(self._request, [queries[key] for key in keys], _REQUESTS_AT_ONCE):
+                for replies in map_concurrently(self._request, [queries[key] for key in keys], _REQUESTS_AT_ONCE):
                     cache.put_all({keys[index]: reply for index, reply in replies.items()})
                     done += len(replies)
                     status.show(f"  {done:,} of {len(queries):,} requests{time_left(started, done / len(queries))}")
@@ -156,7 +158,7 @@ class InfiniGramAPI(ValidatedSettings):
             reply = post_json(
                 self.url, body, who, timeout=30, busy=_BUSY, fault_in=_fault_in, before_each=self._wait_for_turn
             )
-        except Refused as refusal:
+        except RequestRefusedError as refusal:
             raise InputError(
                 f"{who} refuses a query of {self.index} with status {refusal.status}: {refusal.reason}. "
                 "Check the name and tokenizer."
@@ -176,12 +178,5 @@ class InfiniGramAPI(ValidatedSettings):
 def _fault_in(reply: Any) -> str | None:
     """Return the error in a reply that is worth a retry. A wrong query, which comes with status 200, is not."""
     if isinstance(reply, dict) and "error" in reply:
-        raise Refused(200, str(reply["error"]))
+        raise RequestRefusedError(200, str(reply["error"]))
     return error_in(reply)
-
-
-describe_api = InfiniGramAPI.describe  # TEMP
-matches_with_cache = InfiniGramAPI.matches  # TEMP
-MOST_QUERY_TOKENS = MAX_QUERY_TOKENS  # TEMP
-settings_of = describe_api  # TEMP
-matches_through = matches_with_cache  # TEMP

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal
 
-from phasetrace.data.formats.detection import own_output
+from phasetrace.data.formats.file_kinds import output_kind
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.folder_kinds import refuse_protected_path
 from phasetrace.runs.records import digest
@@ -47,8 +47,6 @@ class OutputFile:
         with suppress(PhasetraceError):
             write_file(self._record_path, self._description().encode())
 
-    writing = open_for_writing  # TEMP
-
     def write(self, content: bytes) -> Path:
         """Write the whole file, and return its path."""
         with self.open_for_writing() as stream:
@@ -80,7 +78,7 @@ class OutputFile:
         with suppress(OSError):
             return self._record_path.read_text() == self._description()
         with suppress(InputError):
-            return not self.path.stat().st_size or own_output(self.path, unchanged=True) == self._kind
+            return not self.path.stat().st_size or output_kind(self.path, unchanged=True) == self._kind
         return False
 
     @property

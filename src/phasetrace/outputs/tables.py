@@ -93,6 +93,3 @@ def _write_parquet(rows: Sequence[Row], columns: list[str], stream: IO[bytes]) -
                 batch = list(islice(remaining, size))
     except UnicodeError:
         raise InputError("A text holds half of a character, which Parquet cannot store. Write JSON instead.") from None
-
-
-format_of = table_format  # TEMP

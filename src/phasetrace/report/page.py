@@ -13,7 +13,7 @@ import vl_convert
 
 from phasetrace.analysis.imported_scores import PathLike, import_scores, read_score_files
 from phasetrace.errors import InputError, PhasetraceError
-from phasetrace.outputs.targets import Target, sources_of
+from phasetrace.outputs.output_file import OutputFile, input_files_of
 from phasetrace.report.charts.vega_lite import Chart
 from phasetrace.report.page_content import page_content
 from phasetrace.runs.run import Run
@@ -63,15 +63,15 @@ def write_report(
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is a web page, so {page} must end in .html. For images, use --charts.")
     score_tables, home = read_score_files(scores), opened[0].path.resolve()
-    inputs = [*score_tables, *(source for run in opened for source in sources_of(run))]
+    inputs = [*score_tables, *(source for run in opened for source in input_files_of(run))]
     is_inside = len(opened) == 1 and Path(os.path.realpath(page)).is_relative_to(home)
     is_default_page = len(opened) == 1 and page.parent.resolve() / page.name == home / "report.html"
-    target = None if is_default_page else Target(page, "page", inputs=inputs, force=force)
+    target = None if is_default_page else OutputFile(page, "page", inputs=inputs, force=force)
     for path, rows in score_tables.items():
         import_scores(opened[0], path, rows)
     content = page_content(opened, from_init, axis, with_texts=with_texts or is_inside or is_default_page)
     images = [
-        (Target(Path(charts) / f"{chart.name}.{extension}", "chart", inputs=inputs, force=force), chart, extension)
+        (OutputFile(Path(charts) / f"{chart.name}.{extension}", "chart", inputs=inputs, force=force), chart, extension)
         for chart in content["charts"]
         for extension in chart_formats
         if charts

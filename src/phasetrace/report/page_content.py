@@ -10,7 +10,7 @@ from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.robustness import robustness_variations
 from phasetrace.analysis.traces import Trace, read_behaviour, read_traces
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study, read_studies
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.report.charts.behaviour import behaviour_charts
 from phasetrace.report.charts.forecast import forecast_charts
 from phasetrace.report.charts.line_figures import figure_chart
@@ -24,7 +24,8 @@ from phasetrace.report.sections.behaviour_tables import behaviour_tables
 from phasetrace.report.sections.correlations import correlation_sentences, correlation_table
 from phasetrace.report.sections.method import method_sentences
 from phasetrace.runs.claims import Reproduction, read_reproductions
-from phasetrace.runs.run import Run, outdated, training_of
+from phasetrace.runs.run import Run, outdated_warnings
+from phasetrace.runs.storage.manifest import training_of
 
 Content = dict[str, Any]
 
@@ -68,7 +69,7 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     reproductions = [_reproduction_content(reproduction) for run in runs for reproduction in read_reproductions(run)]
     labelled = len(geometry) > 1 or len(groups) > 1
     content: Content = {
-        "title": listed([run.path.resolve().name for run in runs]),
+        "title": join_and([run.path.resolve().name for run in runs]),
         "geometry_leads": not in_studies or len(runs) > 1,
         "geometries": [_geometry_content(trace, from_init, labelled, with_texts) for trace in geometry],
         "phases": geometry_tables.phase_table(
@@ -123,7 +124,7 @@ def _data_warnings(runs: list[Run], studies: list[Study], geometry: list[Trace])
     """Return the warnings about the trainings, the checkpoints and the geometries."""
     warnings = [text for study in studies for text in checks.study_warnings(study)]
     for run in runs:
-        texts = [*checks.checkpoint_warnings(run), *outdated(run)]
+        texts = [*checks.checkpoint_warnings(run), *outdated_warnings(run)]
         if run.status in ("running", "interrupted"):
             texts.append("The last command on this run has not finished, so checkpoints may be missing.")
         warnings += [_naming_run(text, run, runs) for text in texts]

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from phasetrace.credentials import public_address, public_url, without_credentials, without_logins
-from phasetrace.runs.run import Run, every_series, measured, read_manifest
+from phasetrace.runs.run import Run, every_series, read_measurements
+from phasetrace.runs.storage.manifest import read_manifest
 from phasetrace.runs.storage.results import read_details
 
 # The folders of any absolute path without spaces, for paths that the run's records do not hold.
@@ -61,7 +62,7 @@ def without_quotations(warning: str) -> str:
 
 
 def _records_of(run: Run) -> list[Any]:
-    last_keys = [results[-1][1] for series in every_series(run) if (results := measured(run, series))]
+    last_keys = [results[-1][1] for series in every_series(run) if (results := read_measurements(run, series))]
     return [str(run.path.resolve()), read_manifest(run), *(read_details(run, key)[0] for key in last_keys)]
 
 

@@ -112,9 +112,3 @@ def parent_of(run: Run, known: list[Run]) -> Run | None:
             if is_that_training and has_weights and candidate.path.resolve() != run.path.resolve():
                 return next((other for other in known if other.path.resolve() == path.resolve()), candidate)
     return None
-
-
-before_start = counts_at_branch  # TEMP
-owner_of = training_that_saved  # TEMP
-tasks_carried = tasks_saved_with  # TEMP
-trainings_behind = ancestor_trainings  # TEMP

@@ -92,8 +92,3 @@ def _merge_entries(known: list[Entry], given: Sequence[Checkpoint]) -> list[Entr
         later = [index for index in stage if new.step is not None and (merged[index].checkpoint.step or 0) > new.step]
         merged.insert(later[0] if later else stage[-1] + 1 if stage else len(merged), updated[new.address])
     return merged
-
-
-begin = begin_command  # TEMP
-end = end_command  # TEMP
-note_checkpoints = record_checkpoints  # TEMP

@@ -257,16 +257,3 @@ def store_measurement(
     # The rows come last, because they are what marks the measurement as finished.
     rows = [{**_label_row(row, checkpoint, series), "series": series.id} for row in measurement.rows]
     run.metrics_log.append(key, rows)
-
-
-from phasetrace.runs.storage.manifest import edit_manifest as edit_manifest  # noqa  # TEMP
-from phasetrace.runs.storage.manifest import is_run as is_run  # noqa  # TEMP
-from phasetrace.runs.storage.manifest import lock as lock  # noqa  # TEMP
-from phasetrace.runs.storage.manifest import read_entries as read_entries  # noqa  # TEMP
-from phasetrace.runs.storage.manifest import read_manifest as read_manifest  # noqa  # TEMP
-from phasetrace.runs.storage.manifest import training_of as training_of  # noqa  # TEMP
-
-keep_to = pin_series  # TEMP
-measured = read_measurements  # TEMP
-outdated = outdated_warnings  # TEMP
-store = store_measurement  # TEMP

@@ -65,6 +65,3 @@ def _set_entries(run: Run, origin: str, entries: Sequence[Entry], *, keep_unsave
         others = [entry for entry in before if entry.checkpoint.origin != origin]
         ordered = [*others[:place], *(by_step[step] for step in sorted(by_step)), *others[place:]]
         manifest["checkpoints"] = [asdict(entry) for entry in ordered]
-
-
-copy_unsaved = copy_unsaved_steps  # TEMP

@@ -8,7 +8,7 @@ from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.errors import CheckpointError, warn
-from phasetrace.machine import own_memory
+from phasetrace.machine import process_memory
 from phasetrace.measures.base import EstimatesMemory, Measure, requested_reference
 from phasetrace.models.loading import device_map, loader
 from phasetrace.sweep.plan import Plan
@@ -23,10 +23,10 @@ def with_memory_estimate(plan: Plan, measures: Sequence[Measure], options: LoadO
     for files in {model.files["model/config.json"].digest: model for model in models}.values():
         config = ModelFiles({path: file for path, file in files.files.items() if _ARCHITECTURE_FILES.fullmatch(path)})
         try:
-            with Downloads() as downloads, downloads.borrowing(config, {}):
+            with Downloads() as downloads, downloads.borrow(config, {}):
                 downloads.fetch(config)
-                with downloads.staged(config) as folder:
-                    placement = loader.placement_of(loader.skeleton(folder / "model", options), options)
+                with downloads.linked_folder(config) as folder:
+                    placement = device_map.placement_of(loader.empty_model(folder / "model", options), options)
         except CheckpointError as error:
             warn(f"A model's memory cannot be estimated. {error}")
         else:
@@ -51,7 +51,7 @@ def _estimate(plan: Plan, placement: device_map.Placement, measures: Sequence[Me
     working, scratch = (max(sizes) for sizes in zip((host_forward, 0), *needs, strict=True))
     return replace(
         plan,
-        memory_bytes=own_memory() + device_map.OVERHEAD_BYTES + host_weights + working,
+        memory_bytes=process_memory() + device_map.OVERHEAD_BYTES + host_weights + working,
         gpu_bytes=gpu_weights + forward if on_gpu else 0,
         scratch_bytes=scratch,
         placement=str(placement) if placement.devices else "",

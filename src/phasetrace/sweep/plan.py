@@ -7,18 +7,19 @@ from itertools import pairwise
 
 from phasetrace.analysis.warnings import weight_warnings
 from phasetrace.checkpoints import hub
-from phasetrace.checkpoints.dropped_tensors import apart_from_dropped
 from phasetrace.checkpoints.file_digests import HubFile
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
+from phasetrace.checkpoints.outdated_results import refingerprint_if_outdated
 from phasetrace.checkpoints.series import one_checkpoint
-from phasetrace.console import byte_size, counted, listed
+from phasetrace.console import byte_size, join_and, plural
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError
 from phasetrace.measures.base import Measure, requested_reference
 from phasetrace.runs.duplicate_weights import find_copies
 from phasetrace.runs.records import Checkpoint, Entry, Series, Weights, digest
-from phasetrace.runs.run import Run, every_series, finished_keys, read_entries
+from phasetrace.runs.run import Run, every_series, finished_keys
 from phasetrace.runs.stage_starts import stage_starts_of
+from phasetrace.runs.storage.manifest import read_entries
 from phasetrace.sweep.shared_tokenization import RunTokenizers, SharedFormat
 from phasetrace.sweep.store import find_same_comparison, with_reference
 
@@ -111,10 +112,11 @@ class Plan:
         stage_starts = stage_starts_of(item.checkpoint for item in self.items)
         return weight_warnings(entries, find_copies(entries, {}, stage_starts))
 
-    cautions = list_warnings  # TEMP
-
     def __str__(self) -> str:
-        counts = {"done": sum(item.done for item in self.items), "unusable": sum(bool(item.error) for item in self.items)}
+        counts = {
+            "done": sum(item.done for item in self.items),
+            "unusable": sum(bool(item.error) for item in self.items),
+        }
         states = [f"{sum(item.pending for item in self.items)} to measure"]
         states += [f"{count} {state}" for state, count in counts.items() if count]
         sizes = "Nothing to download."
@@ -122,8 +124,8 @@ class Plan:
             sizes = f"Download: {byte_size(self.download_bytes)}; on disk at once: {byte_size(self.disk_bytes)}."
         needs = {"memory": self.memory_bytes, "GPU memory": self.gpu_bytes, "scratch disk": self.scratch_bytes}
         if amounts := [f"{byte_size(size)} of {name}" for name, size in needs.items() if size]:
-            sizes += f" It takes about {listed(amounts)}. {self.placement}".rstrip()
-        return f"{counted(len(self.items), 'checkpoint')}: {', '.join(states)}. {sizes}"
+            sizes += f" It takes about {join_and(amounts)}. {self.placement}".rstrip()
+        return f"{plural(len(self.items), 'checkpoint')}: {', '.join(states)}. {sizes}"
 
 
 def make_plan(
@@ -140,7 +142,9 @@ def make_plan(
     # A reference's weights are part of a series, so they are read now.
     compared = checkpoints if "previous" in wanted else checkpoints[:1] if "first" in wanted else []
     items = _locate_all(checkpoints, run, options, read_now=compared)
-    formats = tokenizers.shared_formats({item.checkpoint: item.files for item in items if item.files}) if tokenizers else {}
+    formats = (
+        tokenizers.shared_formats({item.checkpoint: item.files for item in items if item.files}) if tokenizers else {}
+    )
     items = [replace(item, format=formats.get(item.checkpoint), served=served) for item in items]
     items = [replace(item, weights=item.read_weights()) if item.weights else item for item in items]
     all_series, references = [], {}
@@ -169,13 +173,15 @@ def _locate_all(
         try:
             files = locate(checkpoint, options)
             if run and checkpoint.address in known:
-                files = apart_from_dropped(files, checkpoint, run, stored_series, finished)
+                files = refingerprint_if_outdated(files, checkpoint, run, stored_series, finished)
             on_hub = all(isinstance(file, HubFile) for file in files.files.values())
             weights = files.weights() if on_hub or checkpoint.address in known or checkpoint in read_now else None
         except (CheckpointError, InputError, OSError) as error:
             if isinstance(error, hub.NotOnHubError):
                 absent[checkpoint] = str(error)
-            return PlannedCheckpoint(checkpoint, error=str(error) if isinstance(error, PhasetraceError) else repr(error))
+            return PlannedCheckpoint(
+                checkpoint, error=str(error) if isinstance(error, PhasetraceError) else repr(error)
+            )
         return PlannedCheckpoint(checkpoint, files, weights)
 
     pool = ThreadPoolExecutor(_LISTINGS_AT_ONCE)

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
-from phasetrace.console import counted, listed
-from phasetrace.data.row_shapes import Example
+from phasetrace.console import join_and, plural
+from phasetrace.data.training_rows import Example
 from phasetrace.errors import CheckpointError
 from phasetrace.measures.base import Measure
 from phasetrace.measures.behaviour import answers
@@ -69,7 +69,7 @@ def _preview_of_measure(lm: LM, measure: Measure, stage: str | None) -> Preview 
     title = f"{measure.name}, as {stage} gets it"
     if isinstance(measure, Loss):
         return preview_of_rows(lm, title, measure.rows, measure.max_tokens, measure.unused_columns, measure.is_paired)
-    if lm.uses_chat_template is None and lm.tokenizer.chat_template and measure.task._follows_the_model:
+    if lm.uses_chat_template is None and lm.tokenizer.chat_template and measure.task.has_chat_prompts:
         title += UNDECIDED
     return preview_of_problem(lm, title, measure.task, measure.problems[0], measure.max_new_tokens)
 
@@ -86,7 +86,7 @@ def preview_of_rows(
     """Return a preview of the first row that has tokens to score. `unused` are the columns that nothing reads."""
     renderer, limit, rows = lm.renderer(), lm.token_limit(max_tokens), rows[:_ROWS_TRIED]
     rendered = renderer.pairs(rows) if paired else renderer.answers(rows, score_prompts=score_prompts)
-    row = next((row for row in rendered if row.first(limit).teaches), rendered[0])
+    row = next((row for row in rendered if row.first(limit).is_trainable), rendered[0])
     sides = {"Chosen": row.chosen, "Rejected": row.rejected or []} if paired else {"Sequence": row.chosen}
     shown = []
     for side, sequences in sides.items():
@@ -103,23 +103,23 @@ def preview_of_problem(lm: LM, title: str, task: Task, problem: Problem, max_new
     (problem,) = answers.format_problems(lm, [problem])
     format = "Plain text" if isinstance(problem.prompt, str) else "Chat template"
     if problem.choices:
-        (whole,) = lm.renderer().choices([(problem.prompt, problem.answer)], [problem._options])
+        (whole,) = lm.renderer().choices([(problem.prompt, problem.answer)], [problem.chat_template_options])
         kept = lm.fit_to_context(whole)
-        label = f"{format}, with the right one of {counted(len(problem.choices), 'choice')}, {_scored_count(kept)}"
-        return Preview(title, [(label, _mark_scored(lm, kept))], task._unused)
+        label = f"{format}, with the right one of {plural(len(problem.choices), 'choice')}, {_scored_count(kept)}"
+        return Preview(title, [(label, _mark_scored(lm, kept))], task.unused_columns)
     (ids,) = answers.encode_prompts(lm, [problem])
     limit = max_new_tokens or answers.default_max_new_tokens(lm, task)
-    label = f"{format}, {counted(len(ids), 'token')} and at most {limit:,} more"
+    label = f"{format}, {plural(len(ids), 'token')} and at most {limit:,} more"
     if stops := answers.answer_stop_strings(task, problem).strings:
-        label += f", up to {listed(list(map(repr, stops)))}"
+        label += f", up to {join_and(list(map(repr, stops)))}"
     shown = [(label, _mark_scored(lm, Tokens(ids, ())) + "⟦…⟧")]
     if problem.answer is not None:
         shown.append(("Right answer", str(problem.answer)))
-    return Preview(title, shown, task._unused)
+    return Preview(title, shown, task.unused_columns)
 
 
 def _scored_count(sequence: Tokens) -> str:
-    return f"{len(sequence.scored):,} of {counted(len(sequence.ids), 'token')} scored"
+    return f"{len(sequence.scored):,} of {plural(len(sequence.ids), 'token')} scored"
 
 
 def _mark_scored(lm: LM, sequence: Tokens) -> str:

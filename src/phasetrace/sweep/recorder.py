@@ -19,12 +19,13 @@ from phasetrace.ingest.regrade import regrade_unloadable
 from phasetrace.measures.base import Measure, measured_task, requested_features
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.lm import LM
-from phasetrace.models.modes import own_random_state, restoring_model_state
-from phasetrace.models.weight_fingerprint import weights_in_memory
+from phasetrace.models.temporary_modes import fork_random_state, plain_inference
+from phasetrace.models.weight_fingerprint import fingerprint_weights
 from phasetrace.report.page import write_report
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Checkpoint, Entry, Row, Series, Weights
-from phasetrace.runs.run import Run, edit_manifest, finished_keys, read_entries, training_of
+from phasetrace.runs.run import Run, finished_keys
+from phasetrace.runs.storage.manifest import edit_manifest, read_entries, training_of
 from phasetrace.runs.storage.step_log import Step, append_steps, rewind_steps
 from phasetrace.sweep.runner import failure_reason
 from phasetrace.sweep.store import LoadedCheckpoint, measure_and_store
@@ -56,7 +57,7 @@ class Recorder:
             content["parent"] = parent if step is None else content["parent"]
             content["checkpoints"] = [row for row in content["checkpoints"] if (row["checkpoint"]["step"] or 0) <= last]
         rewind_steps(self.run.path, last)
-        manifest_updates.begin(self.run, [], [series for series, _ in self._measures], {"from_step": step})
+        manifest_updates.begin_command(self.run, [], [series for series, _ in self._measures], {"from_step": step})
         tasks = [(series, measured_task(measure)) for series, measure in self._measures]
         regrade_unloadable(self.run, tasks, in_training=True)
 
@@ -98,7 +99,9 @@ class Recorder:
         for series, measure in missing:
             try:
                 with _isolate_from_training(lm):
-                    measure_and_store(self.run, series, measure, LoadedCheckpoint(entry.checkpoint, entry.weights, lm, features))
+                    measure_and_store(
+                        self.run, series, measure, LoadedCheckpoint(entry.checkpoint, entry.weights, lm, features)
+                    )
             except Exception as error:
                 # A wrong input shows at step 0, where stopping loses nothing.
                 reason = error if isinstance(error, InputError) and entry.checkpoint.step else failure_reason(error)
@@ -108,13 +111,13 @@ class Recorder:
 
     def _rows(self, entry: Entry, keys: list[str], errors: dict[str, str]) -> list[Row]:
         if errors or entry.error:
-            manifest_updates.note_checkpoints(self.run, {entry.checkpoint.address: entry.weights}, errors)
+            manifest_updates.record_checkpoints(self.run, {entry.checkpoint.address: entry.weights}, errors)
         return [row for key in keys for row in finished_keys(self.run).get(key, [])]
 
     def end(self) -> None:
         """Mark the training as ended, and write its report."""
         self.flush()
-        manifest_updates.end(self.run, "incomplete" if self.run.failures() else "finished")
+        manifest_updates.end_command(self.run, "incomplete" if self.run.failures() else "finished")
         write_report(self.run)
 
     def abandon(self) -> None:
@@ -127,13 +130,13 @@ class Recorder:
             folder = self.run.path.resolve() / "checkpoints" / f"step-{step}"
             with suppress(CheckpointError):
                 return locate(Checkpoint(str(folder), step=step), LoadOptions()).weights()
-        return weights_in_memory(lm.model)
+        return fingerprint_weights(lm.model)
 
 
 def mark_interrupted(run: Run) -> None:
     """Mark a run as interrupted and write its report, without hiding the error that interrupted it."""
     with suppress(PhasetraceError):
-        manifest_updates.end(run, "interrupted")
+        manifest_updates.end_command(run, "interrupted")
         write_report(run)
 
 
@@ -142,7 +145,7 @@ def _isolate_from_training(lm: LM) -> Iterator[None]:
     """Restore the model's modes and all random generators afterwards, so that measuring cannot change the training."""
     states = random.getstate(), np.random.get_state()
     try:
-        with own_random_state(lm.model.device), restoring_model_state(lm.model):
+        with fork_random_state(lm.model.device), plain_inference(lm.model):
             yield
     finally:
         random.setstate(states[0])

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from phasetrace.measures.base import Measure, requested_features, requested_refe
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import LM, load_from_files
-from phasetrace.models.remote.served_model import served
+from phasetrace.models.remote.served_model import served_model
 from phasetrace.models.remote.server import Server, ServerError
 from phasetrace.models.remote.server_command import ServerCommand
 from phasetrace.runs import manifest_updates
@@ -79,7 +78,7 @@ class Sweep:
                     except Exception as error:
                         reason = failure_reason(error)
                         log.info("  Failed: %s", reason)
-                        record = partial(manifest_updates.note_checkpoints, self._run, {}, {address: reason})
+                        record = partial(manifest_updates.record_checkpoints, self._run, {}, {address: reason})
                         processes.on_main_process("a failure", record)
                 release_memory()
 
@@ -89,7 +88,7 @@ class Sweep:
         def await_files() -> tuple[Weights, list[Series], dict[str, Path]]:
             weights = self._fetch.result()
             missing = job.missing_series(self._run, weights)
-            manifest_updates.note_checkpoints(self._run, {address: weights}, unfinished=[address] if missing else [])
+            manifest_updates.record_checkpoints(self._run, {address: weights}, unfinished=[address] if missing else [])
             return weights, missing, self._downloads.paths(job.needed_files)
 
         weights, missing, paths = processes.on_main_process("fetching", await_files)
@@ -98,7 +97,7 @@ class Sweep:
         self._drop_references(keep=_reference_addresses([job]))
         key = digest([address, weights.fingerprint, [series.id for series in self._plan.series]])
         sample_cache = self._run.path / "cache" / "samples" / key
-        with self._downloads.borrowing(job.needed_files, paths), ExitStack() as serving:
+        with self._downloads.borrow(job.needed_files, paths), ExitStack() as serving:
             lm, notes = processes.collectively("loading", partial(self._load, job, sample_cache, serving))
             requests = [requested_features(self._measures[series.id]) for series in missing]
             model = LoadedCheckpoint(job.checkpoint, weights, lm, SharedFeatures(lm, requests), notes)
@@ -111,14 +110,14 @@ class Sweep:
                 measure_and_store(self._run, series, self._measures[series.id], model, reference)
         shutil.rmtree(sample_cache, ignore_errors=True)
         if processes.is_main and address in self._run.failures():
-            manifest_updates.note_checkpoints(self._run, {address: weights})
+            manifest_updates.record_checkpoints(self._run, {address: weights})
 
     def _load(self, job: PlannedCheckpoint, sample_cache: Path, serving: ExitStack) -> tuple[LM, list[str]]:
         files = job.needed_files
         if not process_group().is_main:
             self._downloads.fetch(files)
         if self._server:
-            server = served(files, self._downloads, self._options, self._server, job.checkpoint, sample_cache)
+            server = served_model(files, self._downloads, self._options, self._server, job.checkpoint, sample_cache)
             lm, notes = serving.enter_context(server)
         else:
             lm, notes = load_from_files(files, self._downloads, self._options)
@@ -132,14 +131,17 @@ class Sweep:
         if not (planned.files and planned.weights):
             raise CheckpointError(f"Its reference {address} cannot be used. {planned.error}")
         try:
-            with self._downloads.borrowing(planned.files, {}):
+            with self._downloads.borrow(planned.files, {}):
                 self._downloads.fetch(planned.files)
                 lm, _ = load_from_files(planned.files, self._downloads, self._options)
                 self._downloads.reserve(planned.files)
         except CheckpointError as error:
             raise CheckpointError(f"Its reference {address} cannot be used. {error}") from error
         requests = [requested_features(measure) for measure in self._measures.values() if requested_reference(measure)]
-        self._references[address] = planned, LoadedCheckpoint(planned.checkpoint, planned.weights, lm, SharedFeatures(lm, requests))
+        self._references[address] = (
+            planned,
+            LoadedCheckpoint(planned.checkpoint, planned.weights, lm, SharedFeatures(lm, requests)),
+        )
         if shared := planned.format or format_for_other_model(lm, [item.format for item in self._plan.items]):
             shared.apply(lm)
         return self._references[address][1]

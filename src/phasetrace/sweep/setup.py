@@ -17,14 +17,15 @@ from phasetrace.console import log
 from phasetrace.credentials import without_credentials
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
-from phasetrace.folder_kinds import check_folder
+from phasetrace.folder_kinds import check_output_folder
 from phasetrace.measures import base
 from phasetrace.measures.held_values import digest_held_values
-from phasetrace.models.loading.loader import choose_device
+from phasetrace.models.loading.device_map import choose_device
 from phasetrace.models.precision import default_dtype, has_tf32, require_dtype
 from phasetrace.runs.records import Series
-from phasetrace.runs.run import Run, every_series, is_run, lock, read_manifest
+from phasetrace.runs.run import Run, every_series
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.manifest import is_run, lock, read_manifest
 from phasetrace.settings import build
 from phasetrace.tasks.code_fingerprint import code_fingerprint
 
@@ -42,7 +43,7 @@ def parse_load_options(values: Mapping[str, Any]) -> LoadOptions:
 
 def existing_run(out: str | os.PathLike[str]) -> Run | None:
     """Return the run at `out`, or None if there is none yet. A folder that holds other files is refused."""
-    check_folder(Path(out).expanduser(), "run")
+    check_output_folder(Path(out).expanduser(), "run")
     return Run.open(out) if is_run(Path(out).expanduser()) else None
 
 

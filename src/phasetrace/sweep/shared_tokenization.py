@@ -15,9 +15,10 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models.lm import LM, load_without_weights
-from phasetrace.models.tokenization.tokenizer_settings import TextFormat, is_named_base
+from phasetrace.models.tokenization.tokenizer_settings import TokenizerSettings, has_base_model_name
 from phasetrace.runs.records import Checkpoint, Weights, digest
-from phasetrace.runs.run import Run, edit_manifest, read_entries, read_manifest
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import edit_manifest, read_entries, read_manifest
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class SharedFormat:
         chat: Whether its stage is asked in the chat template. None if only its weights can show that.
     """
 
-    format: TextFormat
+    format: TokenizerSettings
     differs: bool
     chat: bool | None = None
 
@@ -44,7 +45,7 @@ class SharedFormat:
         lm.shared_context_length, lm.uses_chat_template = self.format.context, self.chat
         if not self.differs:
             return []
-        lm.follow_format(self.format)
+        lm.use_tokenizer_settings(self.format)
         return [
             "Its tokenizer has other special tokens or rules than the run's first one with this vocabulary. Plain text "
             "is encoded as by that one, so that both are measured on the same ids."
@@ -53,7 +54,7 @@ class SharedFormat:
 
 def format_for_other_model(lm: LM, formats: Sequence[SharedFormat | None]) -> SharedFormat | None:
     """Return the format for a model that is not among the run's checkpoints, if one of `formats` has its vocabulary."""
-    settings = lm.text_format()
+    settings = lm.tokenizer_settings()
     matching = (shared.format for shared in formats if shared and shared.format.vocabulary == settings.vocabulary)
     return next((SharedFormat(format, format.rules != settings.rules) for format in matching), None)
 
@@ -72,15 +73,17 @@ class RunTokenizers:
         self._read_earlier([checkpoint.address for checkpoint in located])
         for checkpoint, files in located.items():
             self._read(checkpoint.address, files)
-        formats = {address: TextFormat(**self._formats[key]) for address, key in self._by_address.items()}
-        first: dict[str, TextFormat] = {}
+        formats = {address: TokenizerSettings(**self._formats[key]) for address, key in self._by_address.items()}
+        first: dict[str, TokenizerSettings] = {}
         for format in formats.values():
             leading = first.get(format.vocabulary, format)
             first[format.vocabulary] = replace(leading, context=min(leading.context, format.context))
         readable = {checkpoint: formats[checkpoint.address] for checkpoint in located if checkpoint.address in formats}
         stages: dict[str | None, set[bool | None]] = {}
         for checkpoint, format in readable.items():
-            stages.setdefault(checkpoint.stage, set()).add(False if is_named_base(checkpoint.source) else format.chat)
+            stages.setdefault(checkpoint.stage, set()).add(
+                False if has_base_model_name(checkpoint.source) else format.chat
+            )
         # One base model puts its whole stage in plain text. Failing that, one chat model puts it in the template.
         chat = {stage: False if False in votes else True in votes or None for stage, votes in stages.items()}
         shared = {}
@@ -113,7 +116,9 @@ class RunTokenizers:
         if key not in self._formats and self._downloads:
             # A checkpoint that cannot be read here fails by name when its turn comes.
             with suppress(CheckpointError, InputError):
-                self._formats[key] = asdict(load_without_weights(files, self._options, self._downloads).text_format())
+                self._formats[key] = asdict(
+                    load_without_weights(files, self._options, self._downloads).tokenizer_settings()
+                )
         if key in self._formats:
             self._by_address[address] = key
         else:

@@ -12,10 +12,10 @@ from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures import base
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.lm import LM
-from phasetrace.models.precision import computing_in
-from phasetrace.models.tokenization.chat_detection import asks_in_chat
+from phasetrace.models.precision import use_compute_dtype
+from phasetrace.models.tokenization.chat_detection import needs_chat_template
 from phasetrace.runs.records import BY_MODEL, Checkpoint, Measurement, Series, Weights
-from phasetrace.runs.run import Run, every_series, finished_keys, measured, store
+from phasetrace.runs.run import Run, every_series, finished_keys, read_measurements, store_measurement
 from phasetrace.runs.storage.results import read_arrays, read_details, read_samples
 
 # In a series' settings, a digest of all of its references. In a measurement's details, the fingerprint of its own.
@@ -45,11 +45,13 @@ def measure_and_store(
         in_chat = processes.on_main_process("the stage's format", partial(stage_uses_chat, run, model.checkpoint))
         if in_chat is not None:
             lm.uses_chat_template = in_chat
-        details["chat_by_model"] = asks_in_chat(lm)
+        details["chat_by_model"] = needs_chat_template(lm)
     if isinstance(measure, base.ReusesSamples) and base.accepts(measure, "stored"):
         find = partial(_keys_with_samples, run, series, measure, model, details.get("chat_by_model", False))
         keys = processes.on_main_process("stored samples", find)
-        arguments["stored"] = ((read_details(run, key)[0].get("max_new_tokens"), read_samples(run, key)) for key in keys)
+        arguments["stored"] = (
+            (read_details(run, key)[0].get("max_new_tokens"), read_samples(run, key)) for key in keys
+        )
 
     def keep(returned: base.Result) -> None:
         for loaded in models:
@@ -57,7 +59,7 @@ def measure_and_store(
         result = _as_measurement(returned, series.measure)
         shortcuts = {"shortcuts": dict(lm.self_checks.outcomes)} if lm.self_checks.outcomes else {}
         result.notes, result.details = [*result.notes, *model.notes], result.details | shortcuts | details
-        store(run, series, model.checkpoint, model.weights, result)
+        store_measurement(run, series, model.checkpoint, model.weights, result)
 
     with ExitStack() as stack:
         for loaded in models:
@@ -83,7 +85,7 @@ def _series_precision(lm: LM, series: Series) -> Iterator[None]:
     """Compute in the precision that the series names, whatever the `LM` was loaded for."""
     before, lm.compute_dtype = lm.compute_dtype, None
     try:
-        with computing_in(lm.model, series.settings["dtype"]):
+        with use_compute_dtype(lm.model, series.settings["dtype"]):
             yield
     finally:
         lm.compute_dtype = before
@@ -121,7 +123,7 @@ def _follows_chat_models(series: Series) -> bool:
 def stage_uses_chat(run: Run, checkpoint: Checkpoint) -> bool | None:
     """Return whether this checkpoint's stage was asked in the chat template, or None if it has not been asked yet."""
     for series in filter(_follows_chat_models, every_series(run)):
-        for entry, key, _ in measured(run, series):
+        for entry, key, _ in read_measurements(run, series):
             if entry.checkpoint.stage == checkpoint.stage:
                 return bool(read_details(run, key)[0].get("chat_by_model"))
     return None
@@ -153,4 +155,4 @@ def copy_measurement(run: Run, key: str, series: Series, checkpoint: Checkpoint,
     # A measurement need not have any arrays.
     with suppress(InputError):
         result.arrays = read_arrays(run, key)
-    store(run, series, checkpoint, weights, result)
+    store_measurement(run, series, checkpoint, weights, result)

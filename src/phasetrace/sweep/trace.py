@@ -9,32 +9,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from phasetrace.analysis.imported_scores import import_trainer_logs, keep_scores, read_score_files
-from phasetrace.analysis.warnings import run_warnings
+from phasetrace.analysis.imported_scores import import_scores, import_trainer_logs, read_score_files
+from phasetrace.analysis.traces import read_behaviour
+from phasetrace.analysis.warnings import behaviour_warnings, run_warnings
 from phasetrace.checkpoints.downloads import Downloads
-from phasetrace.checkpoints.hub import may_pass
+from phasetrace.checkpoints.hub import is_hub_outage
 from phasetrace.checkpoints.load_options import LoadOptions
-from phasetrace.checkpoints.series import Model, checkpoints
-from phasetrace.console import listed, log
+from phasetrace.checkpoints.series import ModelSource, checkpoints
+from phasetrace.console import join_and, log
 from phasetrace.credentials import public_url
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError, PhasetraceWarning, warn
 from phasetrace.ingest.regrade import regrade_unloadable
 from phasetrace.measures.base import Measure, measured_task, requested_reference
 from phasetrace.models.distributed_init import join_process_group
-from phasetrace.models.loading.loader import choose_device
+from phasetrace.models.loading.device_map import choose_device
 from phasetrace.models.precision import default_dtype, require_dtype
 from phasetrace.models.remote.server import Server
 from phasetrace.models.remote.server_command import ServerCommand
 from phasetrace.report.page import write_report
-from phasetrace.report.sections.behaviour import behaviour_warnings, read_behaviour
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.earlier_curves import restore_unchanged
 from phasetrace.runs.records import Series
-from phasetrace.runs.run import Run, keep_to, open_or_create, read_entries, read_manifest
+from phasetrace.runs.run import Run, open_or_create, pin_series
 from phasetrace.runs.stage_starts import record_stage_starts
 from phasetrace.runs.storage.inputs import Inputs, NotStreamed
-from phasetrace.runs.unsaved_steps import copy_unsaved
+from phasetrace.runs.storage.manifest import read_entries, read_manifest
+from phasetrace.runs.unsaved_steps import copy_unsaved_steps
 from phasetrace.sweep import setup
 from phasetrace.sweep.memory_estimate import with_memory_estimate
 from phasetrace.sweep.plan import Plan, make_plan
@@ -48,7 +49,7 @@ AnyServer = Server | ServerCommand | None
 
 
 def trace(
-    models: Model | Iterable[Model],
+    models: ModelSource | Iterable[ModelSource],
     measures: Measure | Sequence[Measure],
     out: PathLike,
     *,
@@ -84,14 +85,14 @@ def trace(
 
         def begin() -> tuple[Plan, str]:
             named, tables, earlier = checkpoints(models), read_score_files(scores), setup.existing_run(out)
-            inputs = Inputs.behind(earlier, named)
+            inputs = Inputs.for_checkpoints(earlier, named)
             options = _with_dtype(given_options, earlier, inputs)
             tokenizers = RunTokenizers(earlier, options, downloads)
             prepared.extend(_prepare(measures, inputs, options, server))
             plan = make_plan(named, prepared, earlier, options, tokenizers, keep_downloads, isinstance(server, Server))
             pending = [item.checkpoint for item in plan.items if item.pending]
             if isinstance(server, Server):
-                server._check(pending, len(named))
+                server.check_models(pending, len(named))
             elif pending and not server:
                 require_dtype(options.dtype, choose_device(options.device))
             log.info("%s", plan)
@@ -100,14 +101,14 @@ def trace(
             _record_plan(run, plan, options, server)
             regrade_unloadable(run, [(series, measured_task(measure)) for series, measure in prepared])
             for path, rows in tables.items():
-                keep_scores(run, path, rows)
+                import_scores(run, path, rows)
             import_trainer_logs(run)
             return plan, options.dtype
 
         def follow() -> None:
             # After the main process, whose copies of the inputs the run now holds.
             if not processes.is_main:
-                inputs = Inputs.behind(run, [item.checkpoint for item in plan.items])
+                inputs = Inputs.for_checkpoints(run, [item.checkpoint for item in plan.items])
                 prepared.extend(_prepare(measures, inputs, options, server))
                 setup.save_inputs(inputs, run)
 
@@ -115,7 +116,7 @@ def trace(
         options, run = replace(given_options, dtype=dtype), Run.open(out)
         processes.on_every_process("preparing", follow)
         processes.require_same("measures", [series.id for series, _ in prepared])
-        keep_to(run, plan.series)
+        pin_series(run, plan.series)
         early_warnings = plan.list_warnings() if processes.is_main else []
         _warn_caller(early_warnings)
         try:
@@ -131,7 +132,7 @@ def trace(
 
 
 def plan_trace(
-    models: Model | Iterable[Model],
+    models: ModelSource | Iterable[ModelSource],
     measures: Measure | Sequence[Measure],
     out: PathLike,
     *,
@@ -153,12 +154,14 @@ def plan_trace(
         The plan. Print it for a summary.
     """
     options, run, named = setup.parse_load_options(load_options), setup.existing_run(out), checkpoints(models)
-    inputs, prepared = Inputs.behind(run, named, may_stream=False), []
+    inputs, prepared = Inputs.for_checkpoints(run, named, may_stream=False), []
     options = _with_dtype(options, run, inputs)
     # A probe that has yet to be streamed has nothing measured on it.
     with suppress(NotStreamed):
         prepared = _prepare(measures, inputs, options, server)
-    plan = make_plan(named, prepared, run, options, RunTokenizers(run, options, None), keep_downloads, isinstance(server, Server))
+    plan = make_plan(
+        named, prepared, run, options, RunTokenizers(run, options, None), keep_downloads, isinstance(server, Server)
+    )
     return plan if server else with_memory_estimate(plan, setup.as_list(measures), options)
 
 
@@ -180,9 +183,13 @@ def _prepare(
         raise InputError("The server is a Server(url), with the URL up to /v1, or a ServerCommand(command).")
     if isinstance(server, ServerCommand) and process_group().world_size > 1:
         raise InputError("A server spreads itself over the GPUs, so start this command once, without a launcher.")
-    local = [series.measure for series, measure in prepared if not series.settings.get("temperatures") or requested_reference(measure)]
+    local = [
+        series.measure
+        for series, measure in prepared
+        if not series.settings.get("temperatures") or requested_reference(measure)
+    ]
     if local:
-        raise InputError(f"A server only writes answers. Measure {listed(local)} without it, from the weights.")
+        raise InputError(f"A server only writes answers. Measure {join_and(local)} without it, from the weights.")
     # A server's samples never mix with local ones, nor with those of a model that it knows by another name.
     served = {"dtype": "served", "served_as": server.model}
     return [(Series(series.measure, {**series.settings, **served}), measure) for series, measure in prepared]
@@ -193,9 +200,9 @@ def _record_plan(run: Run, plan: Plan, options: LoadOptions, server: AnyServer) 
     named, items = [item.checkpoint for item in plan.items], {item.checkpoint.address: item for item in plan.items}
     command = {**asdict(options), "checkpoints": list(items)}
     if server:
-        command["server"] = public_url(server.url) if isinstance(server, Server) else server._label
+        command["server"] = public_url(server.url) if isinstance(server, Server) else server.label
         _warn_of_other_servers(run, plan.series, command)
-    manifest_updates.begin(run, named, plan.series, command)
+    manifest_updates.begin_command(run, named, plan.series, command)
     record_stage_starts(run, named)
     # Files that are there but unusable are not the ones measured before. A deleted or unreachable model may be.
     seen = {
@@ -204,7 +211,9 @@ def _record_plan(run: Run, plan: Plan, options: LoadOptions, server: AnyServer) 
         if item.weights or (item.error and Path(item.checkpoint.source).is_dir())
     }
     errors = {address: item.error for address, item in items.items() if item.error}
-    manifest_updates.note_checkpoints(run, seen, errors, unfinished=[address for address in items if items[address].pending])
+    manifest_updates.record_checkpoints(
+        run, seen, errors, unfinished=[address for address in items if items[address].pending]
+    )
     for item in plan.items:
         for series in item.series:
             if item.weights and series.id in item.reusable:
@@ -220,28 +229,28 @@ def _warn_of_other_servers(run: Run, all_series: list[Series], command: dict[str
             servers.add(public_url(server) if "://" in server else server)
     if others := sorted(servers - {command["server"]}):
         warn(
-            f"Samples that came from {listed(others)} are kept, and not asked for again. If this server has other "
+            f"Samples that came from {join_and(others)} are kept, and not asked for again. If this server has other "
             "weights or another precision, give it a run of its own."
         )
 
 
 def _finish(run: Run, plan: Plan) -> None:
     restore_unchanged(run)
-    copy_unsaved(run, [item.checkpoint for item in plan.items], plan.series)
+    copy_unsaved_steps(run, [item.checkpoint for item in plan.items], plan.series)
     # Another worker may have failed to reach the hub for a checkpoint that this one has measured.
-    outages = {address for address, reason in run.failures().items() if may_pass(reason)}
+    outages = {address for address, reason in run.failures().items() if is_hub_outage(reason)}
     recovered = [item for item in plan.items if item.checkpoint.address in outages and item.weights]
     done = {item.checkpoint.address: item.weights for item in recovered if not item.missing_series(run, item.weights)}
-    manifest_updates.note_checkpoints(run, done)
+    manifest_updates.record_checkpoints(run, done)
     failed = run.failures().keys() & {item.checkpoint.address for item in plan.items}
-    manifest_updates.end(run, "incomplete" if failed else "finished")
+    manifest_updates.end_command(run, "incomplete" if failed else "finished")
     write_report(run)
 
 
 def _final_warnings(run: Run) -> list[str]:
     messages = [*run_warnings(run), *(text for curve in read_behaviour([run]) for text in behaviour_warnings(curve))]
     if gone := [Path(entry.checkpoint.source).name for entry in read_entries(run) if entry.weights and entry.is_gone()]:
-        messages.append(f"The run also keeps its earlier measurements of {listed(gone)}, whose folders are gone.")
+        messages.append(f"The run also keeps its earlier measurements of {join_and(gone)}, whose folders are gone.")
     return messages
 
 

@@ -13,12 +13,13 @@ from functools import partial
 from filelock import BaseFileLock, Timeout
 
 from phasetrace.checkpoints.downloads import Downloads
-from phasetrace.checkpoints.hub import may_pass
-from phasetrace.console import counted, log
+from phasetrace.checkpoints.hub import is_hub_outage
+from phasetrace.console import log, plural
 from phasetrace.errors import warn
-from phasetrace.machine import in_background, locks_stay_local
+from phasetrace.machine import local_lock_option, run_in_background
 from phasetrace.runs.records import Weights, digest
-from phasetrace.runs.run import Run, lock, read_entries
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import lock, read_entries
 from phasetrace.sweep.plan import PlannedCheckpoint
 
 _POLL_SECONDS = 1.0
@@ -44,7 +45,7 @@ class WorkQueue:
         self._run, self._jobs, self._downloads = run, jobs, downloads
         self._waiting = list(range(len(jobs)))
         self._failed_before = run.failures()
-        if "SLURM_JOB_ID" in os.environ and (option := locks_stay_local(run.path)):
+        if "SLURM_JOB_ID" in os.environ and (option := local_lock_option(run.path)):
             warn(f"{run.path} is mounted with {option}, so workers on other machines cannot share it safely.")
 
     @property
@@ -69,7 +70,7 @@ class WorkQueue:
                         self._release(current)
                 elif self._waiting:
                     if not announced:
-                        log.info("Waiting for other workers, which have %s.", counted(self.remaining, "checkpoint"))
+                        log.info("Waiting for other workers, which have %s.", plural(self.remaining, "checkpoint"))
                     announced = True
                     time.sleep(_POLL_SECONDS)
         finally:
@@ -97,7 +98,9 @@ class WorkQueue:
                 if reservation:
                     measuring.release()
                 self._downloads.reserve(self._jobs[index].needed_files)
-                return _Claim(index, in_background(partial(self._fetch, self._jobs[index])), reservation or measuring)
+                return _Claim(
+                    index, run_in_background(partial(self._fetch, self._jobs[index])), reservation or measuring
+                )
             if reservation:
                 reservation.release()
         return None
@@ -112,7 +115,7 @@ class WorkQueue:
         except Timeout:
             return None
         entry = next(entry for entry in read_entries(self._run) if entry.checkpoint.address == address)
-        has_failed = entry.error and address not in self._failed_before and not may_pass(entry.error)
+        has_failed = entry.error and address not in self._failed_before and not is_hub_outage(entry.error)
         if has_failed or not job.missing_series(self._run, job.weights or entry.weights):
             self._waiting.remove(index)
             file_lock.release()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, cast
 
-from phasetrace.data.examples import name_of
+from phasetrace.data.sources import name_of
 from phasetrace.errors import InputError
 from phasetrace.settings import build
 from phasetrace.tasks.builtin.questions import Questions, QuestionSettings
@@ -48,8 +48,3 @@ def grader_class(name: str) -> type[Questions]:
     if name.lower() not in graders:
         raise InputError(f"There is no grader {name!r:.60}. Choose one of: {', '.join(graders)}.")
     return cast(type[Questions], import_task_class(graders[name.lower()]))
-
-
-grader_of = grader_class  # TEMP
-from phasetrace.tasks.builtin.registry import BUILTIN_TASKS as TASK_NAMES  # noqa  # TEMP
-from phasetrace.tasks.builtin.registry import TRIVIAQA as TRIVIAQA  # noqa  # TEMP

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from phasetrace.console import counted
-from phasetrace.data.examples import Source, name_of, records_of
-from phasetrace.data.probes import TEXT_COLUMNS, texts_in
-from phasetrace.data.records import Record
-from phasetrace.data.row_shapes import common_length
+from phasetrace.console import plural
+from phasetrace.data.probe_texts import texts_in
+from phasetrace.data.records import TEXT_COLUMNS, Record
+from phasetrace.data.sources import Source, name_of, records_of
+from phasetrace.data.training_rows import common_length
 from phasetrace.errors import InputError, warn
 from phasetrace.tasks.rows import cells, questions
 from phasetrace.tasks.rows.answer_tables import normalize_answers
@@ -78,9 +78,9 @@ def read_continuations(
     usable = [pair for pair in pairs if pair]
     distinct = list(dict.fromkeys(usable))
     if short := len(pairs) - len(usable):
-        warn(f"{counted(short, 'text')} of {name} left out, with no more than {counted(continuation_words, 'word')}.")
+        warn(f"{plural(short, 'text')} of {name} left out, with no more than {plural(continuation_words, 'word')}.")
     if repeats := len(usable) - len(distinct):
-        warn(f"{counted(repeats, 'repeated row')} of {name} left out, which would make the interval too narrow.")
+        warn(f"{plural(repeats, 'repeated row')} of {name} left out, which would make the interval too narrow.")
     return distinct, kind
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phasetrace.data.row_shapes import Example
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
+from phasetrace.data.training_rows import Example
 from phasetrace.errors import InputError
 from phasetrace.grading.final_answer import ANSWER_MARKER
 from phasetrace.settings import Share, ValidatedSettings

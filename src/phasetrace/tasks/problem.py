@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from phasetrace.data.messages import Messages, Prompt
-from phasetrace.data.row_shapes import template_options
+from phasetrace.data.chat_messages import Messages, Prompt
+from phasetrace.data.training_rows import template_options
 from phasetrace.errors import InputError, PhasetraceError, first_line
 
 FORMATS = ("short", "partial", "long")
@@ -58,9 +58,6 @@ class Problem:
         given = self.answer if format == "short" and self.short is None else getattr(self, format)
         return None if given is None else str(given)
 
-    _in_chat = with_chat_prompt  # TEMP
-    _options = chat_template_options  # TEMP
-
 
 @dataclass(frozen=True)
 class Grade:
@@ -85,8 +82,6 @@ class Grade:
     def for_reward(self) -> "Grade":
         """Return the grade that a reward goes by, in which `correct` follows the stricter rule if there is one."""
         return self if self.exact is None else replace(self, correct=self.exact)
-
-    _strictly = for_reward  # TEMP
 
 
 def require_demonstration(problem: Problem, format: str) -> str:
@@ -115,6 +110,3 @@ def grade_completion(task: Any, problem: Problem, completion: str, finished: boo
             f"{type(task).__name__}.grade must return a Grade(correct, trace_correct, format), not {grade!r:.40}."
         )
     return grade
-
-
-graded = grade_completion  # TEMP

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from phasetrace import keys
-from phasetrace.console import counted
+from phasetrace.console import plural
 from phasetrace.grading.truncation import count_truncations
 from phasetrace.runs.records import Measurement, Row, Sample
-from phasetrace.stats.means import mean_estimate, share_estimate
+from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
 from phasetrace.stats.pass_at_k import pass_curves
 from phasetrace.tasks.problem import FORMATS, Problem, grade_completion
 
@@ -86,9 +86,9 @@ def score_samples(
         result.arrays |= {f"{variant}/{name}": scores.totals(name) for name in ("correct", "passes")}
         result.arrays[f"{variant}/samples"] = scores.counts
         if gave_up := int(scores.totals("gave_up").sum()):
-            result.notes.append(f"{counted(gave_up, 'answer')} too costly to compare with the reference, and so wrong.")
+            result.notes.append(f"{plural(gave_up, 'answer')} too costly to compare with the reference, and so wrong.")
     for mark, prompts in marked.items():
-        result.notes.append(f"{counted(len(prompts), 'prompt')} {_LONG_PROMPT_NOTES[mark]}")
+        result.notes.append(f"{plural(len(prompts), 'prompt')} {_LONG_PROMPT_NOTES[mark]}")
     result.details = {"max_new_tokens": max_new_tokens, "context": context, "truncations": truncations}
     return result
 
@@ -200,11 +200,3 @@ class _VariantScores:
 
     def _column(self, name: str) -> Any:
         return np.asarray(self._samples.columns[name], float) if self._has(name) else np.zeros(len(self._problems))
-
-
-asked = prompt_and_answer  # TEMP
-with_grade = grade_sample  # TEMP
-measurement_of = score_samples  # TEMP
-from phasetrace.keys import CHOICES as CHOICES  # noqa  # TEMP
-from phasetrace.keys import decoding_variant as variant_at  # noqa  # TEMP
-from phasetrace.runs.records import Sample as Sample  # noqa  # TEMP

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable
 from functools import cached_property
 
-from phasetrace.data.messages import Prompt
-from phasetrace.data.row_shapes import Example
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.chat_messages import Prompt
+from phasetrace.data.seeded_random import seed_of
+from phasetrace.data.training_rows import Example
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.tasks.problem import Problem
 
@@ -39,7 +39,7 @@ class SeenPrompts:
         return self._read(_TRAINED)
 
     def _read(self, request: str) -> set[int]:
-        return {digest for content in self._inputs.in_trainings(request) for digest in json.loads(content)}
+        return {digest for content in self._inputs.get_from_trainings(request) for digest in json.loads(content)}
 
 
 def prompt_digests(row: Problem | Example) -> set[int]:
@@ -80,8 +80,3 @@ def _digests(rows: Rows) -> set[int]:
 
 def _store(inputs: Inputs, request: str, digests: set[int]) -> None:
     inputs.put(request, (json.dumps(sorted(digests), separators=(",", ":")) + "\n").encode(), {})
-
-
-PARENTS_SETS = HELD_OUT_BY_PARENT  # TEMP
-keep_trained = store_trained_prompts  # TEMP
-keep_held_out = store_held_out_prompts  # TEMP

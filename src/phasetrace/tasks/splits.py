@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phasetrace.console import counted, listed, log
+from phasetrace.console import join_and, log, plural
 from phasetrace.credentials import without_credentials
 from phasetrace.data.examples import digest_of
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import read_entries, training_of
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.tasks.builtin.problem_file import Problems
 from phasetrace.tasks.seen_prompts import HELD_OUT_BY_PARENT, SeenPrompts
 from phasetrace.tasks.task import Task
@@ -49,7 +49,7 @@ def task_for_measuring(task: Task, inputs: Inputs) -> Task:
     if not unseen:
         warn(f"{task.name}: every test problem was trained on, so the scores say nothing about new problems.")
         return task
-    warn(f"{task.name}: {counted(len(task.test_problems) - len(unseen), 'test problem')} left out as trained on.")
+    warn(f"{task.name}: {plural(len(task.test_problems) - len(unseen), 'test problem')} left out as trained on.")
     return task.copy_with_attributes(test_problems=unseen)
 
 
@@ -58,7 +58,7 @@ def task_for_training(task: Task, inputs: Inputs) -> Task:
     seen = SeenPrompts(inputs)
     split = next((split.task for split in _earlier_splits(task, inputs) if split.task.test_problems), task)
     if (tests := split.test_problems) != task.test_problems:
-        log.info("%s: the %s of the parent stay held out.", task.name, counted(len(tests), "test problem"))
+        log.info("%s: the %s of the parent stay held out.", task.name, plural(len(tests), "test problem"))
         task = task.copy_with_attributes(test_size=split.test_size, parent_test_seed=split.seed)
     elif isinstance(task, Problems) and any(map(seen.trained_on, task.test_problems)):
         task = task.split_again(seen) or task
@@ -66,7 +66,7 @@ def task_for_training(task: Task, inputs: Inputs) -> Task:
         return task
     kept = task.copy_with_attributes(test_problems=task.test_problems, parent_held_out_digests=seen.held_out)
     if count := len(task.listed_training_problems()) - len(kept.listed_training_problems()):
-        warn(f"{counted(count, 'problem')} of {task.name} also in {HELD_OUT_BY_PARENT}, and left out of training.")
+        warn(f"{plural(count, 'problem')} of {task.name} also in {HELD_OUT_BY_PARENT}, and left out of training.")
     return kept
 
 
@@ -112,12 +112,12 @@ def _within_splits(task: Task, splits: Sequence[_TrainingSplit]) -> Task:
     if task.test_prompt_reprs <= shared:
         return task
     if fitting := [split for split in splits if split.task.test_prompt_reprs == shared and shared]:
-        count = counted(len(shared), "test problem")
+        count = plural(len(shared), "test problem")
         log.info("%s: using the %s that %s held out.", task.name, count, fitting[-1].name)
         return fitting[-1].task
     if _has_ample_problems(task, sum(split.sequences for split in splits)):
         return task
-    names = listed([split.name for split in splits])
+    names = join_and([split.name for split in splits])
     if not shared:
         raise InputError(
             f"No problem of {task.name} was held out throughout {names}, so any may have been trained on. Train "
@@ -136,8 +136,3 @@ def _has_ample_problems(task: Task, trained: int) -> bool:
     """
     draws, rng = math.ceil(math.sqrt(6 * _AMPLE * max(trained, 1))), random.Random(seed_of("repeats"))
     return len({repr(task.draw(rng).prompt) for _ in range(draws)}) == draws
-
-
-for_measuring = task_for_measuring  # TEMP
-for_training = task_for_training  # TEMP
-is_same_kind = is_same_task  # TEMP

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from phasetrace.credentials import HIDDEN
+from phasetrace.credentials import MASK_PREFIX
 from phasetrace.data.examples import digest_of
 from phasetrace.errors import InputError
 from phasetrace.runs.storage.inputs import Inputs
@@ -65,7 +65,7 @@ def rebuild_generated_task(record: Mapping[str, Any]) -> Task | None:
 
 def _construct(kind: type[Task], record: Mapping[str, Any]) -> Task | None:
     """Call a task's class with the recorded settings, or return None if the record does not have all that it needs."""
-    if HIDDEN in str(record):
+    if MASK_PREFIX in str(record):
         return None
     fields = {field.name for field in dataclasses.fields(kind) if field.init}
     settings = {name: record[name] for name in fields & record.keys()}
@@ -79,7 +79,3 @@ def _subclasses(base: type[Task]) -> Iterator[type[Task]]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
-
-
-keep_task = store_task  # TEMP
-stored_task = rebuild_task  # TEMP

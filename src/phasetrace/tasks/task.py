@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from phasetrace.credentials import without_credentials
 from phasetrace.data.examples import digest_of
-from phasetrace.data.seeding import seed_of, shuffled
+from phasetrace.data.seeded_random import seed_of, shuffled
 from phasetrace.errors import InputError
 from phasetrace.grading.final_answer import ANSWER_MARKER
 from phasetrace.grading.reasoning import after_reasoning, tagged_answers
@@ -227,11 +227,6 @@ class Task(DemonstrationsMixin, ValidatedSettings):
     def test_prompt_reprs(self) -> set[str]:
         """The `repr` of each test problem's prompt, since a prompt that is messages cannot be in a set itself."""
         return {repr(problem.prompt) for problem in self.test_problems}
-
-    _described = recorded_settings  # TEMP
-    _follows_the_model = has_chat_prompts  # TEMP
-    _stops = stop_strings_for  # TEMP
-    _listed_training_problems = listed_training_problems  # TEMP
 
     def _is_held_out_by_parent(self, problem: Problem) -> bool:
         held_out = self.parent_held_out_digests

@@ -93,8 +93,3 @@ def _forget_outdated(folder: Path) -> None:
             if isinstance(origin, str) and Path(origin).resolve() in _imported_sources:
                 del sys.modules[name]
         _imported_sources.clear()
-
-
-named_object = import_object  # TEMP
-own_task = load_user_task  # TEMP
-near = resolve_in_folder  # TEMP

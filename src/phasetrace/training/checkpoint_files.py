@@ -12,10 +12,10 @@ from torch import Tensor
 
 from phasetrace.errors import InputError
 from phasetrace.models.loading.adapters import keeps_embeddings
-from phasetrace.models.loading.loader import quiet
+from phasetrace.models.loading.loader import quiet_transformers
 from phasetrace.models.private_apis import saving_on_any_rank
 from phasetrace.runs.lineage import PROGRESS_FILE
-from phasetrace.runs.storage.atomic_files import write_json, writing
+from phasetrace.runs.storage.atomic_files import explain_write_errors, write_json
 
 # Always the same name, so that the next write clears whatever a kill has left.
 _STAGING_FOLDER = ".unfinished"
@@ -31,7 +31,7 @@ def remove_unfinished_writes(run: Path) -> None:
 def _staged(path: Path) -> Iterator[Path]:
     """Yield a path at which to write a file or a folder. Afterwards, sync it to disk and rename it to `path`."""
     staging = path.with_name(_STAGING_FOLDER)
-    with writing(path):
+    with explain_write_errors(path):
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
         try:
@@ -64,7 +64,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def write_checkpoint(folder: Path, model: Any, tokenizer: Any, progress: Any = None, **options: Any) -> None:
     """Write a Hugging Face checkpoint, with the training's `progress` as JSON. `options` go to `save_pretrained`."""
-    with _staged(folder) as temporary, quiet(), saving_on_any_rank(model):
+    with _staged(folder) as temporary, quiet_transformers(), saving_on_any_rank(model):
         if hasattr(model, "peft_config"):
             # Left to itself, peft asks the hub whether the vocabulary has changed, at every save.
             options["save_embedding_layers"] = keeps_embeddings(model)

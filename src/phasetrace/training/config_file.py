@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import counted, log
+from phasetrace.console import log, plural
 from phasetrace.data.examples import Examples, held_out_examples
 from phasetrace.errors import InputError
 from phasetrace.models.from_scratch import Scratch
@@ -16,11 +16,12 @@ from phasetrace.settings import build, refuse_unknown
 from phasetrace.sweep.prompt_preview import Preview
 from phasetrace.sweep.setup import existing_run
 from phasetrace.tasks.builtin.problem_file import Problems
-from phasetrace.tasks.catalogue import TASK_NAMES, load_task
+from phasetrace.tasks.builtin.registry import BUILTIN_TASKS
+from phasetrace.tasks.catalogue import load_task
 from phasetrace.tasks.demonstrations import Demonstrations
 from phasetrace.tasks.seen_prompts import SeenPrompts
 from phasetrace.tasks.task import Task
-from phasetrace.tasks.user_imports import named_object, near, own_task
+from phasetrace.tasks.user_imports import import_object, load_user_task, resolve_in_folder
 from phasetrace.training.config_measures import Table, build_measures, default_measures, measure_choices, require_table
 from phasetrace.training.job import SETTINGS, TrainingJob
 from phasetrace.training.objectives.catalogue import find_objective
@@ -49,10 +50,6 @@ def preview_from_config(config: Table, path: Path, out: Path | None, start: str 
         return preview_job(_read_job(config, path, (out or Path(empty)).expanduser(), start))
 
 
-train_from = train_from_config  # TEMP
-preview_from = preview_from_config  # TEMP
-
-
 def _read_job(config: Table, path: Path, out: Path, start: str | None) -> TrainingJob:
     refuse_unknown(config, [*_TABLES, *SETTINGS], str(path))
     settings, folder = _resolve_paths(copy.deepcopy(config), path.parent), path.parent
@@ -75,7 +72,7 @@ def _read_job(config: Table, path: Path, out: Path, start: str | None) -> Traini
         data, held_out = _read_rows(objective_class, tables["data"], SeenPrompts(ancestors))
     if "reward" in keywords:
         rewards = keywords["reward"] if isinstance(keywords["reward"], list) else [keywords["reward"]]
-        keywords["reward"] = [named_object(reward, folder) if ":" in str(reward) else reward for reward in rewards]
+        keywords["reward"] = [import_object(reward, folder) if ":" in str(reward) else reward for reward in rewards]
     objective = build(objective_class, keywords, "[objective]", data)
     defaults = default_measures(task, held_out, objective.max_new_tokens, ancestors)
     choices = measure_choices(tables["measures"], defaults)
@@ -89,9 +86,9 @@ def _resolve_paths(table: Table, folder: Path) -> Table:
         if isinstance(value, dict) and key != "columns":
             _resolve_paths(value, folder)
         elif key in _PATH_LIST_KEYS and isinstance(value, list):
-            table[key] = [Path(str(near(name, folder))) for name in value]
+            table[key] = [Path(str(resolve_in_folder(name, folder))) for name in value]
         elif key in _PATH_KEYS:
-            table[key] = near(value, folder)
+            table[key] = resolve_in_folder(value, folder)
     return table
 
 
@@ -108,11 +105,13 @@ def _read_task(table: Table, folder: Path) -> Task:
     name = str(table.pop("name", ""))
     if not name and "source" in table:
         return build(Problems, table, "[task]")
-    if name.lower().partition(":")[0] in TASK_NAMES:
+    if name.lower().partition(":")[0] in BUILTIN_TASKS:
         return load_task(name, **table)
     if ":" not in name:
-        raise InputError(f"[task] needs a source, or a name: {', '.join(TASK_NAMES)}, or file.py:Class for your own.")
-    return own_task(name, table, folder)
+        raise InputError(
+            f"[task] needs a source, or a name: {', '.join(BUILTIN_TASKS)}, or file.py:Class for your own."
+        )
+    return load_user_task(name, table, folder)
 
 
 def _task_data(objective_class: Any, task: Task, keywords: Table, folder: Path) -> tuple[Any, Any]:
@@ -151,9 +150,9 @@ def _read_rows(objective_class: Any, table: Table, seen: SeenPrompts) -> tuple[A
     unseen = [row for row in examples.rows if not seen.trained_on(row)]
     if held_out and unseen and any(map(seen.trained_on, held_out.rows)):
         # An ancestor has trained on some of those, so choose again among the rows that none has seen.
-        held_out = Examples._of(unseen, examples.source)
+        held_out = Examples.from_rows(unseen, examples.source)
         held_out = held_out.split(count)[1] if len({repr(row.prompt) for row in unseen}) > count else held_out
         prompts = {repr(row.prompt) for row in held_out.rows}
         training.rows = [row for row in examples.rows if repr(row.prompt) not in prompts]
-    log.info("Data: %s to train on, %s held out.", counted(len(training), "row"), f"{len(held_out or ()):,}")
+    log.info("Data: %s to train on, %s held out.", plural(len(training), "row"), f"{len(held_out or ()):,}")
     return training, held_out

@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from phasetrace.errors import InputError
-from phasetrace.measures.behaviour.ablation import Ablation
 from phasetrace.measures.behaviour.accuracy import Accuracy
 from phasetrace.measures.behaviour.forecast import Forecast
-from phasetrace.measures.behaviour.intervention import Intervention
+from phasetrace.measures.behaviour.intervention import Ablation, Intervention
 from phasetrace.measures.behaviour.loss import Loss
 from phasetrace.measures.behaviour.win_rate import WinRate
 from phasetrace.measures.corpus.alignment import Alignment
-from phasetrace.measures.from_settings import GEOMETRY_SETTINGS
-from phasetrace.measures.geometry.geometry import Geometry
+from phasetrace.measures.geometry.geometry import GEOMETRY_SETTINGS, Geometry
 from phasetrace.measures.stored_probe import stored_probe
 from phasetrace.ngram.index import NgramIndex
 from phasetrace.runs.lineage import series_in_training
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import build, refuse_unknown
-from phasetrace.tasks.catalogue import TASK_NAMES, load_task
-from phasetrace.tasks.splits import is_same_kind
+from phasetrace.tasks.builtin.registry import BUILTIN_TASKS
+from phasetrace.tasks.catalogue import load_task
+from phasetrace.tasks.splits import is_same_task
 from phasetrace.tasks.task import Task
-from phasetrace.tasks.user_imports import named_object
+from phasetrace.tasks.user_imports import import_object
 from phasetrace.training.job import MeasureChoices
 
 Table = dict[str, Any]
@@ -57,7 +56,11 @@ def require_table(value: Any, name: str) -> Table:
 def default_measures(task: Task | None, held_out: Any, max_new_tokens: int | None, ancestors: Inputs) -> Table:
     """Return a `DefaultMeasure` for each of the three by name. A branch takes its parent's probe and settings."""
     parent = {series.measure: series.settings for run in ancestors.trainings[:1] for series in series_in_training(run)}
-    if task and "task" in parent.get("accuracy", {}) and is_same_kind(parent["accuracy"]["task"], task._described()):
+    if (
+        task
+        and "task" in parent.get("accuracy", {})
+        and is_same_task(parent["accuracy"]["task"], task.recorded_settings())
+    ):
         max_new_tokens = parent["accuracy"]["max_new_tokens"]
     texts = task.probe() if task else held_out.texts() if held_out else []
     geometry = DefaultMeasure(Geometry, "texts", texts if len(texts) > 1 else None, {})
@@ -88,7 +91,7 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
         table, where = require_table({} if value is True else value, f"measures.{name}"), f"[measures.{name}]"
         kind = str(table.pop("kind", name))
         if ":" in kind:
-            measures.append(_user_measure(named_object(kind, folder), table, where))
+            measures.append(_user_measure(import_object(kind, folder), table, where))
         elif default := defaults.get(kind):
             data = default.data if kind == "accuracy" else table.pop(default.data_key, default.data)
             if data is not None:
@@ -97,7 +100,7 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
                 remedy = f"Give it {default.data_key}, or hold some rows or problems out."
                 raise InputError(f"{where} has nothing to measure on. {remedy}")
         else:
-            refuse_unknown([kind], [*defaults, *TASK_NAMES, *_TASK_MEASURES, "alignment", "win-rate"], "[measures]")
+            refuse_unknown([kind], [*defaults, *BUILTIN_TASKS, *_TASK_MEASURES, "alignment", "win-rate"], "[measures]")
             measures.append(_other_measure(kind, {"name": name, **table}, where, task))
     return measures
 

@@ -14,8 +14,8 @@ from phasetrace.distributed import ProcessGroupError, process_group
 from phasetrace.errors import InputError, first_line
 from phasetrace.models.features.hidden_states import find_blocks
 from phasetrace.models.lm import LM
-from phasetrace.models.modes import recomputing
-from phasetrace.models.scoring.prefix_sharing import Pass
+from phasetrace.models.scoring.prefix_sharing import ForwardPass
+from phasetrace.models.temporary_modes import checkpoint_activations
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.training.objectives.reference_model import trainable_weights
 
@@ -34,10 +34,10 @@ class _ScoringModule(nn.Module):
         if activation_checkpointing and not self._checkpointed:
             raise InputError("This model's list of blocks was not found, so activation_checkpointing cannot be used.")
 
-    def forward(self, forward_pass: Pass, temperature: float) -> tuple[Tensor, Tensor]:
-        if self.is_sharded and self.scorer.runs_apart(forward_pass):
+    def forward(self, forward_pass: ForwardPass, temperature: float) -> tuple[Tensor, Tensor]:
+        if self.is_sharded and self.scorer.needs_separate_forwards(forward_pass):
             raise InputError("This model must run long sequences one by one, which FSDP cannot do. Lower max_tokens.")
-        with recomputing(self._checkpointed):
+        with checkpoint_activations(self._checkpointed):
             return self.scorer.states_and_logprobs(forward_pass, temperature)
 
 
@@ -59,9 +59,9 @@ class SingleProcessStrategy:
 
     def run_everywhere(self, backward: Callable[[], T], sequences: Sequence[Tokens]) -> list[T]:
         """Run `backward` in every process, again with smaller passes if memory runs out, and return all results."""
-        return self.processes.on_every_process("a batch", lambda: self._scorer.fitting(backward, sequences))
+        return self.processes.on_every_process("a batch", lambda: self._scorer.retry_on_oom(backward, sequences))
 
-    def dummy_passes(self, count: int) -> list[Pass]:
+    def dummy_passes(self, count: int) -> list[ForwardPass]:
         """Return the passes that this process must add to its `count` real ones, to keep step with the others."""
         return []
 
@@ -129,7 +129,7 @@ class FSDPStrategy(SingleProcessStrategy):
         sharded = copy.deepcopy(lm.model, {id(weight): weight for weight in lm.model.parameters()})
         super().__init__(LM(sharded, lm.tokenizer), activation_checkpointing)
         # The self-checks run now, while the weights are whole.
-        if (self._scorer.logits_of is None) != (lm.scorer.logits_of is None):
+        if (self._scorer.head is None) != (lm.scorer.head is None):
             raise InputError('This model cannot be copied, so it cannot be sharded. Use distributed="ddp".')
         self._original, self._depth, self.forward.is_sharded = lm.model, 0, True
         mesh = init_device_mesh(lm.model.device.type, (self.processes.world_size,))
@@ -142,7 +142,7 @@ class FSDPStrategy(SingleProcessStrategy):
             result = backward()
         return self.processes.all_gather("a batch", result)
 
-    def dummy_passes(self, count: int) -> list[Pass]:
+    def dummy_passes(self, count: int) -> list[ForwardPass]:
         return self._scorer.passes(_DUMMY_BATCH) * (max(self.processes.all_gather("passes", count)) - count)
 
     @contextmanager

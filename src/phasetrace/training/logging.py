@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from phasetrace.analysis.headlines import headlines_in, nothing_to_amplify
-from phasetrace.console import amount, counted, duration, log, number
+from phasetrace.analysis.training.headlines import headlines_in
+from phasetrace.analysis.training.long_answers import nothing_to_amplify
+from phasetrace.console import amount, duration, log, number, plural
 from phasetrace.distributed import process_group
 from phasetrace.runs.records import Row
 from phasetrace.runs.storage.step_log import Step, means_of
@@ -36,7 +37,7 @@ class TrainingLogger:
         processes = f"{process_group().world_size} processes ({model.device.type}), under {strategy}"
         resuming = "" if resumed_step is None else f" Resuming from step {resumed_step:,}."
         log.info(
-            f"{settings['stage']}: {counted(settings['steps'], 'step')} of {weights} weights at a learning rate of "
+            f"{settings['stage']}: {plural(settings['steps'], 'step')} of {weights} weights at a learning rate of "
             f"{settings['learning_rate']:g}, in {settings['precision']} on {processes if strategy else model.device}."
             + resuming
         )

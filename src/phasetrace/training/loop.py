@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from phasetrace.console import log
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import ProcessGroupError, process_group
 from phasetrace.errors import DiskFullError, PhasetraceError
-from phasetrace.models.modes import own_random_state
+from phasetrace.models.temporary_modes import fork_random_state
 from phasetrace.runs.lineage import tasks_trained_on
 from phasetrace.runs.records import Entry
 from phasetrace.sweep.recorder import Recorder
@@ -89,7 +89,7 @@ class Loop:
         before, learning_rate = self.position, learning_rate_at(self.position.step, self.settings)
         # Each process has its own dropout. Rank 0 is left out of the seed, so that it matches a single process.
         seed = seed_of("step", self.context.seed, before.step, *filter(None, [process_group().rank]))
-        with own_random_state(self.context.lm.model.device, seed):
+        with fork_random_state(self.context.lm.model.device, seed):
             with self.optimizer.autocast():
                 batch = self.batches.make_batch(before.step, before.objective)
             update = self.optimizer.step(batch, learning_rate) if batch.sequences else {}

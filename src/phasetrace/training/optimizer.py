@@ -9,9 +9,9 @@ from torch import Tensor
 
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.models.device_memory import is_out_of_memory
-from phasetrace.models.modes import own_random_state
-from phasetrace.models.scoring.prefix_sharing import Pass
+from phasetrace.models.scoring.prefix_sharing import ForwardPass
 from phasetrace.models.scoring.scorer import in_token_order
+from phasetrace.models.temporary_modes import fork_random_state
 from phasetrace.training.data_parallel import choose_strategy
 from phasetrace.training.objectives.base import Batch, ScoredTokens, TrainingContext, mean_token_loss
 from phasetrace.training.objectives.rank_penalty import BatchRankPenalty
@@ -47,7 +47,7 @@ class TrainingOptimizer:
 
     def __init__(self, context: TrainingContext, options: TrainingOptions) -> None:
         self._scorer, self._options, self._device = context.lm.scorer, options, context.lm.model.device
-        if options.rank_penalty and self._scorer.logits_of is None:
+        if options.rank_penalty and self._scorer.head is None:
             raise InputError("This model's output head cannot be run apart from it, so rank_penalty cannot be used.")
         self.strategy = choose_strategy(context.lm, options.distributed, options.activation_checkpointing)
         context.full_weights = self.strategy.full_weights
@@ -124,7 +124,7 @@ class TrainingOptimizer:
             batch.stats |= {"batch_rankme": penalty.rankme, "rank_penalty": penalty.value}
         return (float(torch.stack(losses).sum()), in_token_order(passes, all_logprobs).cpu()) if passes else (0.0, None)
 
-    def _passes(self, batch: Batch) -> list[Pass]:
+    def _passes(self, batch: Batch) -> list[ForwardPass]:
         return self._scorer.passes(batch.sequences, batch.together, self._options.micro_batch_size, self.processes)
 
     def _states_of_all_processes(self, batch: Batch) -> list[Tensor]:
@@ -133,13 +133,13 @@ class TrainingOptimizer:
 
         with self.strategy.full_weights():
             shares = self.processes.on_every_process(
-                "states", lambda: self._scorer.fitting(local_states, batch.sequences)
+                "states", lambda: self._scorer.retry_on_oom(local_states, batch.sequences)
             )
         return [states.to(self._device) for share in shares for states in share]
 
-    def _hidden_states(self, passes: Sequence[Pass]) -> list[Tensor]:
+    def _hidden_states(self, passes: Sequence[ForwardPass]) -> list[Tensor]:
         """Return the last hidden states of the passes, under the very dropout that they are about to get."""
-        with torch.no_grad(), self.autocast(), own_random_state(self._device):
+        with torch.no_grad(), self.autocast(), fork_random_state(self._device):
             return [self._scorer.states(forward_pass) for forward_pass in passes]
 
     def _allocate_moments(self) -> None:

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from phasetrace.console import log
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import warn
-from phasetrace.runs.lineage import before_start, parent_record, series_in_training
+from phasetrace.runs.lineage import counts_at_branch, parent_record, series_in_training
 from phasetrace.runs.records import BY_TURN, METHOD
-from phasetrace.runs.run import Run, open_or_create, read_entries, training_of
+from phasetrace.runs.run import Run, open_or_create
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.sweep.recorder import Recorder
 from phasetrace.sweep.setup import command_lock, save_inputs
 from phasetrace.sweep.step_schedule import scheduled_steps
@@ -67,7 +68,7 @@ class TrainingRunner:
             parent = parent_record(self.initial.parent, out) if self.initial.parent else None
             processes.on_main_process("beginning", lambda: recorder.begin(self.record, parent, step))
             # With its parent's seed, a branch would begin on the very examples that the parent began on.
-            if earlier_steps := before_start(run)["step"]:
+            if earlier_steps := counts_at_branch(run)["step"]:
                 context.seed = seed_of("branch", options.seed, earlier_steps)
             logger = TrainingLogger(context, self.job.objective)
             logger.log_start(self.record["settings"], optimizer.strategy.name, step)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from phasetrace.checkpoints.series import Model
+from phasetrace.checkpoints.series import ModelSource
 from phasetrace.credentials import without_credentials
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
@@ -17,12 +17,12 @@ from phasetrace.models.distributed_init import join_process_group
 from phasetrace.models.from_scratch import Scratch
 from phasetrace.models.lm import LM
 from phasetrace.runs.records import digest
-from phasetrace.runs.run import Run, read_entries, training_of
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.settings import plain_values
 from phasetrace.sweep.setup import existing_run
 from phasetrace.sweep.step_schedule import scheduled_steps
 from phasetrace.tasks.code_fingerprint import code_fingerprint
-from phasetrace.training.job import SETTINGS as SETTINGS  # TEMP
 from phasetrace.training.job import TrainingJob
 from phasetrace.training.objectives.base import Objective, TrainingContext
 from phasetrace.training.objectives.reference_model import ReferenceModel
@@ -38,7 +38,7 @@ _SMALL_MODEL_WEIGHTS = 10_000_000
 
 
 def train(
-    model: Model | LM | Scratch,
+    model: ModelSource | LM | Scratch,
     objective: Objective,
     *,
     out: str | os.PathLike[str],
@@ -119,7 +119,7 @@ def _training_record(job: TrainingJob, initial: InitialModel) -> dict[str, Any]:
     # These keys are present only where they apply, so that a training stored without them keeps its identity.
     if options.rank_penalty:
         settings["rank_penalty"] = plain_values(options.rank_penalty)
-    if lm.uses_chat_template and (task := task_of(objective.data)) and task._follows_the_model:
+    if lm.uses_chat_template and (task := task_of(objective.data)) and task.has_chat_prompts:
         settings["problems_in_chat"] = True
     description = {"name": objective.name, **objective.describe(), **describe_data(objective.data)}
     if user_code := code_fingerprint(type(objective)):

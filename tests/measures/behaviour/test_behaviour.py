@@ -6,11 +6,11 @@ import torch
 from scipy import stats
 
 from phasetrace import LM, Accuracy, Loss, Parity, Problems, Scratch
-from phasetrace.analysis.headlines import hidden_skill, nothing_to_amplify
+from phasetrace.analysis.training.long_answers import hidden_skill, nothing_to_amplify
 from phasetrace.measures.behaviour import answers
 from phasetrace.models.from_scratch import new_model, new_tokenizer
-from phasetrace.models.generation.decoders import Recomputing
-from phasetrace.stats.means import mean_estimate, share_estimate
+from phasetrace.models.generation.decoders import NoCacheDecoder
+from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
 
 from support import training as small
 
@@ -36,7 +36,7 @@ def ideal_learner(p_long, *, skilled=True):
 
     model.register_forward_hook(replace, with_kwargs=True)
     lm = LM(model, tokenizer)
-    lm.sampler.decoder = Recomputing
+    lm.sampler.decoder = NoCacheDecoder
     return lm
 
 

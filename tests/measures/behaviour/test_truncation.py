@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from phasetrace import GRPO, LM, Ablation, Accuracy, Forecast, Problems, Run, grade, readiness, trace, train
-from phasetrace.analysis.training_runs import read_studies
+from phasetrace.analysis.traces import read_behaviour
+from phasetrace.analysis.training.seed_groups import read_studies
+from phasetrace.analysis.truncation_warnings import training_truncation_warnings
+from phasetrace.analysis.warnings import behaviour_warnings, study_warnings
 from phasetrace.grading.truncation import Truncation, count_truncations
-from phasetrace.report.sections.behaviour import behaviour_tables, behaviour_warnings, read_behaviour
-from phasetrace.report.sections.training import study_warnings
-from phasetrace.report.sections.truncation import training_truncation_warnings
-from phasetrace.tasks.scores import measurement_of
+from phasetrace.report.sections.behaviour_tables import behaviour_tables
+from phasetrace.tasks.scores import score_samples
 
 from support import tiny
 
@@ -90,7 +91,7 @@ def test_the_bound_counts_a_cut_answer_that_is_right_once():
         {"variant": "greedy", "problem": at, "correct": correct, "finished": finished, "length": 4}
         for at, (correct, finished) in enumerate(outcomes)
     ]
-    assert {row["metric"]: row["value"] for row in measurement_of(samples, 4).rows}["accuracy_at_most"] == 3 / 5
+    assert {row["metric"]: row["value"] for row in score_samples(samples, 4).rows}["accuracy_at_most"] == 3 / 5
     assert count_truncations(samples, 4) == {"greedy": Truncation(5, 2, 1, {"max_new_tokens": 2})}
     assert count_truncations(samples, None)["greedy"].causes == {"unknown": 2}
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from phasetrace import LM, Geometry, PhasetraceError, Spectrum
-from phasetrace.data.probes import probe_of
+from phasetrace.data.probe_texts import probe_of
 from phasetrace.measures.geometry import geometry
 
 from support import tiny

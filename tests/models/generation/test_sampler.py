@@ -9,7 +9,7 @@ import torch
 from scipy.stats import chisquare
 
 from phasetrace import LM, PhasetraceError
-from phasetrace.data.seeding import uniforms
+from phasetrace.data.seeded_random import uniforms
 from phasetrace.models.generation import sampler
 from phasetrace.models.generation.decoders import ModelCacheDecoder, NoCacheDecoder, PreallocatedDecoder
 from phasetrace.models.tokenization.tokens import Tokens

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from phasetrace import PhasetraceError, PhasetraceWarning, Problems, grade, load_task
 from phasetrace.ingest.grade import Completions
+from phasetrace.outputs.output_file import OutputFile
 from phasetrace.outputs.tables import write_table
-from phasetrace.outputs.targets import Target
 
 
 def table(tmp_path, cells, delimiter=";", header=("question", "answer", "completion"), end=()):
@@ -123,7 +123,7 @@ def test_what_we_write_reads_back_the_same(tmp_path_factory, pairs, format, is_s
         return [sample | {"place": ""} for sample in samples]
 
     first = verdicts([{"answer": answer, "completion": text} for answer, text in pairs])
-    path = write_table(first, Target(tmp_path_factory.mktemp("out") / f"v.{format}", "verdicts"))
+    path = write_table(first, OutputFile(tmp_path_factory.mktemp("out") / f"v.{format}", "verdicts"))
     assert verdicts(path) == first
     if format == "csv":
         with path.open(encoding="utf-8", newline="") as stream:
@@ -201,7 +201,7 @@ def test_lists_and_groupings(tmp_path, cell, completion):
 @pytest.mark.parametrize(("index", "encoding", "delimiter"), [(",", "utf-8", ","), ("", "utf-16", "\t")])
 def test_verdicts_that_were_saved_again_are_still_no_samples(tmp_path, index, encoding, delimiter):
     path = table(tmp_path, [(4, 4)], ",")
-    write_table(Completions(path, None, None).graded(), Target(saved := tmp_path / "v.csv", "verdicts"), "csv")
+    write_table(Completions(path, None, None).graded(), OutputFile(saved := tmp_path / "v.csv", "verdicts"), "csv")
     lines = saved.read_text("utf-8-sig").splitlines()
     saved.write_text("".join(f"{index}{line}\n".replace(",", delimiter) for line in lines), encoding)
     assert accuracy(tmp_path) == (1, 1)
@@ -210,4 +210,4 @@ def test_verdicts_that_were_saved_again_are_still_no_samples(tmp_path, index, en
 def test_verdicts_with_a_column_of_notes_are_not_replaced(tmp_path):
     (path := tmp_path / "v.csv").write_text("variant,problem,place,answer,completion,correct,notes\n")
     with pytest.raises(PhasetraceError, match="--force"):
-        Target(path, "verdicts")
+        OutputFile(path, "verdicts")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from phasetrace.training.objectives.supervised import likelihood_batch
 
 from phasetrace import (
     DPO,
@@ -26,7 +27,6 @@ from phasetrace.models.scoring import lm_head
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.training.objectives.advantages import advantages_of
 from phasetrace.training.objectives.rollouts import kl_estimate
-from phasetrace.training.objectives.supervised import likelihood_batch
 
 from support import training as small
 

@@ -18,7 +18,7 @@ from phasetrace.analysis.forecast.star_rounds import Rounds, simulate_rounds
 from phasetrace.analysis.forecast.verdict import READY, best_long_format, decide_verdict
 from phasetrace.runs.records import Measurement, Sample
 from phasetrace.settings import Count, ValidatedSettings
-from phasetrace.stats.means import paired_estimate, share_estimate
+from phasetrace.stats.mean_intervals import paired_estimate, share_estimate
 
 # Estimates by the variant and metric of their rows.
 Estimates = dict[tuple[str, str], dict[str, Any]]

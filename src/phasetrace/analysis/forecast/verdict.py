@@ -10,8 +10,8 @@ import numpy as np
 from phasetrace.analysis.forecast.answer_formats import BY_GAP, BY_MEDIAN, BY_TASK, FEWEST_SAMPLES, Formats
 from phasetrace.analysis.forecast.bootstrap import Array, ratio
 from phasetrace.analysis.forecast.sample_counts import SampleCounts
-from phasetrace.console import counted, number
-from phasetrace.stats.means import mean_estimate, share_estimate
+from phasetrace.console import number, plural
+from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
 
 Estimate = dict[str, Any]
 
@@ -67,11 +67,11 @@ def decide_verdict(counts: SampleCounts, formats: Formats, greedy_lead: Estimate
             "can close that gap, which the forecast's rounds leave out."
         )
     if len(count) < _FEWEST_PROBLEMS:
-        return TOO_FEW, f"{counted(len(count), 'problem')} cannot show that a task leaves RL nothing to do."
+        return TOO_FEW, f"{plural(len(count), 'problem')} cannot show that a task leaves RL nothing to do."
     only_long = formats.found_by == BY_GAP or (has_short and formats.found_by == BY_TASK)
     rewarded, quality = (kept[:, 1:], "long and right") if only_long else (kept, "right")
     hits, share = int(rewarded.sum()), share_estimate(rewarded.sum(axis=1), drawn)
-    seen = f"{hits:,} of {counted(share['n'], 'sample')} {'is' if hits == 1 else 'are'} {quality}"
+    seen = f"{hits:,} of {plural(share['n'], 'sample')} {'is' if hits == 1 else 'are'} {quality}"
     cut = 1 - finished / drawn.sum()
     many_cut = f" {cut:.0%} {CUT_OFF}" if cut > _MANY_CUT_OFF else ""
     # With no hit, nothing shows how alike a problem's samples are, and the interval would count problems alone.

@@ -1,7 +1,7 @@
 """Chooses which series of a training its charts show, where a measure's settings changed along the way."""
 
 from phasetrace.runs.records import Series
-from phasetrace.runs.run import Run, every_series, latest_series, measured
+from phasetrace.runs.run import Run, every_series, latest_series, read_measurements
 
 EARLIER = " (earlier settings)"
 
@@ -13,7 +13,9 @@ def series_to_show(run: Run) -> dict[str, Series]:
     not saved can never be measured again, so their curve must outlast a change of settings.
     """
     every = every_series(run)
-    covered = {series.id: {entry.checkpoint.address for entry, _, _ in measured(run, series)} for series in every}
+    covered = {
+        series.id: {entry.checkpoint.address for entry, _, _ in read_measurements(run, series)} for series in every
+    }
     shown = {series.measure: series for series in latest_series(run)}
     for measure, latest in list(shown.items()):
         latest_covers = covered.get(latest.id, set())

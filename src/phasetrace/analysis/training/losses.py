@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from phasetrace import keys
 from phasetrace.analysis.training.current_series import EARLIER, series_to_show
 from phasetrace.runs.records import Row
-from phasetrace.runs.run import Run, measured, training_of
+from phasetrace.runs.run import Run, read_measurements
+from phasetrace.runs.storage.manifest import training_of
 from phasetrace.runs.storage.results import read_details
 
 BY_BYTE = ", in bits a byte"
@@ -50,7 +51,7 @@ def training_losses(run: Run) -> list[Row]:
         if name == "loss" or EVALUATION_LOSS.fullmatch(name)
     ]
     for measure, series in series_to_show(run).items():
-        for entry, key, rows in measured(run, series):
+        for entry, key, rows in read_measurements(run, series):
             values = {row["metric"]: row["value"] for row in rows if row["variant"] == keys.HELD_OUT}
             details = read_details(run, key)[0] if "loss" in values else {}
             if keys.builtin_kind(series.settings, details) and entry.checkpoint.source.startswith(training["home"]):

@@ -12,9 +12,10 @@ from phasetrace.analysis.traces import run_names
 from phasetrace.analysis.training.current_series import series_to_show
 from phasetrace.analysis.training.headlines import Headline, headlines_in
 from phasetrace.analysis.training.losses import POLICY_GRADIENTS
-from phasetrace.runs.lineage import before_start, parent_of
+from phasetrace.runs.lineage import counts_at_branch, parent_of
 from phasetrace.runs.records import Entry, Row, Series, digest
-from phasetrace.runs.run import Run, measured, read_manifest, training_of
+from phasetrace.runs.run import Run, read_measurements
+from phasetrace.runs.storage.manifest import read_manifest, training_of
 from phasetrace.runs.storage.results import read_details
 
 _NOT_COMPARED = ("seed", "micro_batch_size", "activation_checkpointing", "save_at", "measure_at", "stage", "inherit")
@@ -56,13 +57,13 @@ class TrainingRun:
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.name, self.record, self.steps = run, name, training_of(run), run.steps()
         self.objective: str | None = (self.record.get("objective") or {}).get("name")
-        self.counts_before, self.start = before_start(run), read_manifest(run).get("parent") or {}
+        self.counts_before, self.start = counts_at_branch(run), read_manifest(run).get("parent") or {}
         self.parent: TrainingRun | None = None
         self.token_ids: dict[str, str | None] = {}
         shown, by_step = series_to_show(run), dict[int, MeasuredStep]()
         self.series = [Series(measure, series.settings) for measure, series in shown.items()]
         for measure, series in shown.items():
-            for entry, key, rows in measured(run, series):
+            for entry, key, rows in read_measurements(run, series):
                 if entry.checkpoint.source.startswith(self.record["home"]):
                     step = by_step.setdefault(entry.checkpoint.step or 0, MeasuredStep(entry))
                     if keys.builtin_kind(series.settings, details := read_details(run, key)[0]):
@@ -120,8 +121,6 @@ class Study:
     """Groups of trainings that share a chart, because they branch from one another or are measured alike."""
 
     groups: list[SeedGroup]
-
-    families = property(lambda self: self.groups)  # TEMP
 
     @property
     def trainings(self) -> list[TrainingRun]:

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data.formats.csv_files import CsvRow, read_rows
 from phasetrace.data.formats.file_kinds import BY_EXTENSION, COLUMNAR, DELIMITED
 from phasetrace.data.formats.number_parsing import decimal_mark, is_missing, looks_numeric, parse_number
@@ -61,7 +61,7 @@ def _choose(path: Path, names: Sequence[str], key: str | None) -> str:
     """Return the tensor or column that `key` names, or the only one."""
     if key in names or (key is None and len(names) == 1):
         return key or names[0]
-    raise InputError(f"{path}: choose the features with --key. It holds {listed(names, 12) or 'nothing to choose'}.")
+    raise InputError(f"{path}: choose the features with --key. It holds {join_and(names, 12) or 'nothing to choose'}.")
 
 
 def _read_safetensors(path: Path, key: str | None) -> NDArray[Any]:
@@ -106,7 +106,7 @@ def _feature_columns(path: Path, names: Sequence[str], numeric: Sequence[bool]) 
     if not kept:
         raise InputError(f"{path} has no columns of numbers.")
     if left_out := [repr(name) for index, name in enumerate(names) if name and index not in kept]:
-        warn(f"{path}: left out as labels, not features: {listed(left_out)}.")
+        warn(f"{path}: left out as labels, not features: {join_and(left_out)}.")
     return kept
 
 
@@ -140,7 +140,7 @@ def _without_counters(path: Path, matrix: NDArray[Any], names: Sequence[str], ke
     counters = [i for i in np.flatnonzero(whole).tolist() if len(np.unique(matrix[:, i])) == len(matrix) >= 8]
     if not counters or whole.mean() >= 0.5:
         return matrix
-    warn(f"{path}: left out as row numbers, not features: {listed([repr(names[kept[i]]) for i in counters])}.")
+    warn(f"{path}: left out as row numbers, not features: {join_and([repr(names[kept[i]]) for i in counters])}.")
     return np.delete(matrix, counters, axis=1)
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.data.formats.json_values import read_json_values
 from phasetrace.data.formats.number_parsing import (
     decimal_mark,
@@ -50,7 +50,7 @@ def read_table(path: Path, *, required: tuple[str, ...] = ()) -> list[ScoreRow]:
     records = _records(path)
     columns = list(dict.fromkeys(key for record in records for key in record.value))
     if not any(axis in columns for axis in _AXES) or any(name not in columns for name in required):
-        needs = listed(["a step or tokens column", *(f"a {name} column" for name in required)])
+        needs = join_and(["a step or tokens column", *(f"a {name} column" for name in required)])
         raise InputError(f"{path} needs {needs}. It has {quoted_columns(columns) or 'no rows'}.")
     numeric = [key for key in columns if key in _SPELLINGS or (key != "stage" and _mostly_numbers(records, key))]
     if "rankme" in required:

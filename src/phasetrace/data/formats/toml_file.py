@@ -58,6 +58,3 @@ def _apply(table: dict[str, Any], override: str) -> None:
     except (ValueError, RecursionError):
         # A shell has already taken the quotes off a string.
         table[name] = text
-
-
-changed = apply_overrides  # TEMP

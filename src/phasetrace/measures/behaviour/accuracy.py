@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phasetrace import keys
-from phasetrace.console import counted, log
+from phasetrace.console import log, plural
 from phasetrace.errors import InputError
 from phasetrace.measures.behaviour import answers
 from phasetrace.measures.behaviour.answers import written_answers
@@ -19,7 +19,7 @@ from phasetrace.runs.records import Measurement, Sample
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.samples import SampleFile
 from phasetrace.settings import Count, NotNegative
-from phasetrace.tasks.scores import measurement_of, with_grade
+from phasetrace.tasks.scores import grade_sample, score_samples
 
 MAX_SAMPLES = 5_000_000
 # These settings decide which samples are wanted, and not what any one of them is.
@@ -83,14 +83,18 @@ class Accuracy(answers.TaskMeasure):
         """
         samples, limit, first = SampleFile(), self._answer_limit(lm), self.problems[0]
         if limit is None:
-            samples.extend({"variant": keys.CHOICES, **sample} for sample in answers.chosen_answers(lm, self.problems)[0])
+            samples.extend(
+                {"variant": keys.CHOICES, **sample} for sample in answers.chosen_answers(lm, self.problems)[0]
+            )
         else:
             answers.require_gradable(lm, self.task)
             usable = (sample for drawn_under, group in stored if drawn_under in (limit, None) for sample in group)
             reused, positions = self._index_stored(usable)
             for temperature in self.temperatures:
-                samples.extend(self._sample(lm, temperature, limit, reused, positions[keys.decoding_variant(temperature)]))
-        result = measurement_of(samples, limit, answers.context_limit(lm))
+                samples.extend(
+                    self._sample(lm, temperature, limit, reused, positions[keys.decoding_variant(temperature)])
+                )
+        result = score_samples(samples, limit, answers.context_limit(lm))
         in_chat = not isinstance(answers.format_problems(lm, [first])[0].prompt, str)
         result.details |= {"kind": "accuracy", "chat": in_chat}
         if first.chat_prompt and not in_chat and is_chat_model(lm):
@@ -103,7 +107,9 @@ class Accuracy(answers.TaskMeasure):
     def _index_stored(self, stored: Iterable[Sample]) -> tuple[SampleFile, dict[str, NDArray[Any]]]:
         """Return the wanted samples, and for each variant their positions by problem and draw. -1 marks a gap."""
         reused, count = SampleFile(), len(self.problems)
-        draws = {keys.decoding_variant(temperature): self.samples if temperature else 1 for temperature in self.temperatures}
+        draws = {
+            keys.decoding_variant(temperature): self.samples if temperature else 1 for temperature in self.temperatures
+        }
         positions = {variant: np.full((count, wanted), -1) for variant, wanted in draws.items()}
         for sample in stored:
             variant, problem, draw = sample["variant"], sample["problem"], sample["draw"]
@@ -112,13 +118,15 @@ class Accuracy(answers.TaskMeasure):
                 reused.append(sample)
         return reused, positions
 
-    def _sample(self, lm: LM, temperature: float, limit: int, reused: SampleFile, positions: NDArray[Any]) -> Iterator[Sample]:
+    def _sample(
+        self, lm: LM, temperature: float, limit: int, reused: SampleFile, positions: NDArray[Any]
+    ) -> Iterator[Sample]:
         """Yield one temperature's samples by problem and then by draw, drawing only those that are not stored."""
         wanted, done = positions.shape[1], int((positions >= 0).all(axis=0).cumprod().sum())
         if 0 < done < wanted:
-            log.info("  %s: adding %s to the %s stored.", self.name, counted(wanted - done, "sample"), f"{done:,}")
+            log.info("  %s: adding %s to the %s stored.", self.name, plural(wanted - done, "sample"), f"{done:,}")
         variant, draws = keys.decoding_variant(temperature), range(done, wanted)
         drawn = written_answers(lm, self.task, self.problems, temperature, draws, limit, self.seed) if draws else ()
         for problem, row in zip(self.problems, positions, strict=True):
-            yield from (with_grade(self.task, problem, reused[position]) for position in row[:done])
+            yield from (grade_sample(self.task, problem, reused[position]) for position in row[:done])
             yield from ({"variant": variant, **sample} for _, sample in islice(drawn, len(draws)))

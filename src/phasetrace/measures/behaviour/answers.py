@@ -12,7 +12,7 @@ from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT
 from phasetrace.models.activation_edits import Edit
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.tokenization.chat_detection import asks_in_chat
+from phasetrace.models.tokenization.chat_detection import needs_chat_template
 from phasetrace.models.tokenization.chat_template import template_of
 from phasetrace.models.tokenization.detokenizer import StopStrings
 from phasetrace.runs.records import BY_MODEL, BY_TURN, Sample
@@ -21,9 +21,9 @@ from phasetrace.settings import Count, Seed, ValidatedSettings
 from phasetrace.tasks.builtin.questions import Questions
 from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.tasks.demonstrations import every_demonstration
-from phasetrace.tasks.problem import FORMATS, Problem, graded
-from phasetrace.tasks.scores import choice_sample, prompt_and_answer, with_grade
-from phasetrace.tasks.splits import for_measuring
+from phasetrace.tasks.problem import FORMATS, Problem, grade_completion
+from phasetrace.tasks.scores import choice_sample, grade_sample, prompt_and_answer
+from phasetrace.tasks.splits import task_for_measuring
 from phasetrace.tasks.stored_tasks import describe_task
 from phasetrace.tasks.task import Task
 
@@ -51,7 +51,7 @@ class TaskMeasure(ValidatedSettings):
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Leave out the problems that the checkpoints were trained on, and return the settings of the series."""
-        self.task = for_measuring(self._given_task, inputs)
+        self.task = task_for_measuring(self._given_task, inputs)
         self.problems = _checked_test_problems(self.task, self.limit)
         first = self.problems[0]
         return {
@@ -76,32 +76,34 @@ def _checked_test_problems(task: Task, limit: int | None) -> list[Problem]:
     if any(problem.choices and problem.answer not in problem.choices for problem in problems):
         raise InputError("A problem's answer must be one of its choices.")
     # A grader that cannot take an empty answer fails now, before any model is loaded.
-    graded(task, problems[0], "", finished=True)
+    grade_completion(task, problems[0], "", finished=True)
     return problems
 
 
 def format_problems(lm: LM, problems: Sequence[Problem]) -> list[Problem]:
     """Return the problems as this model is asked them: as messages if it is a chat model, and else in plain text."""
-    in_chat = any(problem.chat_prompt for problem in problems) and asks_in_chat(lm)
-    return [problem._in_chat() if in_chat else problem for problem in problems]
+    in_chat = any(problem.chat_prompt for problem in problems) and needs_chat_template(lm)
+    return [problem.with_chat_prompt() if in_chat else problem for problem in problems]
 
 
 def encode_prompts(lm: LM, problems: Sequence[Problem]) -> list[list[int]]:
     """Return the token ids of the prompts of problems that `format_problems` has returned."""
-    options = [problem._options for problem in problems]
+    options = [problem.chat_template_options for problem in problems]
     return lm.renderer().prompts([problem.prompt for problem in problems], options)
 
 
 def answer_stop_strings(task: Task, problem: Problem) -> StopStrings:
     """Return the strings that end an answer. They do not count inside a model's reasoning."""
-    return StopStrings(task._stops(problem), after_reasoning=True)
+    return StopStrings(task.stop_strings_for(problem), after_reasoning=True)
 
 
 def chosen_answers(lm: LM, problems: Sequence[Problem], edits: Sequence[Edit | None] = (None,)) -> list[list[Sample]]:
     """Return, for each edit of the output head's input, a sample with each problem's likeliest choice."""
     formatted = format_problems(lm, problems)
     pairs = [(problem.prompt, choice) for problem in formatted for choice in problem.choices or ()]
-    wholes = lm.renderer().choices(pairs, [problem._options for problem in formatted for _ in problem.choices or ()])
+    wholes = lm.renderer().choices(
+        pairs, [problem.chat_template_options for problem in formatted for _ in problem.choices or ()]
+    )
     # As in lm-eval, a passage that is too long loses its beginning.
     sequences = [lm.fit_to_context(whole) for whole in wholes]
     are_cut = (len(kept.ids) < len(whole.ids) for kept, whole in zip(sequences, wholes, strict=True))
@@ -141,7 +143,9 @@ def written_answers(
     for done, (start, chunk) in enumerate(chunks):
         options: dict[str, Any] = {"stop": stop, "first": chunk.start, "first_prompt": start, "edits": edits}
         with progress_between(done / len(chunks), (done + 1) / len(chunks)):
-            groups = lm.sample_from_ids(prompts[start : start + together], len(chunk), temperature, limit, seed, **options)
+            groups = lm.sample_from_ids(
+                prompts[start : start + together], len(chunk), temperature, limit, seed, **options
+            )
         for index, group in enumerate(groups, start):
             for position, text in enumerate(group):
                 sample = {"problem": index, "draw": chunk[position % len(chunk)], **prompt_and_answer(problems[index])}
@@ -149,7 +153,7 @@ def written_answers(
                 sample |= {"reasoning_length": text.reasoning_length} if text.reasoning_length else {}
                 sample |= {} if fits[index] else {"too_long": True}
                 sample |= {} if text.finished else {"cut_by": truncation_cause(lm, prompts[index], limit)}
-                yield position // len(chunk), with_grade(task, problems[index], sample)
+                yield position // len(chunk), grade_sample(task, problems[index], sample)
         del groups
 
 
@@ -181,7 +185,7 @@ def default_max_new_tokens(lm: LM, task: Task) -> int:
 
 def reasoning_tokens(lm: LM) -> int:
     """Return the extra new tokens that a model gets for its reasoning, if its chat template has any."""
-    return _REASONING_TOKENS if template_of(lm.tokenizer).reasons else 0
+    return _REASONING_TOKENS if template_of(lm.tokenizer).supports_reasoning else 0
 
 
 def require_gradable(lm: LM, task: Task) -> None:
@@ -190,16 +194,11 @@ def require_gradable(lm: LM, task: Task) -> None:
     for problem in (problem for problem in problems if problem.answer is not None):
         for text in filter(None, map(problem.demonstration, FORMATS)):
             decoded = lm.tokenizer.decode(tokens.encode(lm.tokenizer, [text], None)[0], skip_special_tokens=True)
-            if graded(task, problem, text, True).correct and not graded(task, problem, decoded, True).correct:
+            if (
+                grade_completion(task, problem, text, True).correct
+                and not grade_completion(task, problem, decoded, True).correct
+            ):
                 raise InputError(
                     f"In this vocabulary, the answer {text[-40:]!r} can only be written as {decoded[-40:]!r}, which is "
                     "graded as wrong. Put a space between all words of its answers, or leave its vocabulary out."
                 )
-
-
-posed = format_problems  # TEMP
-prompts_of = encode_prompts  # TEMP
-stops_of = answer_stop_strings  # TEMP
-context_of = context_limit  # TEMP
-cut_cause = truncation_cause  # TEMP
-answer_room = default_max_new_tokens  # TEMP

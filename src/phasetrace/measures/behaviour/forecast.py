@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from phasetrace.analysis.forecast.forecast import Filtering, add_forecast
+from phasetrace.analysis.forecast.rows import ForecastSettings, add_forecast
 from phasetrace.errors import InputError
 from phasetrace.measures.behaviour.accuracy import Accuracy, StoredSamples
 from phasetrace.models.lm import LM
@@ -38,10 +38,10 @@ class Forecast(Accuracy):
     temperatures: Sequence[float] = field(default=(0, 1), init=False)
     samples: Annotated[int, Field(ge=4)] = 16
     temperature: Positive = 1.0
-    reward: Literal["answer", "trace"] = Filtering.reward
-    rounds: Count = Filtering.rounds
-    round_samples: Count = Filtering.round_samples
-    group_sizes: Sequence[Count] = Filtering.group_sizes
+    reward: Literal["answer", "trace"] = ForecastSettings.reward
+    rounds: Count = ForecastSettings.rounds
+    round_samples: Count = ForecastSettings.round_samples
+    group_sizes: Sequence[Count] = ForecastSettings.group_sizes
     name: str = "forecast"
 
     runs_on_every_process = True
@@ -53,7 +53,9 @@ class Forecast(Accuracy):
         if not (sizes := sorted(set(self.group_sizes))):
             raise InputError("A forecast needs at least one group size.")
         self.temperatures = [0.0, float(self.temperature)]
-        self._filtering = Filtering(reward=self.reward, rounds=self.rounds, round_samples=self.round_samples, group_sizes=sizes)
+        self._filtering = ForecastSettings(
+            reward=self.reward, rounds=self.rounds, round_samples=self.round_samples, group_sizes=sizes
+        )
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""

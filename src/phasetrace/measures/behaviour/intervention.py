@@ -6,14 +6,13 @@ They are one measure with two lists of edits. docs/interventions.md gives the fo
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from phasetrace import keys
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
 from phasetrace.measures.base import Features
@@ -22,7 +21,7 @@ from phasetrace.measures.feature_request import FeatureRequest
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.measures.geometry.probe_features import to_statistics_device
 from phasetrace.measures.stored_probe import prepare_probe, source_or_probe
-from phasetrace.models.activation_edits import Edit, edited, noising, projection, rescaling
+from phasetrace.models.activation_edits import Edit, apply_edit, noise_edit, projection_edit, scaling_edit
 from phasetrace.models.features.hidden_states import HEAD_INPUT
 from phasetrace.models.lm import LM
 from phasetrace.runs.records import METHOD, Measurement, Sample
@@ -30,8 +29,8 @@ from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.samples import SampleFile
 from phasetrace.settings import Count, NotNegative, Positive, Whole
 from phasetrace.stats.geometry.spectrum import Spectrum, decompose
-from phasetrace.stats.means import paired_estimate
-from phasetrace.tasks.scores import measurement_of
+from phasetrace.stats.mean_intervals import paired_estimate
+from phasetrace.tasks.scores import score_samples
 
 _REPORTED_METRICS = ("accuracy", "accuracy_norm", "truncated", "accuracy_at_most")
 
@@ -101,11 +100,11 @@ class EditedAccuracy(answers.TaskMeasure, ABC):
         else:
             by_edit = []
             for named in edits:
-                with edited(lm.model, layer, named.edit):
+                with apply_edit(lm.model, layer, named.edit):
                     by_edit += self._answers(lm, [None], limit)
         pairs = zip(edits, by_edit, strict=True)
         samples = SampleFile({"variant": named.variant, **sample} for named, group in pairs for sample in group)
-        result = measurement_of(samples, limit, answers.context_limit(lm))
+        result = score_samples(samples, limit, answers.context_limit(lm))
         result.details["kind"] = self._kind
         self._add_comparisons(result, edits, spectrum.n)
         return result
@@ -120,7 +119,9 @@ class EditedAccuracy(answers.TaskMeasure, ABC):
 
     def _add_comparisons(self, result: Measurement, edits: list[_NamedEdit], texts: int | None) -> None:
         """Keep the main rows, and add each variant's paired difference from the original and from its control."""
-        rows = [row for row in result.rows if row["metric"] in _REPORTED_METRICS and not keys.is_breakdown(row["variant"])]
+        rows = [
+            row for row in result.rows if row["metric"] in _REPORTED_METRICS and not keys.is_breakdown(row["variant"])
+        ]
         scores = {name: result.arrays[f"{name}/correct"] / result.arrays[f"{name}/samples"] for name, _, _ in edits}
         original = scores.pop(keys.ORIGINAL)
         rows += [{"variant": name, "metric": "change", **paired_estimate(original, scores[name])} for name in scores]
@@ -176,10 +177,14 @@ class Ablation(EditedAccuracy):
     def _edits(self, spectrum: Spectrum) -> Iterator[_NamedEdit]:
         mean, eigenvectors = _directions(spectrum, needed=max(last for _, last in self._ranks))
         for first, last in self._ranks:
-            for index, basis in enumerate([eigenvectors[:, first - 1 : last], *self._random_bases(len(mean), first, last)]):
+            for index, basis in enumerate(
+                [eigenvectors[:, first - 1 : last], *self._random_bases(len(mean), first, last)]
+            ):
                 for keep in (True, False):
                     name = keys.ablation_variant(first, last, keep=keep)
-                    yield _NamedEdit(keys.control_variant(name) if index else name, projection(mean, basis, keep=keep))
+                    yield _NamedEdit(
+                        keys.control_variant(name) if index else name, projection_edit(mean, basis, keep=keep)
+                    )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -230,14 +235,16 @@ class Intervention(EditedAccuracy):
             basis, controls = complete[:, first - 1 : last], self._random_bases(len(mean), first, last)
             for scale in self.scales:
                 name = keys.scale_variant(part, scale)
-                yield _NamedEdit(name, rescaling(mean, basis, basis, scale), (scale - 1) ** 2 * share)
+                yield _NamedEdit(name, scaling_edit(mean, basis, basis, scale), (scale - 1) ** 2 * share)
                 for control in controls:
-                    yield _NamedEdit(keys.control_variant(name), rescaling(mean, basis, control, scale))
+                    yield _NamedEdit(keys.control_variant(name), scaling_edit(mean, basis, control, scale))
             for level in self.noise:
                 name = keys.noise_variant(part, level)
-                yield _NamedEdit(name, noising(mean, total, basis, level * total, self.seed), level)
+                yield _NamedEdit(name, noise_edit(mean, total, basis, level * total, self.seed), level)
                 for control in controls:
-                    yield _NamedEdit(keys.control_variant(name), noising(mean, total, control, level * total, self.seed))
+                    yield _NamedEdit(
+                        keys.control_variant(name), noise_edit(mean, total, control, level * total, self.seed)
+                    )
 
 
 def _directions(spectrum: Spectrum, needed: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -13,13 +13,13 @@ from phasetrace.data.examples import digest_of, held_out_examples
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.tokenization.renderer import within
+from phasetrace.models.tokenization.renderer import truncate_examples
 from phasetrace.runs.records import BY_TURN, METHOD, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, ValidatedSettings
-from phasetrace.stats.means import mean_estimate, share_estimate
+from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
 from phasetrace.tasks.demonstrations import Demonstrations
-from phasetrace.tasks.splits import for_measuring
+from phasetrace.tasks.splits import task_for_measuring
 
 
 @dataclass(eq=False)
@@ -52,19 +52,17 @@ class Loss(ValidatedSettings):
         else:
             examples = held_out_examples(self.data, self.limit)
             self._source, self.rows = f"{examples.source} (held out)", examples.rows[: self.limit]
-            self.unused_columns = examples._unused
+            self.unused_columns = examples.unused_columns
         if not self.rows:
             raise InputError("A held-out loss needs a task with test problems: set its test_size.")
         self.is_paired = all(row.rejected is not None for row in self.rows)
         self._encoded_for: object = None
 
-    _rows = property(lambda self: self.rows)  # TEMP
-
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""
         if isinstance(self.data, Demonstrations):
             demonstrations = copy.copy(self.data)
-            demonstrations.task = for_measuring(self.data.task, inputs)
+            demonstrations.task = task_for_measuring(self.data.task, inputs)
             self.rows, self._encoded_for = demonstrations.held_out(inputs.chat)[: self.limit], None
         settings = {"data": digest_of(self.rows), "rows": len(self.rows), "max_tokens": self.max_tokens, **METHOD}
         return settings | (BY_TURN if any(not isinstance(row.completion, str) for row in self.rows) else {})
@@ -96,10 +94,10 @@ class Loss(ValidatedSettings):
     def _encode(self, lm: LM) -> None:
         """Tokenise the rows that have tokens to score, unless the last checkpoint had the same tokenizer."""
         limit, stops = lm.shared_token_limit(self.max_tokens), tokens.stop_ids(lm.model, lm.tokenizer)
-        tokenizers = {tokens.identity(tokenizer) or object() for tokenizer in {lm.tokenizer, lm.text_tokenizer}}
+        tokenizers = {tokens.tokenizer_digest(tokenizer) or object() for tokenizer in {lm.tokenizer, lm.text_tokenizer}}
         if self._encoded_for != (cache_key := (tokenizers, lm.tokenizer.chat_template, stops, limit)):
             render = lm.renderer().pairs if self.is_paired else lm.renderer().answers
-            self._encoded = within(render(self.rows), limit, self._source)
+            self._encoded = truncate_examples(render(self.rows), limit, self._source)
             rows = self._encoded.values()
             self._sizes = [sum(_scored_bytes(lm.tokenizer, sequence) for sequence in row.chosen) for row in rows]
             self._ids_digest = digest([[part.ids, list(part.scored)] for row in rows for part in row.sequences])

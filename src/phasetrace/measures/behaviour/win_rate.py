@@ -12,23 +12,23 @@ from phasetrace import keys
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import locate
 from phasetrace.checkpoints.series import one_checkpoint
-from phasetrace.console import counted, log
-from phasetrace.data.examples import name_of, records_of
-from phasetrace.data.messages import Prompt, spoken
+from phasetrace.console import log, plural
+from phasetrace.data.chat_messages import Prompt, plain_text
 from phasetrace.data.records import Record
-from phasetrace.data.row_shapes import COLUMNS, Example, example_of
+from phasetrace.data.sources import name_of, records_of
+from phasetrace.data.training_rows import COLUMNS, Example, example_of
 from phasetrace.errors import InputError, PhasetraceError, warn
 from phasetrace.grading.reasoning import after_reasoning
 from phasetrace.measures.behaviour.answers import reasoning_tokens
 from phasetrace.models.device_memory import release_memory
 from phasetrace.models.judges import Judge
 from phasetrace.models.lm import LM
-from phasetrace.models.tokenization.chat_detection import asks_in_chat
+from phasetrace.models.tokenization.chat_detection import needs_chat_template
 from phasetrace.models.tokenization.detokenizer import StopStrings
 from phasetrace.runs import records
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, ValidatedSettings
-from phasetrace.stats.means import share_estimate
+from phasetrace.stats.mean_intervals import share_estimate
 
 _DEFAULT_MAX_NEW_TOKENS = 2048
 
@@ -86,7 +86,7 @@ class WinRate(ValidatedSettings):
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Return the settings of the series. The judge's verdicts are cached in the run that `inputs` belongs to."""
-        inputs.once_saved(self.judge._keep_in)
+        inputs.after_save(self.judge.cache_verdicts_in)
         if _is_table(self.against):
             against = records.digest([self._baseline[request].text for request in self._examples])
         else:
@@ -99,7 +99,7 @@ class WinRate(ValidatedSettings):
         """Measure a model."""
         self._answer_with_baseline(str(lm.model.device))
         result = self._judge(self._generate(lm))
-        result.details["chat"] = asks_in_chat(lm)
+        result.details["chat"] = needs_chat_template(lm)
         return result
 
     def of_outputs(self, source: Any) -> list[records.Row]:
@@ -126,7 +126,7 @@ class WinRate(ValidatedSettings):
 
     def _generate(self, lm: LM) -> dict[str, _Answer]:
         """Return a model's answer to each request that fits its context."""
-        in_chat, examples = asks_in_chat(lm), self._examples.values()
+        in_chat, examples = needs_chat_template(lm), self._examples.values()
         prompts = [_prompt_for(example, in_chat, bool(lm.tokenizer.chat_template)) for example in examples]
         ids = lm.renderer().prompts(prompts, [example.options for example in examples])
         limit = self.max_new_tokens or _DEFAULT_MAX_NEW_TOKENS + (reasoning_tokens(lm) if in_chat else 0)
@@ -144,7 +144,9 @@ class WinRate(ValidatedSettings):
             raise InputError("The two sides have no request in common that both could answer.")
         cases = [(key, ours[key].shown_against(theirs[key]), theirs[key].shown_against(ours[key])) for key in shared]
         differing = [index for index, (_, first, second) in enumerate(cases) if first != second]
-        verdicts, orders = self.judge._in_both_orders([cases[index] for index in differing]) if differing else ([], [])
+        verdicts, orders = (
+            self.judge.judge_both_orders([cases[index] for index in differing]) if differing else ([], [])
+        )
         wins = np.full(len(cases), 0.5)
         wins[differing] = np.array(verdicts, float)
         judged = ~np.isnan(wins)
@@ -162,7 +164,9 @@ class WinRate(ValidatedSettings):
             "unjudged": ~judged,
             **({"truncated": cut[:, 0], "baseline_truncated": cut[:, 1]} if cut.any() else {}),
         }
-        estimates = {name: share_estimate(values, np.ones(len(values))) for name, values in shares.items() if len(values)}
+        estimates = {
+            name: share_estimate(values, np.ones(len(values))) for name, values in shares.items() if len(values)
+        }
         rows = [{"variant": keys.JUDGED, "metric": metric, **estimate} for metric, estimate in estimates.items()]
         samples = []
         for index in np.flatnonzero(judged).tolist():
@@ -176,9 +180,9 @@ class WinRate(ValidatedSettings):
     def _notes(self, bias: records.Row | None, judged: Any, cut: Any) -> list[str]:
         notes = []
         if unmatched := len(self._examples) - len(judged):
-            notes.append(f"{counted(unmatched, 'request')} left out, with no answer from one side.")
+            notes.append(f"{plural(unmatched, 'request')} left out, with no answer from one side.")
         if unjudged := int((~judged).sum()):
-            notes.append(f"{counted(unjudged, 'pair')} left out, with no verdict in one order or both.")
+            notes.append(f"{plural(unjudged, 'pair')} left out, with no verdict in one order or both.")
         if bias and self.judge.kind == "endpoint" and not bias["low"] <= 0.5 <= bias["high"]:
             notes.append(
                 f"The judge chooses the first place {bias['value']:.0%} of the time, whichever answer is there. "
@@ -186,7 +190,7 @@ class WinRate(ValidatedSettings):
             )
         if count := int(cut.any(axis=1).sum()):
             notes.append(
-                f"In {counted(count, 'pair')}, an answer was cut off, and the other was cut to its length for the "
+                f"In {plural(count, 'pair')}, an answer was cut off, and the other was cut to its length for the "
                 "judge. Raise max_new_tokens to judge them whole, if the model's context has room."
             )
         return notes
@@ -207,15 +211,17 @@ def _read_examples(source: Any, *, answered: bool = True) -> dict[str, Example]:
         blank = {} if answered else {"output": "", "completion": "", **prompt}
         example = example_of(Record(record.source, record.place, {**row, **blank}))
         if example.prompt is None:
-            raise InputError(f"{record.where}: a row needs an instruction and its output, or a prompt and a completion.")
+            raise InputError(
+                f"{record.where}: a row needs an instruction and its output, or a prompt and a completion."
+            )
         repeats += examples.setdefault(_text(example.prompt).strip(), example) is not example
     if repeats:
-        warn(f"{counted(repeats, 'request')} repeated in {name_of(source)}. The first answer to each is used.")
+        warn(f"{plural(repeats, 'request')} repeated in {name_of(source)}. The first answer to each is used.")
     return examples
 
 
 def _text(content: Prompt | None) -> str:
-    return content if isinstance(content, str) else spoken(content or [])
+    return content if isinstance(content, str) else plain_text(content or [])
 
 
 def _answers_in(examples: Mapping[str, Example]) -> dict[str, _Answer]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from phasetrace.console import amount, counted, listed, log
-from phasetrace.data.examples import name_of
+from phasetrace.console import amount, join_and, log, plural
+from phasetrace.data.sources import name_of
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.corpus.contamination import in_corpus
 from phasetrace.measures.corpus.ngram_scores import NgramScores
@@ -19,14 +19,14 @@ from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.ngram import web
-from phasetrace.ngram.index import NgramIndex, description_of
+from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.queries import Matches
 from phasetrace.runs.records import METHOD, Measurement, digest
-from phasetrace.runs.storage.cache import Cache
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.response_cache import ResponseCache
 from phasetrace.settings import Count, ValidatedSettings
-from phasetrace.stats.rank_agreement import correlation_estimate, resampled_spearman
-from phasetrace.tasks.catalogue import TRIVIAQA
+from phasetrace.stats.spearman import correlation_estimate, resampled_spearman
+from phasetrace.tasks.builtin.registry import TRIVIAQA
 from phasetrace.tasks.continuations import Continuation, encode_continuations, read_continuations
 
 MIN_ROWS = 10
@@ -67,7 +67,7 @@ class Alignment(ValidatedSettings):
         if isinstance(self.index, str | os.PathLike | Sequence):
             self.index = NgramIndex.open(self.index)
         if isinstance(self.index, NgramIndex):
-            about = description_of(self.index)
+            about = self.index.describe()
         elif isinstance(self.index, web.InfiniGramAPI):
             about = {"index": self.index.index, "tokenizer": str(self.index.tokenizer)}
         else:
@@ -97,8 +97,8 @@ class Alignment(ValidatedSettings):
         log.info("%s", f"Alignment: {len(self._pairs):,} {about['items']} from {about['data']}, with {about['index']}.")
         if isinstance(self.index, web.InfiniGramAPI):
             # Not before there is a run to keep the answers in, and so never in a dry run.
-            inputs.once_saved(lambda run: self._ngram_scores(Cache(run.path / "cache" / "infini-gram")))
-            return data | web.settings_of(self.index)
+            inputs.after_save(lambda run: self._ngram_scores(ResponseCache(run.path / "cache" / "infini-gram")))
+            return data | self.index.describe()
         log.info("  Its %s tokens begin %r.", amount(about["tokens"]), self._opening)
         return data | {"ngram": digest([self._ngram_scores().digest(), self._kept])}
 
@@ -107,7 +107,12 @@ class Alignment(ValidatedSettings):
         scores, (sequences, shortened) = self._ngram_scores(), self._encode(lm)
         logprobs = lm.score_with_edits(sequences, [None])[0]
         sums, sizes = np.array([row.sum() for row in logprobs]), np.array([len(row) for row in logprobs])
-        arrays = {"model/logprobs": sums, "model/tokens": sizes, "model/places": np.array(self._kept), **scores.arrays()}
+        arrays = {
+            "model/logprobs": sums,
+            "model/tokens": sizes,
+            "model/places": np.array(self._kept),
+            **scores.arrays(),
+        }
         held = [{"place": pair.place, "text": _excerpt(pair)} for pair in self._in_corpus]
         result = Measurement([], arrays, {"kind": "alignment", **self._about, "in_corpus": held})
         lengths = [sizes, scores.sizes]
@@ -128,19 +133,19 @@ class Alignment(ValidatedSettings):
                 result.notes.append(f"It has no {variant} value: one side's log-probabilities do not vary {reason}.")
         result.rows += scores.rows()
         if held:
-            places = listed([row["place"] for row in held], _MAX_NAMED_ROWS)
+            places = join_and([row["place"] for row in held], _MAX_NAMED_ROWS)
             result.notes.append(
-                f"{counted(len(held), 'row')} of {self._about['data']} left out, which the corpus holds: {places}. "
+                f"{plural(len(held), 'row')} of {self._about['data']} left out, which the corpus holds: {places}. "
                 f"The first is {held[0]['text']!r}, and the run's details list all under in_corpus."
             )
         if shortened:
-            result.notes.append(f"{counted(shortened, 'context')} cut at the start to fit the model.")
+            result.notes.append(f"{plural(shortened, 'context')} cut at the start to fit the model.")
         return result
 
-    def _ngram_scores(self, cache: Cache | None = None) -> NgramScores:
+    def _ngram_scores(self, cache: ResponseCache | None = None) -> NgramScores:
         """Return the ∞-gram's scores of the rows that the corpus does not hold. On the others it would only recite."""
         if self._scores is None:
-            matches = partial(web.matches_through, self.index, cache=cache) if cache else self.index.matches
+            matches = partial(self.index.matches, cache=cache) if cache else self.index.matches
             found = in_corpus(self._pairs, self.index.encode, partial(self._occur, matches))
             self._kept = [index for index, is_held in enumerate(found) if not is_held]
             self._in_corpus = list(compress(self._pairs, found))
@@ -158,7 +163,7 @@ class Alignment(ValidatedSettings):
         """Return whether the corpus has each n-gram."""
         if isinstance(self.index, NgramIndex):
             return [count > 0 for count in self.index.counts(ngrams).tolist()]
-        ngrams = [ids[-web.MOST_QUERY_TOKENS :] for ids in ngrams]
+        ngrams = [ids[-web.MAX_QUERY_TOKENS :] for ids in ngrams]
         found = matches([ids[:-1] for ids in ngrams], [ids[-1:] for ids in ngrams])
         return [
             bool(match.counts[0] and match.suffix_lengths[0] == len(ids) - 1)
@@ -168,11 +173,11 @@ class Alignment(ValidatedSettings):
     def _encode(self, lm: LM) -> tuple[list[Tokens], int]:
         """Return the rows in the model's tokens, and how many were cut. They are kept for the next checkpoint."""
         tokenizer, limit = lm.text_tokenizer, lm.shared_token_limit(10**9)
-        identity = (tokens.identity(tokenizer) or object(), limit)
+        identity = (tokens.tokenizer_digest(tokenizer) or object(), limit)
         if self._encoded is None or self._encoded[0] != identity:
             pairs = [self._pairs[index] for index in self._kept]
             contexts, rests = encode_continuations(partial(tokens.bare, tokenizer), pairs)
-            starts = [ids or lm.renderer().prompts([""])[0] for ids in tokens.prefixed(tokenizer, contexts)]
+            starts = [ids or lm.renderer().prompts([""])[0] for ids in tokens.add_prefix(tokenizer, contexts)]
             if unfit := [pair.text for pair, rest in zip(pairs, rests, strict=True) if not 0 < len(rest) <= limit]:
                 raise CheckpointError(f"{unfit[0]!r:.60} has no tokens, or more than its context of {limit:,}.")
             wholes = [Tokens(a + b, range(len(a), len(a) + len(b))) for a, b in zip(starts, rests, strict=True)]

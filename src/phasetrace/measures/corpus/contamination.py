@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import compress, product
 
-from phasetrace.data.row_shapes import common_length
+from phasetrace.data.training_rows import common_length
 from phasetrace.tasks.continuations import WORD, Continuation, encode_continuations
 
 # Fewer words in a row turn up in a large corpus by chance.

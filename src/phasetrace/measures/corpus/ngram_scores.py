@@ -10,7 +10,7 @@ from phasetrace import keys
 from phasetrace.errors import InputError
 from phasetrace.ngram.queries import Matches
 from phasetrace.runs.records import Row
-from phasetrace.stats.means import share_estimate
+from phasetrace.stats.mean_intervals import share_estimate
 
 # Each bin of suffix lengths, by its first. The paper's table gives the share of those up to 5.
 _BINS = (0, 1, 2, 3, 4, 5, 6, 8, 16, 32)

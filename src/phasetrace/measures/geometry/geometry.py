@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from phasetrace import keys
-from phasetrace.data.probes import BUILTIN, PAPER_TEXTS, Probe
+from phasetrace.data.builtin_texts import BUILTIN
+from phasetrace.data.probe_texts import PAPER_TEXTS, Probe
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.base import Features
@@ -16,14 +17,14 @@ from phasetrace.measures.feature_request import FeatureRequest, Layers, named_la
 from phasetrace.measures.feature_store import FeatureMemory, FeatureStore, StoredFeatures
 from phasetrace.measures.geometry.probe_features import borrow_idle_cores, row_samples, token_samples
 from phasetrace.measures.stored_probe import Texts, prepare_probe, source_or_probe
-from phasetrace.models.features.hidden_states import FeatureSpec
-from phasetrace.models.lm import LM, check_pooling
+from phasetrace.models.features.hidden_states import FeatureSpec, check_pooling
+from phasetrace.models.lm import LM
 from phasetrace.runs.records import METHOD, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
-from phasetrace.stats.geometry.conventions import convention_named
+from phasetrace.stats.geometry.conventions import get_convention
+from phasetrace.stats.geometry.feature_samples import FeatureSample
 from phasetrace.stats.geometry.powerlaw import Window, check_window
-from phasetrace.stats.geometry.samples import FeatureSample
-from phasetrace.stats.geometry.summary import Summary, at_common_counts, without_intervals
+from phasetrace.stats.geometry.summary import Summary, metrics_at_common_counts, summarise_without_intervals
 
 # The settings that a sweep takes over from the checkpoints' training, with their defaults.
 GEOMETRY_SETTINGS: dict[str, Any] = {
@@ -125,7 +126,7 @@ class Geometry:
             for number, texts in enumerate(self._other_texts, start=2)
         ]
         options = {name: settings[name] for name in ("max_tokens", "layers", "pooling", "final_norm")}
-        options["raw_cut"] = convention_named(settings["convention"]).raw_cut
+        options["raw_cut"] = get_convention(settings["convention"]).raw_cut
         self._probes, request_class = [main, *others], _RobustnessRequest if self._robustness else FeatureRequest
         self._requests = [request_class(probe, **options) for probe in self._probes]
         # A matrix with a row for every token would not fit in memory, so those features are streamed and not shared.
@@ -172,7 +173,9 @@ class Geometry:
                     samples = token_samples(lm, request.token_ids(lm), specs)
                 else:
                     if probe or features is None:
-                        features = StoredFeatures(FeatureStore(lm, request.token_ids(lm), [*specs.values()], pooling), specs)
+                        features = StoredFeatures(
+                            FeatureStore(lm, request.token_ids(lm), [*specs.values()], pooling), specs
+                        )
                     samples = row_samples(lm, features)
                 for name, make_sample in samples:
                     variant = _Variant(name, specs[name], probe)
@@ -210,13 +213,13 @@ class Geometry:
         convention, window = self._settings["convention"], self._settings["alpha_window"]
         is_headline, width = variant.name == result.details["headline"], sample.width
         try:
-            summary, add_intervals = without_intervals(sample, convention, window and tuple(window))
+            summary, add_intervals = summarise_without_intervals(sample, convention, window and tuple(window))
         except InputError as error:
             if is_headline:
                 raise CheckpointError(str(error)) from error
             return partial(result.notes.append, f"{variant.name} is left out. {error}")
         if is_headline:
-            result.details["common_counts"] = at_common_counts(sample, summary, convention)
+            result.details["common_counts"] = metrics_at_common_counts(sample, summary, convention)
 
         def finish() -> None:
             add_intervals()
@@ -251,7 +254,7 @@ class Geometry:
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Check the settings named in `GEOMETRY_SETTINGS`, and return them as a series stores them."""
     check_pooling(settings["pooling"])
-    convention_named(settings["convention"])
+    get_convention(settings["convention"])
     if window := settings["alpha_window"]:
         check_window(window)
     if settings["max_tokens"] < 1:

@@ -10,15 +10,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from phasetrace.distributed import process_group
-from phasetrace.machine import cores, launched_here
+from phasetrace.machine import cores, local_rank_and_size
 from phasetrace.measures.base import Features
 from phasetrace.measures.feature_store import FeatureMemory
-from phasetrace.models.device_memory import free_bytes, sent_to
+from phasetrace.models.device_memory import free_bytes, to_device
 from phasetrace.models.features.hidden_states import FeatureSpec
 from phasetrace.models.lm import LM
 from phasetrace.models.loading.device_map import ModelShape, is_offloaded
-from phasetrace.stats.geometry.arrays import Array
-from phasetrace.stats.geometry.samples import GROUPS, FeatureSample, RowSample, TokenSample, statistics_bytes
+from phasetrace.stats.arrays import Array
+from phasetrace.stats.geometry.feature_samples import GROUPS, FeatureSample, RowSample, TokenSample, statistics_bytes
 from phasetrace.stats.geometry.threads import blas
 
 # Each variant's name, with a function that makes its sample. Only the main process may call that, and only before it
@@ -29,7 +29,7 @@ Samples = Iterator[tuple[str, Callable[[], FeatureSample]]]
 def to_statistics_device(lm: LM, matrix: NDArray[Any]) -> Array:
     """Return the matrix on the model's GPU if its statistics fit there, and otherwise as it is."""
     fits = statistics_bytes(*matrix.shape) <= _free_on_device(lm)
-    return sent_to(lm.model.device, matrix) if fits else matrix
+    return to_device(lm.model.device, matrix) if fits else matrix
 
 
 def _free_on_device(lm: LM) -> int:
@@ -39,7 +39,7 @@ def _free_on_device(lm: LM) -> int:
 
 def borrow_idle_cores() -> AbstractContextManager[Any]:
     """Let the main process use the cores of those that wait for it. torchrun leaves each process one thread."""
-    local, processes = launched_here(), process_group()
+    local, processes = local_rank_and_size(), process_group()
     if not local or os.environ.get("OMP_NUM_THREADS") != "1" or not processes.is_main:
         return nullcontext()
     threads = max(1, cores() * min(processes.world_size, local[1]) // local[1])

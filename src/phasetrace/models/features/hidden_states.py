@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from phasetrace.data.row_shapes import common_length
+from phasetrace.data.training_rows import common_length
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models.device_memory import to_device
 from phasetrace.models.features.trimmed_block import TrimmedBlock

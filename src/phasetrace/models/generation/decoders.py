@@ -201,6 +201,3 @@ class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
                 self._buffers[-1][:, :, :used] = cached[rows.to(cached.device)]
         self._buffers = [buffer[: len(rows)] for buffer in self._buffers]
         self.keys, self.values = (buffer[:, :, :used] for buffer in self._buffers)
-
-
-Recomputing = NoCacheDecoder  # TEMP

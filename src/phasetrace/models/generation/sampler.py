@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from phasetrace.console import log, report_progress
-from phasetrace.data.seeding import uniforms
+from phasetrace.data.seeded_random import uniforms
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, PhasetraceError
 from phasetrace.models.activation_edits import Edit
@@ -120,7 +120,7 @@ class Sampler:
     def completions(self, requests: Sequence[SampleRequest], params: SamplingParams) -> list[Completion]:
         """Return one completion for each request, in order. The work is split over the process group."""
         processes, costs = process_group(), [len(request.prompt) + request.limit for request in requests]
-        share = [requests[index] for index in processes.own_slice(costs)]
+        share = [requests[index] for index in processes.local_slice(costs)]
         by_rank = processes.on_every_process("sampling", lambda: self._sample(share, params))
         return [completion for completions in by_rank for completion in completions]
 
@@ -289,7 +289,3 @@ def _compact_rows(unfinished: NDArray[np.bool_]) -> NDArray[np.intp]:
     rows = np.arange(unfinished.sum())
     rows[~unfinished[: len(rows)]] = np.flatnonzero(unfinished[len(rows) :]) + len(rows)
     return rows
-
-
-Request = SampleRequest  # TEMP
-Rules = SamplingParams  # TEMP

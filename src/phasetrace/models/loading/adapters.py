@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import CheckpointError, InputError, first_line
 from phasetrace.models.loading.device_map import is_offloaded
 from phasetrace.models.loading.weight_checks import is_harmless, left_out
-from phasetrace.models.modes import restoring_model_state
-from phasetrace.models.precision import float32_products
+from phasetrace.models.precision import matmul_precision
 from phasetrace.models.self_check import tolerance, trial_ids
+from phasetrace.models.temporary_modes import plain_inference
 
 # With these, peft cannot merge every adapter, or not exactly.
 _BEYOND_PLAIN_LORA = ("lora_bias", "trainable_token_indices", "layer_replication")
@@ -43,7 +43,7 @@ def merge_adapter(adapted: Any) -> Any:
             if id(dict(module.named_parameters(recurse=False)).get("weight")) in shared:
                 module.weight = torch.nn.Parameter(module.weight.detach().clone())
     ids = torch.tensor(trial_ids(model.config.get_text_config().vocab_size, [8]), device=model.device)
-    with restoring_model_state(adapted), float32_products(tf32=False):
+    with plain_inference(adapted), matmul_precision(tf32=False):
         before = adapted(input_ids=ids).logits.float()
         try:
             model = adapted.merge_and_unload()
@@ -106,10 +106,10 @@ def apply_adapter(model: Any, folder: Path, to_train: bool) -> tuple[Any, list[s
     # peft passes over tensors that it cannot place, which would leave the base model measured in silence.
     expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     if missing := sorted(expected.keys() - stored.keys()):
-        raise CheckpointError(f"The adapter lacks {listed(missing, 2)}, which its config calls for.")
+        raise CheckpointError(f"The adapter lacks {join_and(missing, 2)}, which its config calls for.")
     unplaced = peft.set_peft_model_state_dict(adapted, stored).unexpected_keys
     if dropped := sorted(name for name in unplaced if not (is_harmless(name) or _is_second_copy(name, stored))):
-        raise CheckpointError(f"The adapter has {listed(dropped, 2)}, for which its base model has no place.")
+        raise CheckpointError(f"The adapter has {join_and(dropped, 2)}, for which its base model has no place.")
     if to_train:
         names = [f"{name}.weight" for name, module in model.named_modules() if module in _embedding_layers(model)]
         if any(_base_name(key).endswith(tuple(names)) and key not in expected for key in stored):
@@ -177,6 +177,3 @@ def _resize_embeddings(model: Any, stored: dict[str, torch.Tensor], trained: lis
                 "Give the enlarged model as --base, or save the adapter with save_embedding_layers=True."
             )
     model.resize_token_embeddings(size, mean_resizing=False)
-
-
-merged = merge_adapter  # TEMP

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers import AutoHfQuantizer
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import CheckpointError
 from phasetrace.models.loading.weight_files import StoredTensors, save_model_copy
 
@@ -42,7 +42,7 @@ def dequantize(
     if integers:
         reason = f"transformers does not know its method, {method}" if method else "its config.json does not say how"
         raise CheckpointError(
-            f"{listed(integers, 2)} are quantised to integers, but {reason}. Use the weights from before quantisation."
+            f"{join_and(integers, 2)} are quantised to integers, but {reason}. Use the weights from before quantisation."
         )
     if not float8:
         return stored.folder, []

@@ -14,13 +14,13 @@ import psutil
 import torch
 
 from phasetrace.checkpoints.load_options import LoadOptions
-from phasetrace.console import byte_size, counted, listed
+from phasetrace.console import byte_size, join_and, plural
 from phasetrace.data.probe_texts import PAPER_TEXTS
 from phasetrace.errors import CheckpointError, InputError
-from phasetrace.machine import launch_rank, launched_here, own_memory
+from phasetrace.machine import launch_rank, local_rank_and_size, process_memory
 from phasetrace.models.device_memory import free_bytes
 from phasetrace.models.features.hidden_states import find_blocks
-from phasetrace.stats.geometry.samples import statistics_bytes
+from phasetrace.stats.geometry.feature_samples import statistics_bytes
 
 # On a CPU, larger batches lose more to page faults and cache misses than their larger products gain.
 _BATCH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 16_384}
@@ -46,7 +46,7 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"The device {name} is not available here. Choose auto or cpu.")
     if name != "cuda":
         return device
-    local = launched_here()
+    local = local_rank_and_size()
     return torch.device("cuda", local[0] % torch.cuda.device_count() if local else torch.cuda.current_device())
 
 
@@ -136,7 +136,7 @@ class Placement:
         words = {"cpu": "in memory", "disk": "read from disk at each pass"}
         counts = Counter(map(str, self.devices.values()))
         parts = [f"{count} {words.get(device, f'on GPU {device}')}" for device, count in counts.items()]
-        return f"Of its {counted(len(self.devices), 'block')}: {listed(parts, 20)}."
+        return f"Of its {plural(len(self.devices), 'block')}: {join_and(parts, 20)}."
 
 
 def placement_of(model: Any, options: LoadOptions) -> Placement:
@@ -152,9 +152,9 @@ def placement_of(model: Any, options: LoadOptions) -> Placement:
 
 def spare_memory(budget: int | None) -> int:
     """Return the bytes of host memory that this process may still take, within its total `budget` if it has one."""
-    _, local_ranks = launched_here() or (0, 1)
+    _, local_ranks = local_rank_and_size() or (0, 1)
     available = int(psutil.virtual_memory().available * 0.9 / local_ranks)
-    return available if budget is None else min(available, budget - own_memory())
+    return available if budget is None else min(available, budget - process_memory())
 
 
 def plan_placement(shape: ModelShape, main: torch.device, gpus: dict[int, int], options: LoadOptions) -> Placement:

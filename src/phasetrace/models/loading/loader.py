@@ -204,12 +204,3 @@ def _keep_tensors_only(folder: Path) -> None:
         # The link first, or saving would write through it into the user's file.
         link.unlink()
         torch.save({name: value for name, value in content.items() if isinstance(value, torch.Tensor)}, link)
-
-
-load = load_model  # TEMP
-skeleton = empty_model  # TEMP
-quiet = quiet_transformers  # TEMP
-
-
-from phasetrace.models.loading.device_map import choose_device as choose_device  # noqa  # TEMP
-from phasetrace.models.loading.device_map import placement_of as placement_of  # noqa  # TEMP

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from phasetrace.errors import CheckpointError
 from phasetrace.models.loading.weight_files import StoredTensors, save_model_copy
-from phasetrace.runs.storage.atomic_files import read_json, write_json, writing
+from phasetrace.runs.storage.atomic_files import explain_write_errors, read_json, write_json
 
 _WRAPPER = "base_model.model."
 _FIRST_FACTOR = re.compile(r"\.lora_(embedding_)?A\b")
@@ -45,7 +45,7 @@ def split_wrapped_weights(stored: StoredTensors, settings_file: Path, target: Pa
     config = {name: saved[name] for name in ("lora_alpha", "alpha_pattern", "use_rslora", "use_dora") if name in saved}
     config |= {"peft_type": "LORA", "r": max(ranks.values()), "target_modules": list(ranks), "rank_pattern": ranks}
     write_json(adapter / "adapter_config.json", config)
-    with writing(adapter):
+    with explain_write_errors(adapter):
         save_file(factors, adapter / "adapter_model.safetensors")
     return StoredTensors(base), adapter
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import CheckpointError
 from phasetrace.models.loading.weight_files import StoredTensors, counterpart, is_tied_copy, same_values
 from phasetrace.models.private_apis import optional_weight_patterns
@@ -33,7 +33,7 @@ def is_harmless(name: str) -> bool:
 def left_out(unused: Iterable[str]) -> list[str]:
     """Return a note for the user if the `unused` tensors include modules such as a value head, and else no notes."""
     modules = sorted({match[2] for name in unused if (match := _OTHER_MODULES.search(name))})
-    return [f"Only its language model is loaded, without {listed(modules)}."] if modules else []
+    return [f"Only its language model is loaded, without {join_and(modules)}."] if modules else []
 
 
 def check_loaded_weights(model: Any, report: dict[str, Any], stored: Container[str], is_reward: bool) -> list[str]:
@@ -44,13 +44,13 @@ def check_loaded_weights(model: Any, report: dict[str, Any], stored: Container[s
     """
     unused = sorted(report["unexpected_keys"])
     if missing := sorted({*report["missing_keys"], *_unreported_missing(model, stored)}):
-        hint = f" It has these instead: {listed(unused)}." if unused else ""
-        raise CheckpointError(f"Its weights lack {listed(missing)}, and random ones are never filled in.{hint}")
+        hint = f" It has these instead: {join_and(unused)}." if unused else ""
+        raise CheckpointError(f"Its weights lack {join_and(missing)}, and random ones are never filled in.{hint}")
     if mismatched := sorted(name for name, *_ in report["mismatched_keys"]):
-        raise CheckpointError(f"The shapes of {listed(mismatched)} do not match its config.")
+        raise CheckpointError(f"The shapes of {join_and(mismatched)} do not match its config.")
     if dropped := [name for name in unused if not is_harmless(name) and not (is_reward and _LM_HEAD.match(name))]:
         raise CheckpointError(
-            f"Its config has no place for {listed(dropped)}, so it describes another model than was saved. Restore "
+            f"Its config has no place for {join_and(dropped)}, so it describes another model than was saved. Restore "
             "the config.json that belongs to these weights, or remove the tensors if they are no part of the model."
         )
     return left_out(unused)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from phasetrace.errors import CheckpointError
-from phasetrace.runs.storage.atomic_files import writing
+from phasetrace.runs.storage.atomic_files import explain_write_errors
 
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 2**28
@@ -90,7 +90,7 @@ def save_model_copy(source: Path, target: Path, tensors: Iterable[tuple[str, Ten
 
     They are written a shard at a time, so that this works for a model that is larger than the memory.
     """
-    with writing(target):
+    with explain_write_errors(target):
         target.mkdir(parents=True)
         for path in source.iterdir():
             if not path.name.endswith((".safetensors", ".bin", ".index.json")):

@@ -22,7 +22,7 @@ from phasetrace.models.remote.reply_cache import fill_cache
 from phasetrace.models.remote.server import ServerError
 from phasetrace.runs.records import digest
 from phasetrace.runs.storage.atomic_files import user_cache
-from phasetrace.runs.storage.cache import Cache
+from phasetrace.runs.storage.response_cache import ResponseCache
 
 KEY_VARIABLE = "PHASETRACE_JUDGE_KEY"
 _CONCURRENCY = 4
@@ -65,12 +65,12 @@ class EndpointJudge:
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         self._url, self._model = parts._replace(path=f"{path}/chat/completions").geturl(), model
         self.address = public_address(url)
-        self._run_cache: Cache | None = None
-        self._temporary_caches: list[Cache] | None = None
+        self._run_cache: ResponseCache | None = None
+        self._temporary_caches: list[ResponseCache] | None = None
 
     def cache_in(self, folder: Path) -> None:
         """Keep verdicts permanently in `folder`, which belongs to a run."""
-        self._run_cache = Cache(folder)
+        self._run_cache = ResponseCache(folder)
 
     @contextmanager
     def temporary_cache(self) -> Iterator[None]:
@@ -81,7 +81,7 @@ class EndpointJudge:
         if self._temporary_caches is not None:
             yield
             return
-        self._temporary_caches = caches = list[Cache]()
+        self._temporary_caches = caches = list[ResponseCache]()
         try:
             yield
         finally:
@@ -95,7 +95,7 @@ class EndpointJudge:
         with self.temporary_cache():
             assert self._temporary_caches is not None
             # By the first question, which a second attempt begins with even under another limit.
-            cache = self._run_cache or Cache(user_cache() / "verdicts" / "".join(keys[:1]))
+            cache = self._run_cache or ResponseCache(user_cache() / "verdicts" / "".join(keys[:1]))
             if keys and cache is not self._run_cache:
                 self._temporary_caches.append(cache)
             self._fetch(dict(zip(keys, questions, strict=True)), cache)
@@ -105,7 +105,7 @@ class EndpointJudge:
                 cache.put_all(dict.fromkeys(keys))
             return verdicts
 
-    def _fetch(self, questions: dict[str, str], cache: Cache) -> None:
+    def _fetch(self, questions: dict[str, str], cache: ResponseCache) -> None:
         status, done = StatusLine(), 0
         try:
             for done in fill_cache(cache, questions, self._ask, _CONCURRENCY):

@@ -5,10 +5,10 @@ from typing import Any
 
 from phasetrace.console import log
 from phasetrace.data.http import map_concurrently
-from phasetrace.runs.storage.cache import Cache
+from phasetrace.runs.storage.response_cache import ResponseCache
 
 
-def fill_cache(cache: Cache, requests: Mapping[str, Any], send: Callable[..., Any], jobs: int) -> Iterator[int]:
+def fill_cache(cache: ResponseCache, requests: Mapping[str, Any], send: Callable[..., Any], jobs: int) -> Iterator[int]:
     """Send each request whose key is not in `cache`, and store its reply there. Yield the count of replies so far."""
     missing = [key for key in requests if cache.get(key) is None]
     if done := len(requests) - len(missing):

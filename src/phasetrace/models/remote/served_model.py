@@ -12,7 +12,7 @@ from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.console import report_progress
 from phasetrace.distributed import process_group
 from phasetrace.grading.reasoning import reasoning_end
-from phasetrace.models.generation.sampler import Completion, Request, Rules
+from phasetrace.models.generation.sampler import Completion, SampleRequest, SamplingParams
 from phasetrace.models.lm import LM, load_from_files
 from phasetrace.models.loading import loader
 from phasetrace.models.loading.adapters import merge_adapter
@@ -31,8 +31,8 @@ from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.chat_template import template_of
 from phasetrace.models.tokenization.detokenizer import Detokenizer
 from phasetrace.runs.records import Checkpoint, digest
-from phasetrace.runs.storage.atomic_files import writing
-from phasetrace.runs.storage.cache import Cache
+from phasetrace.runs.storage.atomic_files import explain_write_errors
+from phasetrace.runs.storage.response_cache import ResponseCache
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def _servable_folder(
         chosen = {file.name for path, file in files.files.items() if path.startswith("model/")}
         if all(path.name in chosen for path in [*home.glob("*model*.safetensors"), *home.glob("pytorch_model*.bin")]):
             return home
-    with writing(scratch):
+    with explain_write_errors(scratch):
         scratch.mkdir(parents=True)
         if needs_merging:
             lm = load_from_files(files, downloads, replace(options, device="cpu"), to_train=True)[0]
@@ -97,15 +97,15 @@ class _ServerSampler:
         self._context = lm.token_limit(2**31)
         self._filters = [name for name in FIXED_FILTERS if getattr(lm.model.generation_config, name, None)]
 
-    def completions(self, requests: Sequence[Request], rules: Rules) -> list[Completion]:
+    def completions(self, requests: Sequence[SampleRequest], rules: SamplingParams) -> list[Completion]:
         # A server would stop at a line break that begins the answer, so white space alone is looked for here.
         # Nor can it wait for the end of the reasoning.
         stops = rules.detokenizer.stops
-        may_reason = bool(self._tokenizer.chat_template) and template_of(self._tokenizer).reasons
+        may_reason = bool(self._tokenizer.chat_template) and template_of(self._tokenizer).supports_reasoning
         stop = [] if stops.after_reasoning and may_reason else list(filter(str.strip, stops.strings))[:MAX_STOP_STRINGS]
         texts = {ids: self._text_of(list(ids)) for ids in {tuple(request.prompt) for request in requests}}
 
-        def for_server(request: Request) -> CompletionRequest:
+        def for_server(request: SampleRequest) -> CompletionRequest:
             prompt = request.prompt, texts[tuple(request.prompt)]
             lengths = request.limit, max(1, self._context - len(request.prompt))
             sampling = rules.temperature, request.key % 2**31
@@ -116,7 +116,7 @@ class _ServerSampler:
 
     def _text_of(self, ids: list[int]) -> str:
         """Decode a prompt, without the BOS that the server's tokenizer will add again."""
-        bare = ids[1:] if next(tokens.prefixed(self._tokenizer, [ids[1:]])) == ids else ids
+        bare = ids[1:] if next(tokens.add_prefix(self._tokenizer, [ids[1:]])) == ids else ids
         return str(self._tokenizer.decode(bare, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _replies(self, requests: Iterable[CompletionRequest]) -> list[CompletionResponse]:
@@ -124,22 +124,22 @@ class _ServerSampler:
             digest([index, *vars(replace(request, model=self._cache_name)).values()]): request
             for index, request in enumerate(requests)
         }
-        cache = Cache(self._cache_folder, set(by_key))
+        cache = ResponseCache(self._cache_folder, set(by_key))
         concurrency = self._server.concurrency
         for done in fill_cache(cache, by_key, lambda request: astuple(self._server.complete(request)), concurrency):
             report_progress(done / len(by_key))
         return [CompletionResponse(*cache.get(key)) for key in by_key]
 
-    def _completion(self, reply: CompletionResponse, request: Request, detokenizer: Detokenizer) -> Completion:
+    def _completion(self, reply: CompletionResponse, request: SampleRequest, detokenizer: Detokenizer) -> Completion:
         """Cut a server's reply at the request's limit and first stop string, as local sampling would have."""
         limit, opening = request.limit, detokenizer.opening(request.prompt)
         text, length = (
-            detokenizer.cleaned(reply.text),
+            detokenizer.remove_hidden_tokens(reply.text),
             min(limit, reply.tokens - (reply.ended and not reply.at_stop_string)),
         )
         if reply.tokens > limit and len(ids := self._encode(text)) > limit:
             text = detokenizer.text(request.prompt, ids[:limit])
-        if (end := detokenizer.stops.start_in(text, opening)) is not None:
+        if (end := detokenizer.stops.find_in(text, opening)) is not None:
             stop = min((string for string in detokenizer.stops.strings if text.startswith(string, end)), key=len)
             length = min(limit, reply.tokens, len(self._encode(text[:end] + stop)))
         completion = Completion(text[:end])
@@ -152,7 +152,4 @@ class _ServerSampler:
         return completion
 
     def _encode(self, text: str) -> list[int]:
-        return tokens.continuation(self._tokenizer, text)
-
-
-served = served_model  # TEMP
+        return tokens.encode_continuation(self._tokenizer, text)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.credentials import public_url
 from phasetrace.data.http import RequestRefusedError, ServiceUnavailableError, error_in, post_json
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError
@@ -159,11 +159,9 @@ class Server(ValidatedSettings):
         unknown = [name for name in names if name not in known]
         if unknown and not self.loads_by_name(unknown[0]):
             raise InputError(
-                f"The server has no model {unknown[0]}; it has {listed(sorted(set(known))) or 'none'}. "
+                f"The server has no model {unknown[0]}; it has {join_and(sorted(set(known))) or 'none'}. "
                 "If one of those is this checkpoint, name it with --server-model."
             )
-
-    _check = check_models  # TEMP
 
     def list_models(self) -> list[str] | None:
         """Return the names of the server's models, or None if its reply is not such a list."""
@@ -248,7 +246,7 @@ def _transformers_body(request: CompletionRequest) -> dict[str, Any]:
     It reports an answer as cut if the EOS is the last token allowed, so one more token is allowed.
     """
     if request.filters:
-        raise CheckpointError(f"This server would sample with {listed(request.filters)}, from its generation config.")
+        raise CheckpointError(f"This server would sample with {join_and(request.filters)}, from its generation config.")
     config = _UNFILTERED_CONFIG | {"do_sample": request.temperature > 0, "eos_token_id": list(request.stop_ids)}
     return {
         **_shared_body(request, request.limit + 1),

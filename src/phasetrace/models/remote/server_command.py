@@ -67,8 +67,6 @@ class ServerCommand(ValidatedSettings):
         """The program's name and a digest of the command. A run stores only this, since arguments may hold a key."""
         return f"{Path(self._arguments[0]).name} (command {digest(self._arguments)[:8]})"
 
-    _label = label  # TEMP
-
     @contextmanager
     def running(self, folder: Path) -> Iterator[tuple[Server, str]]:
         """Start the server on the model in `folder`. Once it answers, yield it and its name for the model."""

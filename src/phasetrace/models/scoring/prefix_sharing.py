@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from phasetrace.data.row_shapes import common_length
+from phasetrace.data.training_rows import common_length
 from phasetrace.distributed import SINGLE_PROCESS, ProcessGroup
 from phasetrace.models.tokenization.tokens import Tokens
 
@@ -135,7 +135,7 @@ def plan_passes(
     inputs = [sequence.inputs for sequence in sequences]
     groups = [range(start, start + together) for start in range(0, len(sequences), together)]
     costs = [sum(len(inputs[index]) for index in group) for group in groups]
-    groups = [groups[index] for index in processes.own_slice(costs)]
+    groups = [groups[index] for index in processes.local_slice(costs)]
     starts, size = token_starts(sequences), max_groups or len(groups) or 1
     return [
         ForwardPass(rows, sequences, starts)
@@ -183,6 +183,3 @@ def _pack_by_length(bundles: list[list[PrefixTree]], limits: PassLimits) -> list
             width = length
         passes[-1] += bundle
     return passes
-
-
-Pass = ForwardPass  # TEMP

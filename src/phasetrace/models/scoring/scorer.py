@@ -51,8 +51,6 @@ class Scorer:
         """The function from the output head's input to logits, or None if this model's head cannot run by itself."""
         return self._shortcuts[0]
 
-    logits_of = head  # TEMP
-
     def score(
         self,
         sequences: Sequence[Tokens],
@@ -106,8 +104,6 @@ class Scorer:
         """Return whether a pass has unequal rows so long that padding would change them. Each must then run alone."""
         return forward_pass.width > self._long_inputs.threshold and len({len(row.ids) for row in forward_pass.rows}) > 1
 
-    runs_apart = needs_separate_forwards  # TEMP
-
     def retry_on_oom(self, work: Callable[[], T], sequences: Sequence[Tokens]) -> T:
         """Call `work`, which scores these sequences, and call it again with passes half as large if memory runs out."""
         while True:
@@ -125,8 +121,6 @@ class Scorer:
             self.budget = min(self.budget, longest * len(sequences)) // 2
             log.info("Out of memory: going on with passes of %d tokens.", self.budget)
             release_memory()
-
-    fitting = retry_on_oom  # TEMP
 
     def _logprobs(self, forward_pass: ForwardPass, head: Head | None, states: Tensor, temperature: float) -> Tensor:
         targets = to_device(states.device, forward_pass.targets)

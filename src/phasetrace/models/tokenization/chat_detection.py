@@ -41,6 +41,3 @@ def _ends_its_turn(lm: LM) -> bool:
         return False
     (logprobs,) = lm.score_tokens([tokens.Tokens(ids, range(len(turn.ids), len(ids)))])
     return bool(logprobs.sum() > math.log(_MIN_END_PROBABILITY))
-
-
-asks_in_chat = needs_chat_template  # TEMP

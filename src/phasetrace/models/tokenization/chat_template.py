@@ -11,10 +11,10 @@ from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
 
-from phasetrace.data.messages import Messages, is_learned
-from phasetrace.data.row_shapes import common_length
+from phasetrace.data.chat_messages import Messages, is_learned
+from phasetrace.data.training_rows import common_length
 from phasetrace.errors import InputError, first_line, warn
-from phasetrace.grading.reasoning import CLOSING, OPENING, TAGS, opening_at_end, reasoning_end
+from phasetrace.grading.reasoning import CLOSING_TAG, OPENING_TAG, REASONING_TAGS, opening_tag_at_end, reasoning_end
 from phasetrace.models.tokenization.message_conversion import (
     QUESTION,
     QUESTION_MARKER,
@@ -53,7 +53,7 @@ TemplateOptions = Mapping[str, Any]
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 # The tags at the end of a generation prompt that open the reasoning, close it, or do both.
-_TRAILING_TAGS = re.compile(rf"(?:(?:{OPENING.pattern})\s*)?(?:(?:{CLOSING.pattern})\s*)?\Z")
+_TRAILING_TAGS = re.compile(rf"(?:(?:{OPENING_TAG.pattern})\s*)?(?:(?:{CLOSING_TAG.pattern})\s*)?\Z")
 _TEMPLATES: "weakref.WeakKeyDictionary[Any, dict[Any, ChatTemplate]]" = weakref.WeakKeyDictionary()
 
 
@@ -118,14 +118,12 @@ class ChatTemplate:
             self._source = _FIXED_CLOCK + self._source
         self._warn_once = cache(warn)
         self._converter = MessageConverter(self._try_template, self._warn_once)
-        self._reasoning_tags = next((pair for pair in TAGS if pair[0] in source or pair[1] in source), None)
+        self._reasoning_tags = next((pair for pair in REASONING_TAGS if pair[0] in source or pair[1] in source), None)
 
     @property
     def supports_reasoning(self) -> bool:
         """Whether this is the template of a model that can reason before it answers."""
         return bool(self._reasoning_tags or self._converter.reasoning_field)
-
-    reasons = supports_reasoning  # TEMP
 
     def prompt(self, messages: Messages, options: TemplateOptions) -> str:
         """Return the text of a conversation, followed by the generation prompt that opens the assistant's turn."""
@@ -226,17 +224,17 @@ class ChatTemplate:
         header = header.removesuffix(_trailing_tags(header))
         body, prompt_tags = whole[common_length(header, whole) :], _trailing_tags(context)
         answer = body[end:].lstrip("\n") if (end := reasoning_end(body)) else body
-        opening, closing = self._reasoning_tags or TAGS[0]
+        opening, closing = self._reasoning_tags or REASONING_TAGS[0]
         gap = "\n\n" if closing.startswith("</") else ""
         if _strip_tags(reasoning) not in body:
-            closed = reasoning if CLOSING.search(reasoning) else f"\n{reasoning}\n{closing}"
+            closed = reasoning if CLOSING_TAG.search(reasoning) else f"\n{reasoning}\n{closing}"
             content = str(message["content"])
             rest = content[len(reasoning) :] if content.startswith(reasoning) else gap
             spaces = rest.removesuffix(rest.lstrip())
-            body = ("" if OPENING.search(closed) else opening) + closed + spaces + answer.lstrip()
+            body = ("" if OPENING_TAG.search(closed) else opening) + closed + spaces + answer.lstrip()
         if body.startswith(prompt_tags):
             return Turn(context, body[len(prompt_tags) :])
-        if not (tag := opening_at_end(context)):
+        if not (tag := opening_tag_at_end(context)):
             # The prompt has closed the reasoning, so a turn that has some begins before that.
             return Turn(context.removesuffix(prompt_tags), body) if reasoning else Turn(context, answer)
         completion = body.lstrip().removeprefix(tag) if reasoning else f"\n{closing}{gap}{answer}"
@@ -298,4 +296,4 @@ def _trailing_tags(context: str) -> str:
 
 
 def _strip_tags(reasoning: str) -> str:
-    return CLOSING.sub("", OPENING.sub("", reasoning)).strip()
+    return CLOSING_TAG.sub("", OPENING_TAG.sub("", reasoning)).strip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from phasetrace.grading.reasoning import CLOSING, OPENING, opening_at_end, reasoning_end
+from phasetrace.grading.reasoning import CLOSING_TAG, OPENING_TAG, opening_tag_at_end, reasoning_end
 
 # Enough of a prompt's end to decide how the next token is spelled, and to hold the longest tag that opens reasoning.
 _TAIL_TOKENS = 32
@@ -29,14 +29,12 @@ class StopStrings:
         `opening` is the tag, such as "<think>", with which the prompt has already opened the reasoning, if it has.
         """
         begin = 0
-        if self.after_reasoning and (opening or OPENING.match(text.lstrip())):
-            if not (closing := CLOSING.search(text)):
+        if self.after_reasoning and (opening or OPENING_TAG.match(text.lstrip())):
+            if not (closing := CLOSING_TAG.search(text)):
                 return None
             begin = closing.end()
         begin = len(text) - len(text[begin:].lstrip())
         return min((index for string in self.strings if (index := text.find(string, begin)) >= 0), default=None)
-
-    start_in = find_in  # TEMP
 
 
 class Detokenizer:
@@ -66,11 +64,9 @@ class Detokenizer:
             text = text.replace(token, "")
         return text
 
-    cleaned = remove_hidden_tokens  # TEMP
-
     def opening(self, prompt: Sequence[int]) -> str:
         """Return the tag that opens reasoning, such as "<think>", if the prompt ends with one, and otherwise ""."""
-        return opening_at_end(self._prompt_tail(prompt))
+        return opening_tag_at_end(self._prompt_tail(prompt))
 
     def has_stopped(self, prompt: Sequence[int], ids: Any) -> bool:
         """Return whether the last of the ids sampled so far completes a stop string."""

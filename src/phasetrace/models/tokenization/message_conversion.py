@@ -10,9 +10,9 @@ from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
-from phasetrace.data.messages import Messages, parsed_cell
+from phasetrace.data.chat_messages import Messages, parsed_cell
 from phasetrace.errors import InputError
-from phasetrace.grading.reasoning import OPENING, reasoning_end
+from phasetrace.grading.reasoning import OPENING_TAG, reasoning_end
 from phasetrace.runs.records import digest
 
 Message = dict[str, Any]
@@ -64,7 +64,7 @@ def reasoning_of(message: Message) -> str:
     content = message["content"] if isinstance(message["content"], str) else ""
     reasoning = content[: reasoning_end(content) or 0]
     # Tags that open in the middle of a sentence are only being talked about.
-    return "" if OPENING.search(reasoning) and not OPENING.match(reasoning.lstrip()) else reasoning
+    return "" if OPENING_TAG.search(reasoning) and not OPENING_TAG.match(reasoning.lstrip()) else reasoning
 
 
 class MessageConverter:

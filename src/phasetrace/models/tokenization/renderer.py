@@ -6,9 +6,9 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from phasetrace.console import counted
-from phasetrace.data.messages import Messages, Prompt, is_learned
-from phasetrace.data.row_shapes import Example, common_length
+from phasetrace.console import plural
+from phasetrace.data.chat_messages import Messages, Prompt, is_learned
+from phasetrace.data.training_rows import Example, common_length
 from phasetrace.errors import InputError, warn
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.chat_template import ChatTemplate, TemplateOptions, Turn, template_of
@@ -42,8 +42,6 @@ class RenderedExample:
     def is_trainable(self) -> bool:
         """Whether there is something to learn: a scored answer, or for a pair two scored answers that differ."""
         return bool(self.chosen) and self.rejected != [] and self.rejected != self.chosen
-
-    teaches = is_trainable  # TEMP
 
 
 class Renderer:
@@ -229,16 +227,12 @@ def truncate_examples(rows: Sequence[RenderedExample], limit: int, source: str) 
     """
     kept = {index: cut for index, row in enumerate(rows) if (cut := row.first(limit)).is_trainable}
     if unweighted := sum(not row.chosen for row in rows):
-        warn(f"{counted(unweighted, 'row')} of {source} left out, since every answer has a weight of 0.")
+        warn(f"{plural(unweighted, 'row')} of {source} left out, since every answer has a weight of 0.")
     if not kept:
         raise InputError(f"No row of {source} has an answer of its own within {limit:,} tokens. Raise max_tokens.")
     if shortened := sum(any(len(sequence.ids) > limit for sequence in row.sequences) for row in rows):
-        warn(f"{shortened:,} of {counted(len(rows), 'row')} of {source} cut at {limit:,} tokens.")
+        warn(f"{shortened:,} of {plural(len(rows), 'row')} of {source} cut at {limit:,} tokens.")
     if dropped := len(rows) - len(kept) - unweighted:
         reason = "the answer does not begin" if rows[0].rejected is None else "the answers do not differ"
-        warn(f"{counted(dropped, 'row')} of {source} left out, since {reason} within {limit:,} tokens.")
+        warn(f"{plural(dropped, 'row')} of {source} left out, since {reason} within {limit:,} tokens.")
     return kept
-
-
-Rendered = RenderedExample  # TEMP
-within = truncate_examples  # TEMP

@@ -102,8 +102,3 @@ class TokenizerSettings:
             template = [*(token["id"] for token in named), "$A"]
             backend.post_processor = processors.TemplateProcessing(template, special_tokens=named)
         return changed
-
-
-TextFormat = TokenizerSettings  # TEMP
-declared_chat = declares_chat_model  # TEMP
-is_named_base = has_base_model_name  # TEMP

@@ -116,8 +116,3 @@ def eos_ids(model: Any, tokenizer: Any) -> list[int]:
 def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     """Return the ids that end a completion: every EOS, then any other with which the chat template ends a turn."""
     return list(dict.fromkeys([*eos_ids(model, tokenizer), *turn_ends(tokenizer)]))
-
-
-prefixed = add_prefix  # TEMP
-continuation = encode_continuation  # TEMP
-identity = tokenizer_digest  # TEMP

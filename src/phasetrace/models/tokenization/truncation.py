@@ -65,6 +65,3 @@ def _is_character_boundary(tokenizer: Any, ids: list[int], encoding: Any, end: i
     before, after = ids[max(0, end - _WINDOW) : end], ids[end : end + _WINDOW]
     apart, together = tokenizer.decode(before) + tokenizer.decode(after), tokenizer.decode(before + after)
     return [char for char in apart if not char.isascii()] == [char for char in together if not char.isascii()]
-
-
-truncated = encode_truncated  # TEMP

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import counted, listed
+from phasetrace.console import join_and, plural
 from phasetrace.errors import InputError
 from phasetrace.recipes.framework.catalogue import CATALOGUE, load_recipe
 from phasetrace.recipes.framework.data_sources import DEFAULT_SOURCES, resolve_sources
@@ -58,19 +58,21 @@ class ConfiguredRecipe:
         claim = evidence.to_claim(self.scale, unmodified=not self.modifications)
         given = [name for name, source in self.data.items() if DEFAULT_SOURCES[name] not in ("", source)]
         if given and evidence.needs_paper_scale and claim.verdict != NOT_RUN:
-            return replace(claim, rule=f"{claim.rule}; taking the data given for {listed(given, 9)} to be the paper's")
+            return replace(
+                claim, rule=f"{claim.rule}; taking the data given for {join_and(given, 9)} to be the paper's"
+            )
         return claim
 
     def describe(self) -> list[str]:
         """Return sentences that say what will be run, with which seeds, and on which data."""
         sentences = self.recipe.describe(self.settings)
         if self.seeds:
-            sentences.append(f"{counted(len(self.seeds), 'seed')}: {listed(list(map(str, self.seeds)), 5)}.")
+            sentences.append(f"{plural(len(self.seeds), 'seed')}: {join_and(list(map(str, self.seeds)), 5)}.")
         shortened = {name: Path(path).name if Path(path).is_absolute() else path for name, path in self.data.items()}
         if sources := [f"{name} from {source}" for name, source in shortened.items() if self.data[name]]:
-            sentences.append(f"Data: {listed(sources, 9)}.")
+            sentences.append(f"Data: {join_and(sources, 9)}.")
         if self.modifications:
-            sentences.append(f"With {listed(self.modifications, 9)} changed, it counts only as an analogue.")
+            sentences.append(f"With {join_and(self.modifications, 9)} changed, it counts only as an analogue.")
         return sentences
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from phasetrace.console import number
 from phasetrace.errors import PhasetraceError
 from phasetrace.keys import HELD_OUT, LAST
-from phasetrace.runs.lineage import before_start
-from phasetrace.runs.run import Run, read_entries, training_of
+from phasetrace.runs.lineage import counts_at_branch
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import read_entries, training_of
 
 # The arguments of `RunCurves.curve`: a variant, a metric and a measure.
 CurveKey = tuple[str, str, str]
@@ -54,7 +55,7 @@ def read_curves(run: Run) -> RunCurves:
     for row in rows:
         curve = values.setdefault((row["measure"], row["variant"], row["metric"]), [math.nan] * len(indices))
         curve[indices[row["checkpoint"]]] = math.nan if row.get("stale") else row["value"]
-    inherited = before_start(run)["sequences"] if training_of(run) else 0
+    inherited = counts_at_branch(run)["sequences"] if training_of(run) else 0
     steps, tokens = ([getattr(entry.checkpoint, name) or 0 for entry in entries] for name in ("step", "tokens"))
     return RunCurves(steps, [(inherited or 0) + (entry.sequences or 0) for entry in entries], tokens, values)
 

@@ -57,14 +57,14 @@ def run_recipe(configured: ConfiguredRecipe, out: str | os.PathLike[str], device
     run, started = open_or_create(out), time.monotonic()
     log.info("%s: %s", configured.label, " ".join(configured.describe()))
     command = {"recipe": configured.label, "seeds": configured.seeds, "data": configured.data}
-    process_group().on_main_process("beginning", lambda: manifest_updates.begin(run, [], [], command))
+    process_group().on_main_process("beginning", lambda: manifest_updates.begin_command(run, [], [], command))
     folder = run.path.resolve() / "runs" / configured.folder
     workspace = Workspace(folder, configured.seeds, configured.data, device, workers)
     try:
         results = configured.recipe.run(workspace, configured.settings)
     except BaseException:
         with suppress(PhasetraceError):
-            manifest_updates.end(run, "interrupted")
+            manifest_updates.end_command(run, "interrupted")
         raise
     return process_group().on_main_process("the claims", lambda: _store_claims(configured, run, results, started))
 
@@ -79,6 +79,6 @@ def _store_claims(configured: ConfiguredRecipe, run: Run, results: Any, started:
     identity = (configured.name, configured.label, configured.scale, list(configured.seeds), settings_as_json(settings))
     reproduction = Reproduction(*identity, configured.describe(), seconds, claims, recipe.draw(results, settings))
     store_reproduction(run, reproduction)
-    manifest_updates.end(run, "finished")
+    manifest_updates.end_command(run, "finished")
     write_report(run)
     return reproduction

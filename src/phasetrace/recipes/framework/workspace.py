@@ -74,8 +74,6 @@ class Workspace:
             return [job(self, *case) for case in cases]
         return _map_in_processes(job, [(self, *case) for case in cases], workers)
 
-    each = map_jobs  # TEMP
-
 
 def _map_in_processes(job: Callable[..., T], cases: list[tuple[Any, ...]], workers: int) -> list[T]:
     """Call `job(*case)` for each case in a pool of processes, and log the progress."""

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from phasetrace import Ablation, load_task, trace
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.keys import ORIGINAL, ablation_variant, control_variant
 from phasetrace.recipes.framework.claim_rules import every, within
 from phasetrace.recipes.framework.curves import RunCurves, list_values, read_curves
@@ -42,7 +42,7 @@ class AblationSettings(ValidatedSettings):
 
 def describe(settings: AblationSettings) -> list[str]:
     return [
-        f"{settings.questions:,} SciQ questions are put to {listed(settings.models, 6)}, with the top 10 and 50 "
+        f"{settings.questions:,} SciQ questions are put to {join_and(settings.models, 6)}, with the top 10 and 50 "
         f"directions removed or kept. The directions are those of {settings.texts:,} texts of up to "
         f"{settings.max_tokens} tokens. The paper gives no recipe for the projection, so that is ours."
     ]

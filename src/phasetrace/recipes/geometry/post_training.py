@@ -18,7 +18,7 @@ from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.geometry.support import post_training_runs
 from phasetrace.recipes.geometry.support.post_training_runs import ChainCurves, PostTrainingSettings
 from phasetrace.runs.claims import Figure, Panel
-from phasetrace.training.objectives.dpo import pair_losses
+from phasetrace.training.objectives.dpo import dpo_losses
 
 _STAGES = ("SFT", "DPO", "RL")
 _MIN_CHANGE = 0.01
@@ -79,7 +79,7 @@ def judge(results: PostTrainingResults, settings: PostTrainingSettings) -> list[
     small_k = [chain.pass_at_k.curve(SAMPLED, pass_at(settings.small_k)) for chain in results.chains]
     large_k = [chain.pass_at_k.curve(SAMPLED, pass_at(settings.large_k)) for chain in results.chains]
     rewards = np.random.default_rng(0).normal(0, 5, (1000, 2))
-    gap = np.abs(pair_losses(*torch.tensor(rewards).T).numpy() + log_softmax(rewards, axis=1)[:, 0]).max()
+    gap = np.abs(dpo_losses(*torch.tensor(rewards).T).numpy() + log_softmax(rewards, axis=1)[:, 0]).max()
     return [
         stage_moves("SFT", "rankme", 1, "about 670 to 930"),
         stage_moves("DPO", "rankme", 1, "about 930 to 1,190"),

@@ -3,7 +3,7 @@
 Behaviour changes with those phases. Paper scale measures published checkpoints, and laptop scale trains small models.
 """
 
-from phasetrace.console import amount, counted, listed
+from phasetrace.console import amount, join_and, plural
 from phasetrace.recipes.framework.curves import ALPHA, LOSS, RANKME, CurveKey
 from phasetrace.recipes.framework.figures import ANY_SEEDS_CAPTION, runs_line
 from phasetrace.recipes.framework.recipe import Recipe
@@ -22,7 +22,7 @@ _PAPER_DATA = ("probe", "other-probe", "sciq", "triviaqa", "pile-index", "pile-t
 def describe(settings: PretrainingSettings) -> list[str]:
     if isinstance(settings, PretrainingPaperSettings):
         return [
-            f"{settings.checkpoints} checkpoints each of {listed(list(settings.series()), 12)} are probed with "
+            f"{settings.checkpoints} checkpoints each of {join_and(list(settings.series()), 12)} are probed with "
             f"{settings.probe_texts:,} texts of up to {settings.max_tokens} tokens, and asked SciQ and TriviaQA.",
             "Pythia's alignment is measured if the data pile-index is given: a folder, or api:v4_piletrain_llama for "
             "the web API.",
@@ -31,7 +31,7 @@ def describe(settings: PretrainingSettings) -> list[str]:
         f"A GPT-NeoX of 2 layers and width {settings.narrow} is pretrained for {settings.steps:,} steps of 1,024 "
         f"tokens on up to {amount(settings.characters)} characters.",
         f"One control has width {settings.wide}, and another sees an eighth of the text eight times as often. "
-        f"Each has {counted(settings.control_seeds, 'seed')}.",
+        f"Each has {plural(settings.control_seeds, 'seed')}.",
         f"The probe is {settings.probe_texts:,} held-out passages, which also give the continuations for alignment.",
     ]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from phasetrace import GRPO, NTP
 from phasetrace.console import amount
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.errors import InputError
 from phasetrace.keys import GREEDY, SAMPLED
 from phasetrace.recipes.framework.claim_rules import most, most_below, within

@@ -7,7 +7,7 @@ from phasetrace.analysis.forecast.later_training import differing_settings, foll
 from phasetrace.analysis.forecast.readiness import earliest_ready, numbered_rows
 from phasetrace.analysis.traces import Point, Trace, read_behaviour
 from phasetrace.analysis.training.seed_groups import TrainingRun
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.report.charts.line_figures import figure_chart
 from phasetrace.report.charts.vega_lite import Chart
 from phasetrace.report.sections.forecasts import ROUND_TITLES
@@ -56,7 +56,7 @@ def _figure(trace: Trace, point: Point, later: Sequence[TrainingRun]) -> Figure:
         panels.append(Panel(ROUND_TITLES["length"], ROUND_TITLES["accuracy"], lines))
         caption += " Dots are a later run's training samples. The last panel needs no rounds, and so suits any method."
         if differing := sorted({name for run in later for name in differing_settings(run, trace)}):
-            caption += f" The forecast was made for another {listed(differing)}, so the two need not agree."
+            caption += f" The forecast was made for another {join_and(differing)}, so the two need not agree."
     return Figure(f"{trace.series.measure} of {point.name}: {point.details['verdict']}", caption, panels)
 
 

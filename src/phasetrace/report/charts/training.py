@@ -9,7 +9,7 @@ from phasetrace import keys
 from phasetrace.analysis.training.headlines import format_row
 from phasetrace.analysis.training.seed_curves import RowPicker, logged_curves, measured_curve
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study
-from phasetrace.console import amount, capitalised
+from phasetrace.console import amount, upper_first
 from phasetrace.errors import InputError
 from phasetrace.report.charts import vega_lite as vl
 from phasetrace.runs.records import Row
@@ -50,7 +50,7 @@ def study_charts(study: Study, axis: str | None, suffix: str) -> list[vl.Chart]:
             "With several seeds, the line is their median and the shading their range; with one, its 95% interval."
         )
     headlines = [headline for kind in _OVERVIEW_KINDS for headline in study.headlines if headline.kind == kind]
-    overview: dict[str, RowPicker] = {capitalised(headline.title): headline.row for headline in headlines}
+    overview: dict[str, RowPicker] = {upper_first(headline.title): headline.row for headline in headlines}
     branches = [group for group in study.groups if group.first.parent]
 
     def add(name: str, title: str, caption: str, body: vl.Spec | None) -> None:
@@ -95,8 +95,8 @@ def _format_panels(study: Study) -> dict[str, RowPicker]:
         for name, _ in sorted(Counter(keys.parse_format(row["variant"]) or "" for row in shares).most_common(4)):
             for title, metric in ((f"share {name}", "share"), (f"accuracy of {name}", "accuracy")):
                 pick = partial(format_row, answer_format=name, metric=metric, series=length.series)
-                panels[capitalised(length.title.replace(length.kind, title))] = pick
-        panels[capitalised(length.title.replace(length.kind, "length"))] = length.row
+                panels[upper_first(length.title.replace(length.kind, title))] = pick
+        panels[upper_first(length.title.replace(length.kind, "length"))] = length.row
     return panels
 
 

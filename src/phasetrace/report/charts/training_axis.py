@@ -9,7 +9,8 @@ import numpy as np
 
 from phasetrace.analysis.traces import Point, Stage, Trace
 from phasetrace.console import amount
-from phasetrace.runs.run import Run, read_entries
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import read_entries
 
 _MOST_TICKS = 12
 

@@ -14,7 +14,7 @@ from phasetrace.analysis.behaviour_curves import Curve, leading_curves
 from phasetrace.analysis.common_text_count import common_text_count, row_at_text_count
 from phasetrace.analysis.traces import Point, Stage, Trace
 from phasetrace.analysis.training.losses import is_loss, rename_unlike_losses
-from phasetrace.console import amount, capitalised, listed, number
+from phasetrace.console import amount, join_and, number, upper_first
 from phasetrace.report.charts import vega_lite as vl
 from phasetrace.report.charts.phases import band_layers, phase_rows, timeline_chart, uncertain_boundaries
 from phasetrace.report.charts.training_axis import TrainingAxis
@@ -77,10 +77,10 @@ class Trajectories:
             *self._behaviour_panels(),
             self._score_panel([row for name in self._losses for row in self._scores[name]], "Loss"),
         ]
-        subject = listed(
+        subject = join_and(
             [name for name, curves in (("geometry", self._geometry), ("behaviour", self._curves)) if curves]
         )
-        charts = self._stack("trajectory", capitalised(f"{subject} over training"), self._caption(), panels)
+        charts = self._stack("trajectory", upper_first(f"{subject} over training"), self._caption(), panels)
         if sum(map(bool, self._phases.values())) > 1:
             charts.append(timeline_chart(self._axis, [row for rows in self._phases.values() for row in rows]))
         panels = [self._geometry_panel(name, metric.title) for name, metric in SPECTRUM_METRICS.items()]
@@ -100,7 +100,7 @@ class Trajectories:
             "since no row has a stage, step or token count within those of the checkpoints": unplaced,
             f"past the limit of {_MOST_SCORES} scores": self._other_scores[_MOST_SCORES:],
         }
-        return [f"{listed(names)}: imported but not drawn, {reason}." for reason, names in reasons.items() if names]
+        return [f"{join_and(names)}: imported but not drawn, {reason}." for reason, names in reasons.items() if names]
 
     def _legend_names(self, behaviour: Sequence[Trace]) -> dict[Stage, str]:
         """Return the name under which each stage is coloured. Behaviour takes the colours of its run's geometry."""

@@ -4,7 +4,7 @@ from phasetrace import keys
 from phasetrace.analysis import behaviour_curves as curves
 from phasetrace.analysis.alignment_peak import find_alignment_peak
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import Table, amount, capitalised, counted, number
+from phasetrace.console import Table, amount, number, plural, upper_first
 from phasetrace.report.formatting import PHASE_TITLES, significance_clause, with_interval, without_empty_columns
 
 NOT_COPYING = "Alignment measures agreement with the corpus's n-gram statistics, not copying from it."
@@ -21,7 +21,7 @@ def alignment_table(trace: Trace) -> Table:
         else "The earlier method kept rows that the corpus holds, and the paper's rule gives even an untrained model "
         "a high value, from the answers' lengths. Run `align` again to measure the checkpoints anew."
     )
-    header = [trace.series.measure, *(f"{capitalised(title)} (95%)" for title in titles.values())]
+    header = [trace.series.measure, *(f"{upper_first(title)} (95%)" for title in titles.values())]
     return without_empty_columns(header, rows, footnote)
 
 
@@ -39,7 +39,7 @@ def suffix_table(trace: Trace) -> Table:
         "probability of 0."
     )
     if left_out:
-        footnote += f" That is without {counted(left_out, 'row')} that the corpus holds."
+        footnote += f" That is without {plural(left_out, 'row')} that the corpus holds."
     return Table(["Suffix length", *shares], [["Share of tokens", *shares.values()]], footnote)
 
 

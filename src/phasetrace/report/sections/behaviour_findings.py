@@ -4,7 +4,7 @@ from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
 from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs, excludes_zero
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import counted, listed, number
+from phasetrace.console import join_and, number, plural
 from phasetrace.report.formatting import significance_clause, with_interval
 from phasetrace.report.sections.alignment import alignment_findings
 from phasetrace.report.sections.forecasts import forecast_findings
@@ -34,21 +34,23 @@ def comparison_sentences(change: Comparison, title: str) -> list[str]:
     # A user's metric may be called pass@k too, but it has no interval, since its scores by problem are not known.
     if change.low is None or not keys.parse_pass_at(change.metric):
         return [f"{sentence}. {change.reason or ''}".rstrip()]
-    solved = f"solves {counted(len(change.only_before), 'problem')}, and only the second {len(change.only_after):,}"
+    solved = f"solves {plural(len(change.only_before), 'problem')}, and only the second {len(change.only_after):,}"
     doubt = "" if change.crossing_is_clear else ", but the leads are within their uncertainty on one side or both"
-    crossing = f"cross at k = {listed(list(map(str, change.crossings)))}{doubt}" if change.crossings else "do not cross"
+    crossing = (
+        f"cross at k = {join_and(list(map(str, change.crossings)))}{doubt}" if change.crossings else "do not cross"
+    )
     return [f"{sentence}. Only the first {solved}. Their pass@k curves {crossing}."]
 
 
 def _change_findings(trace: Trace, curves: list[Curve], levels: bool) -> list[str]:
     if len(trace.points) == 1:
         values = [f"{curve.title} {with_interval(row)}" for curve in curves if (row := curve.row(trace.points[0]))]
-        return [f"{trace.points[0].name} has {listed(values, _MOST_CURVES)}."] if levels and values else []
+        return [f"{trace.points[0].name} has {join_and(values, _MOST_CURVES)}."] if levels and values else []
     named = curves if trace.kind else curves[:_MOST_CURVES]
     changes = compare_curves(named, default_pairs(trace))
     sentences = [sentence for change, curve in changes for sentence in comparison_sentences(change, curve.title)]
     if rest := len(curves) - len(named):
-        sentences.append(f"{trace.series.measure} has {counted(rest, 'more curve')}, in its charts and its table.")
+        sentences.append(f"{trace.series.measure} has {plural(rest, 'more curve')}, in its charts and its table.")
     return sentences
 
 
@@ -58,7 +60,7 @@ def _intervention_findings(trace: Trace) -> list[str]:
         return []
     worse = [variant for variant, row in differences.items() if row["high"] < 0]
     better = [variant for variant, row in differences.items() if row["low"] > 0]
-    parts = [f"{how} under {listed(names, 12)}" for how, names in (("lower", worse), ("higher", better)) if names]
+    parts = [f"{how} under {join_and(names, 12)}" for how, names in (("lower", worse), ("higher", better)) if names]
     result = f"accuracy is {'; and '.join(parts) or 'never clearly different'}"
     return [f"{trace.series.measure}, {last.name}: compared with an equally large edit in random directions, {result}."]
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from phasetrace.console import Table, counted, duration, listed
+from phasetrace.console import Table, duration, join_and, plural
 from phasetrace.runs.claims import NOT_REPRODUCED, NOT_RUN, REPRODUCED, Reproduction
 
 
@@ -18,13 +18,8 @@ def claims_table(reproduction: Reproduction) -> Table:
 def claims_summary(reproduction: Reproduction) -> str:
     """Return a sentence that says how many claims got each verdict."""
     claims, verdicts = reproduction.claims, Counter(claim.verdict for claim in reproduction.claims)
-    parts = listed([f"{verdicts[name]} {name}" for name in (REPRODUCED, NOT_REPRODUCED, NOT_RUN) if verdicts[name]])
-    sentence = (
-        f"{reproduction.label}, in {duration(reproduction.seconds)}: of {counted(len(claims), 'claim')}, {parts}."
-    )
+    parts = join_and([f"{verdicts[name]} {name}" for name in (REPRODUCED, NOT_REPRODUCED, NOT_RUN) if verdicts[name]])
+    sentence = f"{reproduction.label}, in {duration(reproduction.seconds)}: of {plural(len(claims), 'claim')}, {parts}."
     if analogues := [claim.analogue == "agrees" for claim in claims if claim.analogue]:
         sentence += f" A small analogue agrees with {sum(analogues)} of the {len(analogues)} that have one."
     return sentence
-
-
-tally = claims_summary  # TEMP

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from phasetrace.analysis.correlations import Correlation, significant_correlations
-from phasetrace.analysis.correlations import correlate as correlate  # TEMP
 from phasetrace.console import Table
 from phasetrace.report.formatting import METRIC_TITLES
-from phasetrace.stats.curves.correlation import FEWEST_TESTED
+from phasetrace.stats.curves.correlation import MIN_TESTED
 
 _FOOTNOTE = (
     "Unrelated curves often have a large correlation, so rely only on one with a small p. That is from a test of the "
@@ -19,9 +18,7 @@ def correlation_table(correlations: Sequence[Correlation]) -> Table:
     rows = []
     for result in correlations:
         pairs = [(result.pearson, result.pearson_p), (result.spearman, result.spearman_p)]
-        cells = [
-            f"{r:+.2f} (p {p:.2g})" if result.n >= FEWEST_TESTED else f"{r:+.2f} (too few to test)" for r, p in pairs
-        ]
+        cells = [f"{r:+.2f} (p {p:.2g})" if result.n >= MIN_TESTED else f"{r:+.2f} (too few to test)" for r, p in pairs]
         rows.append([result.behaviour, METRIC_TITLES[result.geometry], result.scope, str(result.n), *cells])
     return Table(["Behaviour", "Against", "Checkpoints", "Count", "Pearson", "Spearman"], rows, _FOOTNOTE)
 

@@ -2,9 +2,7 @@
 
 from phasetrace import keys
 from phasetrace.analysis.forecast.answer_formats import BY_MEDIAN, BY_TASK
-from phasetrace.analysis.forecast.readiness import Readiness as Readiness  # TEMP
 from phasetrace.analysis.forecast.readiness import earliest_ready, numbered_rows, readiness_at, sampled_variant
-from phasetrace.analysis.forecast.readiness import readiness as readiness  # TEMP
 from phasetrace.analysis.forecast.verdict import READY
 from phasetrace.analysis.traces import Point, Trace
 from phasetrace.console import Table, number

@@ -5,17 +5,16 @@ from itertools import groupby
 from phasetrace.analysis.comparisons import stage_changes_of
 from phasetrace.analysis.phases import StagePhases, phases_of_stage
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import amount, counted, listed, number
+from phasetrace.console import amount, join_and, number, plural
 from phasetrace.report.formatting import METRIC_TITLES, PHASE_TITLES, significance_clause, with_interval
-from phasetrace.report.formatting import with_interval as shown  # noqa  # TEMP
-from phasetrace.stats.curves.phases import FEWEST_CHECKPOINTS, Phase
+from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase
 
 
 def findings(trace: Trace, from_init: bool | None = None, axis: str | None = None) -> list[str]:
     """Return a geometry's findings, or just its last values if it has neither phases nor stages to compare."""
     sentences = []
     for stage in trace.stages:
-        if len(stage.points) >= FEWEST_CHECKPOINTS:
+        if len(stage.points) >= MIN_CHECKPOINTS:
             result = phases_of_stage(trace, stage, from_init=from_init, axis=axis)
             sentences += phase_sentences(result, named=len(trace.stages) > 1)
     for (start, end), changes in groupby(stage_changes_of(trace), lambda change: (change.start, change.end)):
@@ -26,12 +25,12 @@ def findings(trace: Trace, from_init: bool | None = None, axis: str | None = Non
         sentences.append(f"From {start} to {end}, {'; '.join(clauses)}. {change.reason or ''}".rstrip())
     last = trace.points[-1]
     values = [f"{title} {with_interval(row)}" for metric, title in METRIC_TITLES.items() if (row := last.row(metric))]
-    return sentences or [f"{last.name} has {listed(values)}."]
+    return sentences or [f"{last.name} has {join_and(values)}."]
 
 
 def phase_sentences(result: StagePhases, *, named: bool = False) -> list[str]:
     """Return the sentences about one stage's phases, plateaus and spikes. With `named`, the first names the stage."""
-    subject = f"Over {counted(result.checkpoints, 'checkpoint')}{f' of {result.stage}' if named else ''}"
+    subject = f"Over {plural(result.checkpoints, 'checkpoint')}{f' of {result.stage}' if named else ''}"
     axis = result.axis
     if result.too_few:
         return [f"{subject}, there are too few checkpoints to tell a phase from noise."]
@@ -42,9 +41,9 @@ def phase_sentences(result: StagePhases, *, named: bool = False) -> list[str]:
     else:
         sentences = [f"{subject}, RankMe shows no phase: it moves by no more than noise, or by under 5%."]
     if spans := [_span(start, end, axis) for start, end in result.plateaus]:
-        sentences.append(f"RankMe is on a plateau {listed(spans)}, which counts as no phase.")
+        sentences.append(f"RankMe is on a plateau {join_and(spans)}, which counts as no phase.")
     if spikes := [_position(spike, axis) for spike in result.spikes]:
-        sentences.append(f"RankMe is far off its trend at {listed(spikes)}; one checkpoint alone makes no phase.")
+        sentences.append(f"RankMe is far off its trend at {join_and(spikes)}; one checkpoint alone makes no phase.")
     return sentences
 
 

@@ -8,7 +8,6 @@ from phasetrace.analysis.traces import Point, Trace
 from phasetrace.console import Table, amount, number
 from phasetrace.report import formatting
 from phasetrace.report.formatting import PHASE_TITLES, phase_boundary, with_interval, without_empty_columns
-from phasetrace.report.formatting import without_empty_columns as without_empty_columns  # noqa  # TEMP
 from phasetrace.stats.curves.phases import Phase
 from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 

@@ -2,8 +2,8 @@
 
 from phasetrace import keys
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import listed
-from phasetrace.runs.run import read_manifest
+from phasetrace.console import join_and
+from phasetrace.runs.storage.manifest import read_manifest
 
 _POOLING = {
     "last": "at each text's last token",
@@ -25,7 +25,7 @@ _SITES = {
 def method_sentences(trace: Trace) -> list[str]:
     """Return sentences on a geometry's probe, features and formulas, and on the libraries that measured it."""
     settings, last = trace.series.settings, trace.points[-1]
-    devices = listed(sorted({point.details["device"] for point in trace.points}))
+    devices = join_and(sorted({point.details["device"] for point in trace.points}))
     sentences = [
         f"The probe is {settings['texts']:,} texts from {last.details['probe']}, cut at {settings['max_tokens']} "
         "tokens, with no EOS or chat template added.",
@@ -34,7 +34,7 @@ def method_sentences(trace: Trace) -> list[str]:
         "divided by the sample count, and in float64.",
         f"RankMe is exp of the entropy of {_RANKME[settings['convention']]}.",
     ]
-    if ranks := listed(
+    if ranks := join_and(
         sorted({"{} to {}".format(*point.alpha_window) for point in trace.points if point.alpha_window})
     ):
         sentences.append(

@@ -9,8 +9,7 @@ from phasetrace.analysis.training.long_answers import hidden_skill, nothing_to_a
 from phasetrace.analysis.training.losses import HELD_OUT_LOSS
 from phasetrace.analysis.training.seed_curves import measured_curve
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study, TrainingRun
-from phasetrace.analysis.warnings import study_warnings as study_warnings  # TEMP
-from phasetrace.console import Table, amount, capitalised, counted, listed, number
+from phasetrace.console import Table, amount, join_and, number, plural, upper_first
 from phasetrace.report.formatting import without_empty_columns
 from phasetrace.runs.records import Row
 
@@ -22,7 +21,7 @@ def training_findings(group: SeedGroup) -> list[str]:
     first, steps = group.first, group.common_steps()
     method = "STaR" if first.objective == "star" else (first.objective or "").upper() or "training"
     last = min(run.steps[-1]["step"] if run.steps else max(run.measured_steps, default=0) for run in group.members)
-    sentences = [f"{group.name}: {counted(last, 'step')} of {method}{_starting_point(group)}."]
+    sentences = [f"{group.name}: {plural(last, 'step')} of {method}{_starting_point(group)}."]
     changes: list[str] = []
     for headline in (
         headline for kind in _LEADING_KINDS for headline in headlines_in(first.rows) if headline.kind == kind
@@ -37,15 +36,12 @@ def training_findings(group: SeedGroup) -> list[str]:
             changes.append(f"{headline.title}{span} {movement}{seed_range and f' ({seed_range} over the seeds)'}")
     if changes:
         when = "" if max(steps) == last else f"By step {max(steps):,}, "
-        sentences[0] += f" {capitalised(when + listed(changes, len(changes)))}."
+        sentences[0] += f" {upper_first(when + join_and(changes, len(changes)))}."
     if steps and (skill := hidden_skill(steps[max(steps)][0].rows)):
         sentences.append(f"At the end of {first.name}, {skill}")
     if steps and first.is_rl and (reason := nothing_to_amplify(steps[min(steps)][0].rows)):
         sentences.append(f"At the start{f' in {first.name}' if len(group.members) > 1 else ''}, {reason}")
     return sentences
-
-
-family_findings = training_findings  # TEMP
 
 
 def summary_table(study: Study) -> Table:
@@ -58,7 +54,7 @@ def summary_table(study: Study) -> Table:
         return f"{' → '.join(_end_values(curve))}\n{seed_range and f'({seed_range})'}"
 
     rows = [
-        [capitalised(headline.title), *(cell(group, measured_curve(group, headline.row)) for group in study.groups)]
+        [upper_first(headline.title), *(cell(group, measured_curve(group, headline.row)) for group in study.groups)]
         for headline in study.headlines
     ]
     footnote = "Medians over seeds, with the last step's range." if study.has_several_seeds else ""
@@ -72,7 +68,7 @@ def training_table(training: TrainingRun) -> Table:
         counts = ["" if step.counts[axis] is None else amount(step.counts[axis]) for axis in ("sequences", "tokens")]
         values = [number(row["value"]) if (row := headline.row(step.rows)) else "" for headline in headlines]
         rows.append([f"{step.counts['step']:,}", *counts, *values, "yes" if step.entry.saved else ""])
-    titles = [capitalised(headline.title) for headline in headlines]
+    titles = [upper_first(headline.title) for headline in headlines]
     return without_empty_columns(["Step", "Sequences", "Tokens", *titles, "Saved"], rows)
 
 
@@ -100,7 +96,7 @@ def _starting_point(group: SeedGroup) -> str:
     if not group.first.start.get("run"):
         return " from scratch" if group.first.record.get("from_scratch") else ""
     names = [member.parent.name if member.parent else PurePath(member.start["run"]).name for member in group.members]
-    return f" from step {group.first.start['step']:,} of {listed(list(dict.fromkeys(names)), 2)}"
+    return f" from step {group.first.start['step']:,} of {join_and(list(dict.fromkeys(names)), 2)}"
 
 
 def _end_values(curve: list[Row]) -> tuple[str, str]:

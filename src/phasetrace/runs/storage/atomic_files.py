@@ -117,8 +117,3 @@ def append_lines(path: Path, values: list[Any]) -> None:
                 with suppress(OSError):
                     stream.truncate(size)
                 raise
-
-
-clear_leftovers = remove_temporary_files  # TEMP
-replacing = atomic_write  # TEMP
-writing = explain_write_errors  # TEMP

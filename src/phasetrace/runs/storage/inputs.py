@@ -104,10 +104,6 @@ class Inputs:
         while self._callbacks:
             self._callbacks.pop(0)(run)
 
-    behind = for_checkpoints  # TEMP
-    once_saved = after_save  # TEMP
-    in_trainings = get_from_trainings  # TEMP
-
 
 def _inputs_in_training(run: Run) -> Mapping[str, Any]:
     """Return the descriptions of the inputs that a training began with, by request.

@@ -100,8 +100,3 @@ def _unit_residuals(values: Floats, columns: list[Floats]) -> tuple[Floats | Non
     rest = values - basis @ coefficients
     size = np.linalg.norm(rest)
     return (rest / size if size > _NEGLIGIBLE * np.linalg.norm(values) else None), int(fitted)
-
-
-FEWEST_POINTS = MIN_POINTS  # TEMP
-FEWEST_TESTED = MIN_TESTED  # TEMP
-LEVEL = SIGNIFICANCE  # TEMP

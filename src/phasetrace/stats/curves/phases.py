@@ -263,7 +263,3 @@ def _locate_turn(curve: SmoothedCurve, before: int, turn: int, after: int, flatn
         if sign * (flatness[alpha_turn] - flatness[best]) > 2 * MIN_CHANGE:
             low, high = min(low, alpha_turn), max(high, alpha_turn)
     return _Boundary(best, int(low), int(high))
-
-
-FEWEST_CHECKPOINTS = MIN_CHECKPOINTS  # TEMP
-plateaus_of = find_plateaus  # TEMP

@@ -49,6 +49,3 @@ def get_convention(name: str) -> Convention:
     if name not in CONVENTIONS:
         raise InputError(f"There is no convention {name!r}. Choose one of: {', '.join(CONVENTIONS)}.")
     return CONVENTIONS[name]
-
-
-convention_named = get_convention  # TEMP

@@ -214,7 +214,3 @@ def _add_subsample_metrics(summary: Summary, suffix: str, spectrum: Spectrum, n:
     summary.estimates.append(Estimate(f"rankme{suffix}", spectrum.rankme(convention), n))
     if summary.fit:
         summary.estimates.append(Estimate(f"alpha{suffix}", spectrum.alpha(window=summary.fit.window), n))
-
-
-at_common_counts = metrics_at_common_counts  # TEMP
-without_intervals = summarise_without_intervals  # TEMP

@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from phasetrace.console import counted, log
-from phasetrace.data.column_use import ColumnUse
-from phasetrace.data.examples import digest_of, name_of, records_of
-from phasetrace.data.messages import Messages, Prompt, messages_in, text_or_messages
+from phasetrace.console import log, plural
+from phasetrace.data.chat_messages import Messages, Prompt, messages_in, text_or_messages
+from phasetrace.data.dataset_splits import Use
+from phasetrace.data.examples import digest_of
 from phasetrace.data.records import Record
-from phasetrace.data.row_shapes import context_in, system_in, template_options
-from phasetrace.data.seeding import seed_of, shuffled
-from phasetrace.data.split_names import Use
+from phasetrace.data.seeded_random import seed_of, shuffled
+from phasetrace.data.sources import name_of, records_of
+from phasetrace.data.training_rows import context_in, system_in, template_options
+from phasetrace.data.unused_columns import ColumnUse
 from phasetrace.errors import InputError, warn
 from phasetrace.grading.final_answer import ANSWER_MARKER
 from phasetrace.settings import Count, Seed, Whole
@@ -62,7 +63,7 @@ class Problems(Task):
         else:
             self.test_problems = self._read(test, None, columns, chat, "testing")[:test_size]
             if shared := len(self._rows) - len(self._training):
-                count = counted(shared, "problem")
+                count = plural(shared, "problem")
                 warn(f"{count} of {name_of(source)} also in {name_of(test)}, and left out of training.")
         self.train_size = len(self._training)
         log.info("Problems: %s to train on, %s to test on.", f"{self.train_size:,}", f"{len(self.test_problems):,}")
@@ -103,8 +104,6 @@ class Problems(Task):
     def listed_training_problems(self) -> Sequence[Problem]:
         return self._training
 
-    _listed_training_problems = listed_training_problems  # TEMP
-
     def training_problems(self, start: int, count: int, seed: int = 0) -> list[Problem]:
         if not self._training:
             raise InputError("Every problem is a test problem, so none is left to train on. Lower test_size.")
@@ -119,7 +118,7 @@ class Problems(Task):
         """Read a source's rows as problems, and warn of columns that seem to belong in the prompts but are left out."""
         wanted, usage = [*_PROMPT_COLUMNS, "answer", *FORMATS, "system", "context"], ColumnUse(name_of(source), columns)
         records, problems = records_of(source, wanted, limit, columns, use, usage=usage), []
-        for record in map(usage.noted, normalize_answers(records, wanted, columns, names=["answer"])):
+        for record in map(usage.tracked, normalize_answers(records, wanted, columns, names=["answer"])):
             problems.append(_read_problem(record, chat))
             usage.check(record, problems[-1].prompt)
         if not problems:

@@ -9,13 +9,14 @@ from itertools import cycle, islice
 from string import ascii_uppercase
 from typing import Any, ClassVar, Self
 
-from phasetrace.console import counted
-from phasetrace.data.column_use import ColumnUse
-from phasetrace.data.examples import MAX_ROWS, digest_of, name_of, records_of
-from phasetrace.data.messages import Messages
+from phasetrace.console import plural
+from phasetrace.data.chat_messages import Messages
+from phasetrace.data.dataset_splits import Use
+from phasetrace.data.examples import digest_of
 from phasetrace.data.records import Record
-from phasetrace.data.seeding import shuffled
-from phasetrace.data.split_names import Use
+from phasetrace.data.seeded_random import shuffled
+from phasetrace.data.sources import MAX_ROWS, name_of, records_of
+from phasetrace.data.unused_columns import ColumnUse
 from phasetrace.errors import InputError, warn
 from phasetrace.grading import GRADER_VERSION
 from phasetrace.grading.equivalence import Verdict, judge_math
@@ -158,7 +159,7 @@ class Questions(Task):
         all_questions = self._read(self._settings.train, None, "training")
         kept = self._without_tests(all_questions)
         if shared := len(all_questions) - len(kept):
-            warn(f"{counted(shared, 'training problem')} also among the test problems, and left out.")
+            warn(f"{plural(shared, 'training problem')} also among the test problems, and left out.")
         problems = [self._problem(question) for question in kept if question not in self._shots]
         problems = [problem for problem in problems if not self._is_held_out_by_parent(problem)]
         if not problems:
@@ -171,10 +172,6 @@ class Questions(Task):
 
     def training_problems_digest(self) -> str:
         return digest_of(self._training)
-
-    _described = recorded_settings  # TEMP
-    _stops = stop_strings_for  # TEMP
-    _listed_training_problems = listed_training_problems  # TEMP
 
     def _without_tests(self, questions: list[Question]) -> list[Question]:
         return [question for question in questions if question.text.strip() not in self._test_texts]
@@ -194,7 +191,7 @@ class Questions(Task):
         if isinstance(self, MultipleChoice):
             numbering = ChoiceNumbering.of(_until_a_fault(islice(records(None), limit and limit + _LOOKAHEAD_ROWS)))
         kept, seen, copies = list[Question](), set[int](), 0
-        for record in map(usage.noted, records(usage)):
+        for record in map(usage.tracked, records(usage)):
             question = type(self)._read_row(record, numbering)
             usage.check(record, [question.text, question.context, question.system, question.choices])
             # TriviaQA lists a question once for each of its sources, and their aliases may differ.
@@ -211,12 +208,12 @@ class Questions(Task):
             self._unused = tuple(name for name in usage.unused if name != "reward_model")
         if copies:
             effect = "Each is asked once." if use == "testing" else "An epoch goes through every copy."
-            warn(f"{name_of(source)} repeats an earlier question in {counted(copies, 'row')}. {effect}")
+            warn(f"{name_of(source)} repeats an earlier question in {plural(copies, 'row')}. {effect}")
         answered = [question for question in kept if question.answer is not None]
         if not answered:
             raise InputError(f"{name_of(source)} has no question with an answer.")
         if missing := len(kept) - len(answered):
-            warn(f"{counted(missing, 'problem')} of {name_of(source)} left out, with no boxed answer in its solution.")
+            warn(f"{plural(missing, 'problem')} of {name_of(source)} left out, with no boxed answer in its solution.")
         return answered
 
     def _problem(self, question: Question) -> Problem:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from phasetrace.data.formats.detection import DELIMITED, own_columns
-from phasetrace.data.formats.numbers import possible_marks, without_spaces
-from phasetrace.data.messages import parsed_cell
+from phasetrace.data.chat_messages import parsed_cell
+from phasetrace.data.formats.file_kinds import DELIMITED, output_table_kind
+from phasetrace.data.formats.number_parsing import possible_marks, without_spaces
 from phasetrace.data.records import ABSENT, DataFile, Record, cell_at, column_key, delimited_rows, delimiter_in
 from phasetrace.errors import InputError
 from phasetrace.tasks.rows.cells import ANSWER_COLUMNS, RIGHT_ANSWER_COLUMNS
@@ -131,7 +131,7 @@ class _NumberNotation:
         """Read a whole column to find its notation. Returns None for a table that phasetrace wrote, which is exact."""
         rows, delimiter = delimited_rows(file.path, wanted), delimiter_in(file.path, wanted)
         names = next(rows)[1]
-        if own_columns(names) and delimiter == ",":
+        if output_table_kind(names) and delimiter == ",":
             return None
         notation, index = cls(delimiter == ";"), list(map(column_key, names)).index(column)
         for _, cells in rows:
@@ -203,6 +203,3 @@ def _unwrap(cell: str) -> str:
     """Return a cell without the `="007"` or the apostrophe that keeps a number as text in a spreadsheet."""
     kept = _KEPT_AS_TEXT.fullmatch(cell := cell.strip())
     return (kept[1] or kept[2] or "") if kept else cell
-
-
-with_plain_answers = normalize_answers  # TEMP

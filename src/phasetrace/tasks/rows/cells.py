@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from phasetrace.console import listed
-from phasetrace.data.probes import whole_characters
+from phasetrace.console import join_and
+from phasetrace.data.formats.text_files import replace_surrogates
 from phasetrace.data.records import Record
 from phasetrace.errors import InputError
 
@@ -33,7 +33,7 @@ def find_cell(record: Record, names: tuple[str, ...]) -> tuple[str, Any]:
     row = row_of(record)
     if name := next((name for name in names if name in row), None):
         return name, row[name]
-    present = listed([repr(key[:40]) for key in row], 12) or "no columns"
+    present = join_and([repr(key[:40]) for key in row], 12) or "no columns"
     raise InputError(
         f"{record.where}: no column {names[0]!r}. It has {present}. Name the right one with `columns` or --column."
     )
@@ -42,7 +42,7 @@ def find_cell(record: Record, names: tuple[str, ...]) -> tuple[str, Any]:
 def cell_text(record: Record, name: str, value: Any) -> str:
     """Return the value of the column `name` as text, and refuse one that is empty, null, a list or an object."""
     if isinstance(value, str | int | float) and value == value and str(value).strip():
-        return whole_characters(str(value))
+        return replace_surrogates(str(value))
     fault = "empty" if isinstance(value, str) else "not one value" if isinstance(value, list | Mapping) else "null"
     raise InputError(f"{record.where}: {name} is {fault}. Mend or remove it.")
 
@@ -50,7 +50,3 @@ def cell_text(record: Record, name: str, value: Any) -> str:
 def find_text(record: Record, names: tuple[str, ...]) -> str:
     """Return the text in the first of these columns that a record has."""
     return cell_text(record, *find_cell(record, names))
-
-
-QUESTIONS = QUESTION_COLUMNS  # TEMP
-ANSWERS = ANSWER_COLUMNS  # TEMP

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 from typing import Any
 
-from phasetrace.data.messages import parsed_cell
+from phasetrace.data.chat_messages import parsed_cell
 from phasetrace.data.records import Record
 from phasetrace.errors import InputError, warn
 from phasetrace.tasks.rows.cells import ANSWER_COLUMNS, WHOLE_FLOAT, cell_text, find_cell, find_text, row_of
@@ -113,7 +113,3 @@ def _answer(record: Record) -> tuple[str, str]:
     """Return a row's answer as it is written, and as a label: `(B)` becomes `b`, and `1.0` becomes `1`."""
     text = find_text(record, ANSWER_COLUMNS).strip()
     return text, text.partition(".")[0] if WHOLE_FLOAT.fullmatch(text) else text.strip("().").lower()
-
-
-LISTS = CHOICES_COLUMNS  # TEMP
-Numbering = ChoiceNumbering  # TEMP

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from phasetrace.data.messages import parsed_cell
+from phasetrace.data.chat_messages import parsed_cell
 from phasetrace.data.records import Record
 from phasetrace.errors import InputError
 from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT
@@ -86,6 +86,3 @@ def finish_reasons(row: Mapping[str, Any]) -> Any:
 def _one_or_many(cell: Any) -> Any:
     """Return a cell as it is, or as a list if it is one that a CSV holds as text."""
     return parsed_cell(cell) if str(cell).startswith("[") else cell
-
-
-COMPLETIONS = COMPLETION_COLUMNS  # TEMP

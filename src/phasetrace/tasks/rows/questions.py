@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from phasetrace.data.messages import Messages, messages_in, parsed_cell, spoken
+from phasetrace.data.chat_messages import Messages, messages_in, parsed_cell, plain_text
 from phasetrace.data.records import Record
-from phasetrace.data.row_shapes import context_in, system_in
+from phasetrace.data.training_rows import context_in, system_in
 from phasetrace.errors import InputError
 from phasetrace.grading.equivalence import reference_answer
 from phasetrace.grading.final_answer import ANSWER_MARKER, answer_of_solution, has_box
@@ -109,7 +109,7 @@ def _read_question(record: Record) -> Question:
         last = max((index for index, message in enumerate(messages) if message["role"] != "assistant"), default=0)
         system = "" if messages[0]["role"] == "system" else system_in(row)
         messages = ([{"role": "system", "content": system}] if system else []) + messages[: last + 1]
-        return Question(spoken(messages).strip(), row=dict(row), messages=messages)
+        return Question(plain_text(messages).strip(), row=dict(row), messages=messages)
     text = cell_text(record, name, given)
     passages = _passages(record, row.get("context"))
     before, after = context_in(row, name, text)

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from phasetrace.data.examples import Examples
-from phasetrace.data.seeding import shuffled
+from phasetrace.data.seeded_random import shuffled
 from phasetrace.errors import InputError
 from phasetrace.models.lm import LM
 from phasetrace.models.scoring.prefix_sharing import Indices
-from phasetrace.models.tokenization.renderer import Rendered, within
+from phasetrace.models.tokenization.renderer import RenderedExample, truncate_examples
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.settings import plain_values
 from phasetrace.sweep.prompt_preview import Preview, preview_of_problem, preview_of_rows
@@ -120,12 +120,12 @@ class TrainingContext:
     micro_batch_size: int | None = None
     full_weights: Callable[..., AbstractContextManager[None]] = lambda **_: nullcontext()
 
-    def fit_rows(self, rows: Sequence[Rendered], max_tokens: int, source: str) -> list[Rendered]:
+    def fit_rows(self, rows: Sequence[RenderedExample], max_tokens: int, source: str) -> list[RenderedExample]:
         """Cut tokenized rows at `max_tokens` or the model's context, and drop those left with nothing to score.
 
         `source` names the data in the warnings that count both.
         """
-        kept = list(within(rows, self.lm.token_limit(max_tokens), source).values())
+        kept = list(truncate_examples(rows, self.lm.token_limit(max_tokens), source).values())
         self.lm.require_in_context([tokens.ids for row in kept for tokens in row.sequences])
         return kept
 
@@ -243,9 +243,9 @@ def preview_data(objective: Objective, lm: LM, title: str, seed: int, **renderin
     if isinstance(data := objective.data, Task):
         return preview_of_problem(lm, title, data, data.training_problems(0, 1)[0], objective.max_new_tokens)
     if isinstance(data, Examples):
-        return preview_of_rows(lm, title, data.rows, objective.max_tokens, data._unused, **rendering)
+        return preview_of_rows(lm, title, data.rows, objective.max_tokens, data.unused_columns, **rendering)
     rows = data.examples(0, 8, seed, bool(lm.uses_chat_template))
-    return preview_of_rows(lm, title, rows, objective.max_tokens, data.task._unused, **rendering)
+    return preview_of_rows(lm, title, rows, objective.max_tokens, data.task.unused_columns, **rendering)
 
 
 def count_seen(sequences: Sequence[Tokens]) -> tuple[int, int]:

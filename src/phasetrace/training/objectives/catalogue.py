@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from phasetrace.errors import InputError
-from phasetrace.tasks.user_imports import named_object
+from phasetrace.tasks.user_imports import import_object
 from phasetrace.training.objectives.base import Objective
 
 OBJECTIVES = {
@@ -20,7 +20,7 @@ def find_objective(name: str, folder: Path) -> type[Objective]:
     """Return the class of a built-in objective, or a user's `file.py:Class`, which is looked for in `folder` first."""
     if ":" not in (reference := OBJECTIVES.get(name.lower(), name)):
         raise InputError(f"[objective] needs a name, one of: {', '.join(OBJECTIVES)}, or file.py:Class for your own.")
-    objective_class = named_object(reference, folder)
+    objective_class = import_object(reference, folder)
     # Python does not allow issubclass with a protocol that has attributes.
     if not (isinstance(objective_class, type) and Objective in objective_class.__mro__):
         raise InputError(f"{name} is not a subclass of Objective, or of an objective such as SFT.")

@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid
 from phasetrace.data.examples import examples_of
 from phasetrace.errors import InputError
 from phasetrace.models.lm import LM
-from phasetrace.models.tokenization.renderer import Rendered
+from phasetrace.models.tokenization.renderer import RenderedExample
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.settings import BatchSize, Count, Positive, ValidatedSettings
 from phasetrace.sweep.prompt_preview import Preview
@@ -24,9 +24,6 @@ from phasetrace.training.objectives.base import Batch, BatchSource, Objective, O
 def dpo_losses(chosen: Tensor, rejected: Tensor) -> Tensor:
     """Return −log σ(chosen − rejected) for each pair, from the implicit rewards of its two answers."""
     return -logsigmoid(chosen - rejected)
-
-
-pair_losses = dpo_losses  # TEMP
 
 
 @dataclass(eq=False)
@@ -72,7 +69,7 @@ class DPO(ValidatedSettings, Objective):
     def preview(self, lm: LM, title: str, seed: int) -> Preview:
         return base.preview_data(self, lm, title, seed, paired=True)
 
-    def _batch(self, context: TrainingContext, pairs: Sequence[Rendered]) -> Batch:
+    def _batch(self, context: TrainingContext, pairs: Sequence[RenderedExample]) -> Batch:
         # A pair must lie in one forward pass, so every pair is padded to the same number of sequences.
         size = max(len(pair.sequences) for pair in pairs)
         sequences: list[Tokens] = []

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError, warn
 from phasetrace.measures.behaviour import answers
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.settings import Count, Finite, NotNegative, ValidatedSettings
-from phasetrace.tasks.fingerprint import describe_task
 from phasetrace.tasks.problem import Problem
 from phasetrace.tasks.rewards import Rewards
+from phasetrace.tasks.stored_tasks import describe_task
 from phasetrace.tasks.task import Task
 from phasetrace.training.objectives.base import Objective, ObjectiveDefaults, TrainingContext, public_settings
 from phasetrace.training.objectives.rollouts import Rollouts
@@ -77,7 +77,7 @@ class RolloutGenerator:
         self.context, self._objective, self._prompts, self._group_size = context, objective, prompts, group_size
         answers.require_gradable(context.lm, objective.task)
         self._has_warned = False
-        self.max_new_tokens = objective.max_new_tokens or answers.answer_room(context.lm, objective.task)
+        self.max_new_tokens = objective.max_new_tokens or answers.default_max_new_tokens(context.lm, objective.task)
         if objective.track_kl:
             context.reference.keep(in_memory=False)
 
@@ -91,12 +91,12 @@ class RolloutGenerator:
         objective, lm, size, limit = self._objective, self.context.lm, self._group_size, self.max_new_tokens
         # Not the stream that supervised training reads with this seed, whose answers the parent may have seen.
         problems = objective.task.training_problems(first, self._prompts, seed_of("rollouts", self.context.seed))
-        problems = answers.posed(lm, problems)
-        prompts = answers.prompts_of(lm, problems)
+        problems = answers.format_problems(lm, problems)
+        prompts = answers.encode_prompts(lm, problems)
         replaced = self._replace_overlong(problems, prompts, first)
         with self.context.full_weights():
             lm.require_in_context(prompts)
-            seed, stops = seed_of(self.context.seed, first), answers.stops_of(objective.task, problems[0])
+            seed, stops = seed_of(self.context.seed, first), answers.answer_stop_strings(objective.task, problems[0])
             groups = lm.sample_from_ids(prompts, size, objective.temperature, limit, seed, stop=stops)
         samples = [(prompt, text) for prompt, group in zip(prompts, groups, strict=True) for text in group]
         completions = [text for _, text in samples]
@@ -107,9 +107,9 @@ class RolloutGenerator:
         )
         rewards = scored.rewards - objective.length_penalty * np.array([text.length for text in completions]) / limit
         sequences = [Tokens(ids + text.ids, range(len(ids), len(ids) + len(text.ids))) for ids, text in samples]
-        cut_by = [None if text.finished else answers.cut_cause(lm, ids, limit) for ids, text in samples]
+        cut_by = [None if text.finished else answers.truncation_cause(lm, ids, limit) for ids, text in samples]
         stats = scored.logged | ({"prompts_too_long": replaced / self._prompts} if replaced else {})
-        context_length = answers.context_of(lm)
+        context_length = answers.context_limit(lm)
         return Rollouts(size, sequences, completions, rewards, scored.grades, cut_by, limit, context_length, stats)
 
     def _replace_overlong(self, problems: list[Problem], prompts: list[list[int]], first: int) -> int:
@@ -122,8 +122,8 @@ class RolloutGenerator:
         spares = itertools.count()
         for index in overlong:
             for spare in itertools.islice(spares, _MAX_REPLACEMENT_TRIES):
-                (problems[index],) = answers.posed(lm, task.training_problems(spare, 1, seed))
-                (prompts[index],) = answers.prompts_of(lm, [problems[index]])
+                (problems[index],) = answers.format_problems(lm, task.training_problems(spare, 1, seed))
+                (prompts[index],) = answers.encode_prompts(lm, [problems[index]])
                 if lm.token_limit(len(prompts[index])) == len(prompts[index]):
                     break
         return len(overlong)

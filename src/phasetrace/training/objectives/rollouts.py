@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from phasetrace.analysis.truncation_warnings import all_cut_reason
 from phasetrace.grading.truncation import BY_CONTEXT
 from phasetrace.models.generation.sampler import Completion
 from phasetrace.models.tokenization.tokens import Tokens
-from phasetrace.report.sections.truncation import all_cut_reason
 from phasetrace.tasks.problem import Grade
 from phasetrace.training.objectives.advantages import Floats, rewards_differ
 

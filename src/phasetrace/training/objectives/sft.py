@@ -9,9 +9,9 @@ from torch import Tensor
 from phasetrace.data.examples import Examples, examples_of
 from phasetrace.errors import InputError
 from phasetrace.measures.behaviour.answers import require_gradable
-from phasetrace.models.device_memory import sent_to
+from phasetrace.models.device_memory import to_device
 from phasetrace.models.lm import LM
-from phasetrace.models.tokenization.renderer import Rendered
+from phasetrace.models.tokenization.renderer import RenderedExample
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.settings import BatchSize, Count, ValidatedSettings
 from phasetrace.sweep.prompt_preview import Preview
@@ -78,11 +78,11 @@ class SFT(ValidatedSettings, Objective):
         size = demonstrations.task.train_size
         return BatchSource(make_batch, size / self.batch_size if size else None)
 
-    def _batch_of_rows(self, rows: Sequence[Rendered]) -> Batch:
+    def _batch_of_rows(self, rows: Sequence[RenderedExample]) -> Batch:
         return self._batch([tokens for row in rows for tokens in row.chosen])
 
     def _batch(self, sequences: Sequence[Tokens], seen: tuple[int, int] | None = None) -> Batch:
         def token_losses(logprobs: Tensor, tokens: base.ScoredTokens) -> Tensor:
-            return self.token_losses(logprobs, sent_to(logprobs.device, tokens.ids))
+            return self.token_losses(logprobs, to_device(logprobs.device, tokens.ids))
 
         return Batch(sequences, base.mean_token_loss(sequences, token_losses), seen=seen)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 
-from phasetrace.data.seeding import seed_of, shuffled
+from phasetrace.data.seeded_random import seed_of, shuffled
 from phasetrace.errors import InputError
 from phasetrace.settings import BatchSize, Count, Finite
 from phasetrace.training.objectives.base import (

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from phasetrace.data.examples import Examples
-from phasetrace.data.row_shapes import Example
+from phasetrace.data.training_rows import Example
 from phasetrace.models.tokenization.chat_template import turn_ends
 from phasetrace.models.tokenization.renderer import Renderer
 from phasetrace.tasks.demonstrations import Demonstrations, every_demonstration
-from phasetrace.tasks.fingerprint import describe_task
+from phasetrace.tasks.stored_tasks import describe_task
 from phasetrace.tasks.task import Task
 
 # Rows of data, a task's problems with answers to imitate, or a task's problems for the model to answer.
@@ -32,7 +32,7 @@ def tasks_in(data: TrainingData) -> list[Task]:
 def describe_data(data: TrainingData) -> dict[str, Any]:
     """Return what a run records of its training data, so that it refuses to resume on other data."""
     if isinstance(data, Examples):
-        return data._described()
+        return data.recorded_settings()
     tasks = zip(("task", "other_task"), tasks_in(data), strict=False)
     record: dict[str, Any] = {key: describe_task(task, training=True) for key, task in tasks}
     if isinstance(data, Demonstrations):

@@ -10,7 +10,7 @@ from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.chat_detection import is_chat_model
 from phasetrace.models.tokenization.chat_template import PLAIN_TEMPLATE, turn_ends
-from phasetrace.runs.run import read_entries, training_of
+from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.sweep.setup import existing_run
 from phasetrace.training.job import TrainingJob
 from phasetrace.training.objectives.training_data import TrainingData, task_of

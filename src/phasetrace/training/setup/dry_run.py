@@ -5,7 +5,7 @@ from phasetrace.checkpoints.model_files import locate
 from phasetrace.models.from_scratch import Scratch
 from phasetrace.models.lm import load_without_weights
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.tokenization.tokenizer_settings import declared_chat
+from phasetrace.models.tokenization.tokenizer_settings import declares_chat_model
 from phasetrace.sweep.prompt_preview import UNDECIDED, Preview
 from phasetrace.training.job import TrainingJob
 from phasetrace.training.objectives.training_data import task_of
@@ -23,8 +23,8 @@ def preview_job(job: TrainingJob) -> Preview:
         lm = load_without_weights(locate(checkpoint, job.load_options), job.load_options, downloads)
     lm.model.name_or_path = checkpoint.source
     set_chat_template(lm.tokenizer, job.options.chat_template)
-    is_chat = declared_chat(lm.tokenizer, tokens.eos_ids(lm.model, lm.tokenizer), checkpoint.source)
+    is_chat = declares_chat_model(lm.tokenizer, tokens.eos_ids(lm.model, lm.tokenizer), checkpoint.source)
     choose_chat_format(lm, job, from_scratch=False)
-    if is_chat is None and not lm.uses_chat_template and task and task._follows_the_model:
+    if is_chat is None and not lm.uses_chat_template and task and task.has_chat_prompts:
         title += UNDECIDED
     return job.objective.preview(lm, title, job.options.seed)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, count
 from typing import Any
 
-from phasetrace.console import listed, log
+from phasetrace.console import join_and, log
 from phasetrace.data.examples import Examples
 from phasetrace.errors import warn
 from phasetrace.measures.base import Measure, measured_task
@@ -15,13 +15,20 @@ from phasetrace.measures.from_settings import keep_examples, measure_from_settin
 from phasetrace.models.lm import LM
 from phasetrace.runs.lineage import series_in_training
 from phasetrace.runs.records import Series
-from phasetrace.runs.run import Run, read_entries, training_of
+from phasetrace.runs.run import Run
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.sweep.setup import dtype_in_training, prepare_measures
 from phasetrace.tasks.demonstrations import Demonstrations
-from phasetrace.tasks.seen_prompts import PARENTS_SETS, SeenPrompts, keep_held_out, keep_trained, prompt_digests
-from phasetrace.tasks.splits import for_training
-from phasetrace.tasks.stored_tasks import keep_task
+from phasetrace.tasks.seen_prompts import (
+    HELD_OUT_BY_PARENT,
+    SeenPrompts,
+    prompt_digests,
+    store_held_out_prompts,
+    store_trained_prompts,
+)
+from phasetrace.tasks.splits import task_for_training
+from phasetrace.tasks.stored_tasks import store_task
 from phasetrace.tasks.task import Task
 from phasetrace.training.job import TrainingJob
 from phasetrace.training.objectives.training_data import TrainingData, describe_data, task_of
@@ -57,10 +64,10 @@ def prepare_training_measures(job: TrainingJob, lm: LM, inputs: Inputs, run: Run
     data, task = job.objective.data, task_of(job.objective.data)
     # A task that draws its problems lists none. Its record says what it may have trained on.
     trained: Sequence[Any] = (
-        data.rows if isinstance(data, Examples) else task._listed_training_problems() if task else []
+        data.rows if isinstance(data, Examples) else task.listed_training_problems() if task else []
     )
     # Before the measures are prepared, since they leave out whatever is trained on.
-    keep_trained(inputs, trained)
+    store_trained_prompts(inputs, trained)
     inputs.chat, inputs.task_in_training = bool(lm.uses_chat_template), describe_data(data).get("task")
     measures = prepare_measures(job.measures, inputs, dtype)
     if inputs.trainings:
@@ -71,19 +78,23 @@ def prepare_training_measures(job: TrainingJob, lm: LM, inputs: Inputs, run: Run
             keep_examples(inputs, measure.rows)
             held_out += measure.rows
         elif test_task := measured_task(measure):
-            keep_task(inputs, test_task)
+            store_task(inputs, test_task)
             held_out += test_task.test_problems
-    keep_held_out(inputs, held_out, trained)
+    store_held_out_prompts(inputs, held_out, trained)
     return measures
 
 
 def _without_held_out(data: TrainingData, inputs: Inputs) -> TrainingData:
     if isinstance(data, Task):
-        return for_training(data, inputs)
+        return task_for_training(data, inputs)
     if isinstance(data, Demonstrations):
-        return replace(data, task=for_training(data.task, inputs))
+        return replace(data, task=task_for_training(data.task, inputs))
     held_out = SeenPrompts(inputs).held_out
-    return data._without(lambda row: not held_out.isdisjoint(prompt_digests(row)), PARENTS_SETS) if held_out else data
+    return (
+        data.without_matching(lambda row: not held_out.isdisjoint(prompt_digests(row)), HELD_OUT_BY_PARENT)
+        if held_out
+        else data
+    )
 
 
 def _add_parents_measures(measures: PreparedMeasures, job: TrainingJob, inputs: Inputs, dtype: str) -> PreparedMeasures:
@@ -113,10 +124,10 @@ def _add_parents_measures(measures: PreparedMeasures, job: TrainingJob, inputs: 
             name = _claim_name(f"{name}-{training_of(parent)['stage']}", taken)
         inherited.append((Series(name, {**rebuilt.prepare(inputs.of(name)), "dtype": dtype}), rebuilt))
     if inherited:
-        log.info("Measured as in the parent: %s.", listed([series.measure for series, _ in inherited], 12))
+        log.info("Measured as in the parent: %s.", join_and([series.measure for series, _ in inherited], 12))
     if missing:
         warn(
-            f"The parent's {listed(missing)} needs code, a judge, an index or examples that its run does not hold. "
+            f"The parent's {join_and(missing)} needs code, a judge, an index or examples that its run does not hold. "
             "To go on measuring it, name it among this training's measures."
         )
     return [*inherited, *by_name.values()]

@@ -9,17 +9,18 @@ from typing import Any
 
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import locate
-from phasetrace.checkpoints.series import Model, checkpoints, one_checkpoint
+from phasetrace.checkpoints.series import ModelSource, checkpoints, one_checkpoint
 from phasetrace.console import log
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models.from_scratch import Scratch, new_model, new_tokenizer
 from phasetrace.models.lm import LM, load_checkpoint
-from phasetrace.models.loading.loader import choose_device
+from phasetrace.models.loading.device_map import choose_device
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.weight_fingerprint import weights_in_memory
-from phasetrace.runs.lineage import parent_of, tasks_carried, trainings_behind
+from phasetrace.models.weight_fingerprint import fingerprint_weights
+from phasetrace.runs.lineage import ancestor_trainings, parent_of, tasks_saved_with
 from phasetrace.runs.records import Checkpoint, digest
-from phasetrace.runs.run import Run, is_run
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import is_run
 from phasetrace.settings import plain_values
 from phasetrace.training.job import TrainingJob
 from phasetrace.training.objectives.reference_model import trainable_weights
@@ -73,7 +74,7 @@ def load_initial_model(job: TrainingJob) -> InitialModel:
     return initial
 
 
-def starting_checkpoint(model: Model) -> Checkpoint:
+def starting_checkpoint(model: ModelSource) -> Checkpoint:
     """Return the checkpoint that a folder or a hub name means. A run means its last one."""
     if not _names_a_run(model):
         return one_checkpoint(model)
@@ -86,7 +87,7 @@ def tasks_of_checkpoint(model: Any) -> list[dict[str, Any]]:
     """Return the tasks that a checkpoint was trained on, as its folder records them even outside its run."""
     if isinstance(model, str | os.PathLike):
         model = Checkpoint(str(Path(model).expanduser().resolve()))
-    return tasks_carried([model]) if isinstance(model, Checkpoint) else []
+    return tasks_saved_with([model]) if isinstance(model, Checkpoint) else []
 
 
 def ancestors_of(model: Any, out: Path) -> list[Run]:
@@ -95,16 +96,18 @@ def ancestors_of(model: Any, out: Path) -> list[Run]:
         run, last, fingerprint = _TRAINED_IN_PLACE.get(model, (None, None, ""))
         if run == out.resolve() and is_run(out):
             parent = parent_of(Run.open(out), [])
-            return trainings_behind(parent.checkpoints()[:1]) if parent else []
-        return trainings_behind([last]) if last and weights_in_memory(model.model).fingerprint == fingerprint else []
+            return ancestor_trainings(parent.checkpoints()[:1]) if parent else []
+        return (
+            ancestor_trainings([last]) if last and fingerprint_weights(model.model).fingerprint == fingerprint else []
+        )
     if not isinstance(model, str | os.PathLike | Checkpoint):
         return []
-    return trainings_behind(checkpoints(model)[-1:] if _names_a_run(model) else [one_checkpoint(model)])
+    return ancestor_trainings(checkpoints(model)[-1:] if _names_a_run(model) else [one_checkpoint(model)])
 
 
 def remember_trained_in_place(lm: LM, run: Path, last: Checkpoint | None = None) -> None:
     """Note that `run` is changing this model, or has ended at `last`, so that a later training resumes or branches."""
-    _TRAINED_IN_PLACE[lm] = run.resolve(), last, weights_in_memory(lm.model).fingerprint if last else ""
+    _TRAINED_IN_PLACE[lm] = run.resolve(), last, fingerprint_weights(lm.model).fingerprint if last else ""
 
 
 def _from_scratch(job: TrainingJob) -> InitialModel:
@@ -114,7 +117,7 @@ def _from_scratch(job: TrainingJob) -> InitialModel:
     set_chat_template(tokenizer, job.options.chat_template)
     model = new_model(job.model, tokenizer, job.objective.context_length(tokenizer), job.options.seed)
     lm = LM(model.to(choose_device(load_options.device)), tokenizer, batch_tokens=load_options.batch_tokens)
-    identity = {**plain_values(job.model), "tokens": digest(tokens.identity(tokenizer))}
+    identity = {**plain_values(job.model), "tokens": digest(tokens.tokenizer_digest(tokenizer))}
     return InitialModel(lm, identity, from_scratch=True)
 
 
@@ -155,9 +158,9 @@ def _refuse_load_options(given: LoadOptions, model_kind: str, *allowed: str) -> 
         raise InputError(f"{changed[0]} says how to load a checkpoint, and does not apply to {model_kind}.")
 
 
-def _names_a_run(model: Model) -> bool:
+def _names_a_run(model: ModelSource) -> bool:
     return not isinstance(model, Checkpoint) and is_run(Path(model).expanduser())
 
 
 def _identity(lm: LM) -> dict[str, Any]:
-    return {"weights": weights_in_memory(lm.model).fingerprint, "vocabulary": digest(lm.tokenizer.get_vocab())}
+    return {"weights": fingerprint_weights(lm.model).fingerprint, "vocabulary": digest(lm.tokenizer.get_vocab())}

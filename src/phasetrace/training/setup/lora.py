@@ -9,12 +9,12 @@ import torch
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import locate, small_json
 from phasetrace.checkpoints.series import one_checkpoint
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.errors import CheckpointError, InputError, first_line
 from phasetrace.models.lm import LM
-from phasetrace.models.loading.adapters import keep_embeddings, merged
-from phasetrace.models.loading.loader import quiet
-from phasetrace.models.modes import own_random_state
+from phasetrace.models.loading.adapters import keep_embeddings, merge_adapter
+from phasetrace.models.loading.loader import quiet_transformers
+from phasetrace.models.temporary_modes import fork_random_state
 from phasetrace.runs.records import Checkpoint
 from phasetrace.training.checkpoint_files import write_checkpoint
 from phasetrace.training.job import TrainingJob
@@ -31,8 +31,8 @@ def set_up_adapter(lm: LM, job: TrainingJob, parent: Checkpoint | None) -> bool:
         base = _continue_adapter(lm.model, lora, job.load_options.base)
         return base in (None, "", str(job.out.resolve() / "base"))
     if adapters:
-        with quiet():
-            lm.replace_model(merged(lm.model).requires_grad_(True))
+        with quiet_transformers():
+            lm.replace_model(merge_adapter(lm.model).requires_grad_(True))
     elif lora:
         lm.replace_model(_add_adapter(lm.model, lora, job.options.seed))
         config = lm.model.peft_config["default"]
@@ -64,7 +64,7 @@ def _add_adapter(model: Any, lora: LoRA, seed: int) -> Any:
         task_type="CAUSAL_LM",
     )
     try:
-        with own_random_state(torch.device("cpu"), seed), quiet():
+        with fork_random_state(torch.device("cpu"), seed), quiet_transformers():
             return peft.get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"LoRA cannot be added: {first_line(error)}") from error
@@ -90,7 +90,7 @@ def _continue_adapter(model: Any, lora: LoRA | None, base: str | None) -> str | 
     }
     if unsaved := [name for name, weight in trainable_weights(model).items() if weight.data_ptr() not in saved]:
         raise InputError(
-            f"{listed(unsaved, 2)} would train, but an adapter's checkpoint would not hold them. Freeze them, or name "
+            f"{join_and(unsaved, 2)} would train, but an adapter's checkpoint would not hold them. Freeze them, or name "
             "their modules in the adapter's modules_to_save."
         )
     # If tokens were added since the base was loaded, the checkpoints need the larger embeddings.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.credentials import without_credentials
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import digest
@@ -29,7 +29,7 @@ def require_same_training(stored: Mapping[str, Any], now: Mapping[str, Any], ste
     before, after = _fixed_settings(stored), _fixed_settings(now)
     remedy = "Name a new run, or branch from this one."
     if changed := [name for name in {**before, **after} if before.get(name) != after.get(name)]:
-        changes = listed([_describe_change(name, before.get(name), after.get(name)) for name in changed])
+        changes = join_and([_describe_change(name, before.get(name), after.get(name)) for name in changed])
         raise InputError(f"{run} holds a training with other settings: {changes}. {remedy}")
     steps, planned = now["settings"]["steps"], stored["settings"]["steps"]
     if steps < step:

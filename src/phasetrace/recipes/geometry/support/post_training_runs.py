@@ -5,8 +5,8 @@ from typing import Any
 
 from phasetrace import DPO, GRPO, SFT, Accuracy, Examples, Geometry, Judge, Loss, WinRate, load_task, trace, train
 from phasetrace.checkpoints.series import checkpoints
-from phasetrace.data.examples import records_of
-from phasetrace.data.row_shapes import COLUMNS
+from phasetrace.data.sources import records_of
+from phasetrace.data.training_rows import COLUMNS
 from phasetrace.errors import InputError
 from phasetrace.recipes.framework.curves import RunCurves, read_curves
 from phasetrace.recipes.framework.workspace import Workspace

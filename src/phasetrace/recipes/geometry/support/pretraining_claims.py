@@ -8,13 +8,13 @@ from itertools import product
 import numpy as np
 
 from phasetrace import keys
-from phasetrace.console import listed
+from phasetrace.console import join_and
 from phasetrace.recipes.framework.claim_rules import in_order, most, most_above, within
 from phasetrace.recipes.framework.curves import ALPHA, LOSS, RANKME, CurveKey, list_values
 from phasetrace.recipes.framework.recipe import OUR_TEST, Evidence, PaperScaleEvidence
 from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries
 from phasetrace.recipes.geometry.support.published_models import PretrainingPaperSettings
-from phasetrace.stats.curves.correlation import LEVEL, correlation
+from phasetrace.stats.curves.correlation import SIGNIFICANCE, correlation
 
 MEM, MEM_BY_PAPER = ("zeros-last", "mem", "alignment"), ("paper", "mem", "alignment")
 SCIQ, TRIVIAQA = (keys.CHOICES, "accuracy", "sciq"), (keys.GREEDY, "accuracy", "triviaqa")
@@ -53,7 +53,7 @@ def judge(results: dict[str, PretrainingSeries], settings: object) -> list[Evide
         *causes,
     ]
     duplicates = [f"{series.duplicates} of {name}" for name, series in results.items() if series.duplicates]
-    warning = f". Some checkpoints repeat another's weights: {listed(duplicates, 12)}" if duplicates else ""
+    warning = f". Some checkpoints repeat another's weights: {join_and(duplicates, 12)}" if duplicates else ""
     return [replace(item, measured=item.measured and item.measured + warning) for item in evidence]
 
 
@@ -232,13 +232,13 @@ def judge_correlations(name: str, paper: tuple[float, float], series: Pretrainin
         for key in (ALPHA, RANKME)
         if series
     ]
-    significant = bool(ours) and all(p < LEVEL for _, p in ours)
+    significant = bool(ours) and all(p < SIGNIFICANCE for _, p in ours)
     caveat = "" if significant else ", which unrelated curves could give"
     return PaperScaleEvidence(
         f"In {name}, SciQ correlates with alpha and with RankMe",
         list_values(paper),
         ", ".join(f"{list_values([r])} (p {p:.2g})" for r, p in ours) + caveat if ours else None,
-        f"each within 0.2, if both have p < {LEVEL}; the slides do not say over which checkpoints, and ours are all",
+        f"each within 0.2, if both have p < {SIGNIFICANCE}; the slides do not say over which checkpoints, and ours are all",
         within([r for r, _ in ours], paper, 0.2) if significant else None,
     )
 

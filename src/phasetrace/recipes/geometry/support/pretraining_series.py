@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from phasetrace import Run, find_phases
-from phasetrace.analysis.phases import current_trace
-from phasetrace.analysis.robustness import Variation, variations
+from phasetrace.analysis.phases import latest_geometry
+from phasetrace.analysis.robustness import Variation, robustness_variations
 from phasetrace.recipes.framework.curves import RunCurves, read_curves
 from phasetrace.stats.curves.phases import Phase
 
@@ -32,6 +32,6 @@ class PretrainingSeries:
 
 def read_series(run: Run) -> PretrainingSeries:
     """Read a finished run that measured geometry over pretraining."""
-    geometry = current_trace(run)
+    geometry = latest_geometry(run)
     duplicates = sum(point.stale for point in geometry.measured)
-    return PretrainingSeries(read_curves(run), find_phases(run), variations(geometry), duplicates)
+    return PretrainingSeries(read_curves(run), find_phases(run), robustness_variations(geometry), duplicates)

@@ -16,7 +16,7 @@ from phasetrace import (
     train,
 )
 from phasetrace.data.records import is_hub_dataset
-from phasetrace.data.seeding import seed_of
+from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
 from phasetrace.ngram.corpus import Corpus

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from phasetrace import Accuracy, Checkpoint, Forecast, STaR, Task, readiness, trace, train
+from phasetrace.analysis.forecast.readiness import Readiness
 from phasetrace.analysis.forecast.verdict import NOTHING, RAREST, READY, SATURATED, TOO_EARLY
 from phasetrace.keys import GREEDY, SAMPLED, format_variant, round_variant
 from phasetrace.recipes.framework.curves import read_curves
 from phasetrace.recipes.framework.workspace import Workspace
-from phasetrace.report.sections.forecasts import Readiness
 from phasetrace.settings import Count, ValidatedSettings
 
 # The least gain in greedy accuracy by which STaR counts as having helped.

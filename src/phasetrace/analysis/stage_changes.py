@@ -1,1 +1,0 @@
-from phasetrace.analysis.comparisons import compare_stages as compare_stages  # TEMP

@@ -1,1 +1,0 @@
-from phasetrace.data.unused_columns import ColumnUse as ColumnUse  # TEMP

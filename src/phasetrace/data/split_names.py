@@ -1,1 +1,0 @@
-from phasetrace.data.dataset_splits import Use as Use  # TEMP

@@ -1,1 +1,0 @@
-from phasetrace.integrations.trl_adapter import ForTRL as ForTRL  # TEMP

@@ -1,1 +1,0 @@
-from phasetrace.integrations.verl_adapter import ForVerl as ForVerl  # TEMP

@@ -1,1 +1,0 @@
-from phasetrace.measures.behaviour.intervention import Ablation as Ablation  # noqa  # TEMP

@@ -1,2 +1,0 @@
-from phasetrace.recipes.rl.support.forecast_trials import TrialSettings as TrialSizes  # noqa  # TEMP
-from phasetrace.recipes.rl.support.forecast_trials import run_trial as trial  # noqa  # TEMP

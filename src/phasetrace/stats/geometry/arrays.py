@@ -1,1 +1,0 @@
-from phasetrace.stats.arrays import Array as Array  # TEMP

@@ -1,2 +1,0 @@
-from phasetrace.training.objectives.ntp import NTP as NTP  # TEMP
-from phasetrace.training.objectives.sft import SFT as SFT  # TEMP
