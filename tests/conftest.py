@@ -70,8 +70,8 @@ def loads(monkeypatch):
     """One entry for each model that a sweep loads."""
     from phasetrace.sweep import runner
 
-    calls, load = [], runner.load_fetched
-    monkeypatch.setattr(runner, "load_fetched", lambda *arguments: calls.append(1) or load(*arguments))
+    calls, load = [], runner.load_from_files
+    monkeypatch.setattr(runner, "load_from_files", lambda *arguments: calls.append(1) or load(*arguments))
     return calls
 
 

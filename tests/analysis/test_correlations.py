@@ -3,7 +3,8 @@
 import numpy as np
 
 from phasetrace import correlate, write_report
-from phasetrace.report.sections.correlations import Correlation, correlation_sentences, correlation_table
+from phasetrace.analysis.correlations import Correlation
+from phasetrace.report.sections.correlations import correlation_sentences, correlation_table
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.records import Measurement, Series
 from phasetrace.runs.run import store_measurement

@@ -151,7 +151,7 @@ def test_statistics_run_on_the_device_unless_it_has_no_room(folder, simulated, p
 
 
 def test_the_samplers_batch_follows_the_free_memory(folder, simulated):
-    room = LM.load(folder).sampler._room
+    room = LM.load(folder).sampler.cache_budget
     sizes = []
     for simulated.state.free in (10**7, 10**8):
         sizes.append(room.rows(20, 40))

@@ -69,7 +69,7 @@ def test_the_plan_states_download_and_disk_without_fetching_weights(hub, size, t
 
 def test_the_next_checkpoint_is_fetched_meanwhile_and_disk_holds_two(hub, size, tmp_path, monkeypatch):
     fetched, held = threading.Semaphore(0), []
-    fetch, load = downloads.Downloads.fetch, runner.load_fetched
+    fetch, load = downloads.Downloads.fetch, runner.load_from_files
 
     def while_measuring(*arguments):
         # The fetch after this one ends although this checkpoint is not finished.
@@ -85,7 +85,7 @@ def test_the_next_checkpoint_is_fetched_meanwhile_and_disk_holds_two(hub, size, 
             fetched.release()
 
     monkeypatch.setattr(downloads.Downloads, "fetch", counted_fetch)
-    monkeypatch.setattr(runner, "load_fetched", while_measuring)
+    monkeypatch.setattr(runner, "load_from_files", while_measuring)
     assert (traced(tmp_path).failures(), held) == ({}, [2, 2, 2, 1])
 
 

@@ -92,14 +92,14 @@ def test_a_disk_that_fills_at_any_write_says_so_and_loses_nothing(quick, work, l
 
 
 def test_ctrl_c_keeps_what_is_finished_and_reports_it(quick, work, monkeypatch):
-    calls, load = itertools.count(), runner.load_fetched
+    calls, load = itertools.count(), runner.load_from_files
 
     def interrupted(*arguments):
         if next(calls):
             raise KeyboardInterrupt
         return load(*arguments)
 
-    monkeypatch.setattr(runner, "load_fetched", interrupted)
+    monkeypatch.setattr(runner, "load_from_files", interrupted)
     with pytest.raises(KeyboardInterrupt):
         quick(work.out)
     assert (Run.open(work.out).status, len(finished_in(work.out))) == ("interrupted", 1)

@@ -174,7 +174,7 @@ def test_a_tokenizer_that_changes_along_a_curve_is_noticed(work):
 
 
 def test_no_model_outlives_its_turn(work, monkeypatch):
-    models, load = [], runner.load_fetched
+    models, load = [], runner.load_from_files
 
     def watched(*arguments):
         assert not any(reference() for reference in models)
@@ -182,7 +182,7 @@ def test_no_model_outlives_its_turn(work, monkeypatch):
         models.append(weakref.ref(lm.model))
         return lm, notes
 
-    monkeypatch.setattr(runner, "load_fetched", watched)
+    monkeypatch.setattr(runner, "load_from_files", watched)
     gc.disable()
     try:
         assert (sweep_of(work).failures(), len(models)) == ({}, 3)

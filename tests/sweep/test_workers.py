@@ -93,14 +93,14 @@ def test_two_workers_measure_side_by_side_and_try_a_failing_checkpoint_once(tmp_
         return trace(folders, Calling(call), tmp_path / "run")
 
     # transformers builds a model under patches that are not safe between threads.
-    loading, load = threading.Lock(), runner.load_fetched
+    loading, load = threading.Lock(), runner.load_from_files
     with pytest.MonkeyPatch.context() as patched, ThreadPoolExecutor(2) as pool:
 
         def in_turn(*arguments):
             with loading:
                 return load(*arguments)
 
-        patched.setattr(runner, "load_fetched", in_turn)
+        patched.setattr(runner, "load_from_files", in_turn)
         runs = list(pool.map(worker, range(2)))
     assert len(calls) == 3 and [(len(run.rows()), len(run.failures())) for run in runs] == [(2, 1)] * 2
 

@@ -34,7 +34,7 @@ from phasetrace import (
     train,
     write_report,
 )
-from phasetrace.analysis.phases import latest_geometry
+from phasetrace.analysis.traces import latest_geometry
 from phasetrace.cli import main
 from phasetrace.console import number
 from phasetrace.runs.run import latest_series

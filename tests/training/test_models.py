@@ -9,7 +9,7 @@ import transformers
 
 from phasetrace import LM, NTP, SFT, LoRA, Loss, Multiplication, Parity, PhasetraceError, Scratch, checkpoints, train
 from phasetrace.sweep.step_schedule import scheduled_steps
-from phasetrace.training.lr_schedules import rate_at
+from phasetrace.training.lr_schedules import learning_rate_at
 
 from support import tiny
 from support import training as small
@@ -139,9 +139,9 @@ def test_after_warm_up_the_schedules_are_those_of_transformers(schedule):
     theirs = transformers.get_scheduler({"constant": "constant_with_warmup"}.get(schedule, schedule), optimizer, 4, 20)
     settings = {"learning_rate": 2.0, "schedule": schedule, "warmup_steps": 4, "final_rate_share": 0, "steps": 20}
     expected = [0.5, 1, 1.5, 2, *(2 * theirs.lr_lambdas[0](done) for done in range(4, 20))]
-    assert [rate_at(done, settings) for done in range(20)] == pytest.approx(expected)
+    assert [learning_rate_at(done, settings) for done in range(20)] == pytest.approx(expected)
 
 
 def test_wsd_holds_the_rate_and_then_lowers_it_to_its_floor():
     settings = {"learning_rate": 1.0, "schedule": "wsd", "warmup_steps": 0, "final_rate_share": 0.1, "steps": 100}
-    assert [rate_at(done, settings) for done in (0, 70, 85, 100)] == pytest.approx([1, 1, 0.55, 0.1])
+    assert [learning_rate_at(done, settings) for done in (0, 70, 85, 100)] == pytest.approx([1, 1, 0.55, 0.1])

@@ -16,7 +16,8 @@ def phases(
     json: Json = False,
 ) -> None:
     """Find the warm-up, expansion and compression phases of RankMe in a run or a table."""
-    from phasetrace.analysis.phases import latest_geometry, phases_by_stage
+    from phasetrace.analysis.phases import phases_by_stage
+    from phasetrace.analysis.traces import latest_geometry
     from phasetrace.report.sections.geometry_findings import findings, phase_sentences
     from phasetrace.report.sections.geometry_tables import phase_table
     from phasetrace.runs.run import Run

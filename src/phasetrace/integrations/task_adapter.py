@@ -55,7 +55,7 @@ class TaskAdapter(ValidatedSettings):
         return problems[int(index)]
 
     def _reward_for(self, problem: Problem, completion: str, finished: bool, opening: str = "") -> float:
-        """Grade a completion up to the task's first stop string. `opening` is a reasoning tag that its prompt opened."""
+        """Grade a completion up to the task's first stop string. `opening` is a reasoning tag from its prompt."""
         end = StopStrings(self.task.stop_strings_for(problem), after_reasoning=True).find_in(completion, opening)
         grade = grade_completion(
             self.task, problem, opening + completion[:end], finished or end is not None

@@ -1,4 +1,4 @@
-"""Rebuilding a built-in measure from its series' settings and a run's stored inputs, so that a branch can inherit it."""
+"""Rebuilding a built-in measure from its series' settings and a run's stored inputs, for a branch to inherit."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from phasetrace.data.examples import Examples, digest_of
 from phasetrace.data.probe_texts import Probe
 from phasetrace.data.training_rows import Example
-from phasetrace.measures.base import Measure
 from phasetrace.measures.behaviour.accuracy import Accuracy
 from phasetrace.measures.behaviour.forecast import Forecast
 from phasetrace.measures.behaviour.intervention import Ablation, Intervention
@@ -17,6 +16,8 @@ from phasetrace.runs.records import Series
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.tasks.stored_tasks import rebuild_task
 
+BuiltIn = Geometry | Loss | Accuracy | Ablation | Intervention
+
 
 def keep_examples(inputs: Inputs, rows: Sequence[Example]) -> None:
     """Store the examples of a `Loss` among a run's inputs, where `measure_from_settings` looks for them."""
@@ -24,7 +25,7 @@ def keep_examples(inputs: Inputs, rows: Sequence[Example]) -> None:
     inputs.put(f"examples {digest_of(rows)}", lines.encode(), {})
 
 
-def measure_from_settings(series: Series, inputs: Inputs) -> Measure | None:
+def measure_from_settings(series: Series, inputs: Inputs) -> BuiltIn | None:
     """Return the measure of a series, or None if it needs more than a run holds: a user's code, a judge, an index."""
     settings = series.settings
     if settings.keys() >= {"probe", "other_probes", *GEOMETRY_SETTINGS}:
@@ -56,7 +57,7 @@ def _geometry(series: Series, inputs: Inputs) -> Geometry | None:
     return Geometry(main, other_texts=list(filter(None, others)), name=name, **options)
 
 
-def _task_measure(series: Series, inputs: Inputs) -> Measure | None:
+def _task_measure(series: Series, inputs: Inputs) -> BuiltIn | None:
     name, settings = series.measure, series.settings
     if (task := rebuild_task(inputs, settings["task"])) is None:
         return None

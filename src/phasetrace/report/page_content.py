@@ -83,7 +83,7 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         "reproductions": reproductions,
         "warnings": warnings if with_texts else list(map(without_quotations, warnings)),
     }
-    content = Redaction(list(dict.fromkeys([*runs, *(member.run for member in trainings)])))(content | charts)
+    content = dict(Redaction(list(dict.fromkeys([*runs, *(member.run for member in trainings)])))(content | charts))
     chart_lists = [*(content[name] for name in charts), *(entry["charts"] for entry in content["reproductions"])]
     content["charts"] = [chart for chart_list in chart_lists for chart in chart_list]
     # Samples are the model's and the user's own words, and are not redacted.

@@ -225,7 +225,8 @@ def _with_work(
     # The first checkpoint has no previous one, and so no place in such a series.
     applying = [series for series in all_series if series.id in chosen or series.id not in references]
     item = replace(item, series=applying, references=chosen)
-    missing, reusable = item.missing_series(run, item.weights), {}
+    missing = item.missing_series(run, item.weights)
+    reusable: dict[str, str] = {}
     for series in missing:
         reference = chosen.get(series.id)
         if run and item.weights and reference and reference.weights:

@@ -105,8 +105,9 @@ class Sweep:
                 self._downloads.reserve(job.needed_files)
                 self._references[address] = job, model
             for series in missing:
-                planned = job.references.get(series.id)
-                reference = planned and processes.collectively("its reference", partial(self._reference, planned))
+                reference = None
+                if planned := job.references.get(series.id):
+                    reference = processes.collectively("its reference", partial(self._reference, planned))
                 measure_and_store(self._run, series, self._measures[series.id], model, reference)
         shutil.rmtree(sample_cache, ignore_errors=True)
         if processes.is_main and address in self._run.failures():

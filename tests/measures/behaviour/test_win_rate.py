@@ -144,7 +144,7 @@ def test_a_reward_model_scores_each_answer_alone_at_its_eos(cli, files, tmp_path
 def test_a_language_model_judges_by_the_likelier_letter():
     judge, case = Judge("EleutherAI/pythia-70m"), ("Name a colour.", "Blue.", "Seven.")
     ids = judge._lm.tokenizer(
-        judges._QUESTION.format(*case) + judges._FOR_A_LETTER + "\nBetter answer:", return_tensors="pt"
+        judges._QUESTION.format(*case) + judges._ASK_FOR_LETTER + "\nBetter answer:", return_tensors="pt"
     )["input_ids"]
     a, b = judge._lm.model(ids).logits[0, -1, judge._lm.tokenizer(" A B")["input_ids"]]
     assert judge([case, ("Q", "word " * 3000, "B")]) == [float(a > b), None]

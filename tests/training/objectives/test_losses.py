@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from phasetrace.training.objectives.supervised import likelihood_batch
 
 from phasetrace import (
     DPO,
@@ -25,8 +24,9 @@ from phasetrace import (
 )
 from phasetrace.models.scoring import lm_head
 from phasetrace.models.tokenization.tokens import Tokens
-from phasetrace.training.objectives.advantages import advantages_of
-from phasetrace.training.objectives.rollouts import kl_estimate
+from phasetrace.training.objectives.advantages import compute_advantages
+from phasetrace.training.objectives.base import mean_token_loss
+from phasetrace.training.objectives.on_policy import kl_estimate
 
 from support import training as small
 
@@ -50,8 +50,8 @@ def gradients(tmp_path, objective, lm=None, **settings):
 
 
 def test_the_loss_is_a_mean_over_tokens_and_not_over_answers():
-    batch = likelihood_batch([Tokens([5, 6], [1]), Tokens([5] * 10, range(1, 10))])
-    assert batch.loss(-torch.tensor([4.0] + [1.0] * 9), None) == pytest.approx(1.3)
+    loss = mean_token_loss([Tokens([5, 6], [1]), Tokens([5] * 10, range(1, 10))])
+    assert loss(-torch.tensor([4.0] + [1.0] * 9), None) == pytest.approx(1.3)
 
 
 @pytest.mark.parametrize("name", small.NAMES)
@@ -143,19 +143,19 @@ def test_dropout_leaves_the_first_step_exact(tmp_path, architecture, dropout):
 
 def test_known_advantages():
     def grouped(*rewards):
-        return advantages_of(np.array([rewards], float), "mean", "group")[0].tolist()
+        return compute_advantages(np.array([rewards], float), "mean", "group")[0].tolist()
 
     assert grouped(*[0.7] * 8) == grouped(*[math.nan] * 8) == grouped(1, *[math.nan] * 7) == [0] * 8
     assert grouped(1, 0, 0, 0) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-3)
-    assert advantages_of(np.array([[1, math.nan, 0, math.nan]]), "mean", "none").tolist() == [[0.5, 0, -0.5, 0]]
+    assert compute_advantages(np.array([[1, math.nan, 0, math.nan]]), "mean", "none").tolist() == [[0.5, 0, -0.5, 0]]
 
 
 @given(st.lists(st.none() | st.integers(-5, 5), min_size=2, max_size=9), st.integers(-9, 9))
 def test_advantages_sum_to_zero_and_ignore_a_shift(rewards, shift):
     table = np.array([rewards], float)
     for baseline, scale in (("mean", "group"), ("leave_one_out", "none"), ("mean", "batch")):
-        found = advantages_of(table, baseline, scale)
-        assert abs(found.sum()) < 1e-9 and advantages_of(table + shift, baseline, scale) == pytest.approx(found)
+        found = compute_advantages(table, baseline, scale)
+        assert abs(found.sum()) < 1e-9 and compute_advantages(table + shift, baseline, scale) == pytest.approx(found)
 
 
 def test_a_log_ratio_of_100_gives_a_finite_kl_and_gradient():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from phasetrace import NTP, Geometry, Parity, RankPenalty, Scratch, Spectrum, train
-from phasetrace.training.objectives.rank_penalty import Pull
+from phasetrace.training.objectives.rank_penalty import BatchRankPenalty
 
 from support import training
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
 def gradient(penalty, states, parts=1):
     pieces = states.chunk(parts)
-    pull = Pull(penalty, pieces)
+    pull = BatchRankPenalty(penalty, pieces)
     return pull, torch.autograd.grad(sum(map(pull, pieces)), states)[0]
 
 

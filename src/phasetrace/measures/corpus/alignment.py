@@ -152,8 +152,8 @@ class Alignment(ValidatedSettings):
             if len(self._kept) < MIN_ROWS:
                 raise InputError(
                     f"Alignment needs at least {MIN_ROWS} rows that the corpus does not hold, but "
-                    f"{len(self._in_corpus):,} of the {len(found):,} from {self._about['data']} are in the corpus, such as "
-                    f"{_excerpt(self._in_corpus[0])!r}. Use other data."
+                    f"{len(self._in_corpus):,} of the {len(found):,} from {self._about['data']} are in the corpus, "
+                    f"such as {_excerpt(self._in_corpus[0])!r}. Use other data."
                 )
             contexts, continuations = ([ids[index] for index in self._kept] for ids in self._ids)
             self._scores = NgramScores(matches(contexts, continuations), self._about["items"])
@@ -176,7 +176,7 @@ class Alignment(ValidatedSettings):
         identity = (tokens.tokenizer_digest(tokenizer) or object(), limit)
         if self._encoded is None or self._encoded[0] != identity:
             pairs = [self._pairs[index] for index in self._kept]
-            contexts, rests = encode_continuations(partial(tokens.bare, tokenizer), pairs)
+            contexts, rests = encode_continuations(lambda texts: tokens.tokenize(tokenizer, texts)["input_ids"], pairs)
             starts = [ids or lm.renderer().prompts([""])[0] for ids in tokens.add_prefix(tokenizer, contexts)]
             if unfit := [pair.text for pair, rest in zip(pairs, rests, strict=True) if not 0 < len(rest) <= limit]:
                 raise CheckpointError(f"{unfit[0]!r:.60} has no tokens, or more than its context of {limit:,}.")

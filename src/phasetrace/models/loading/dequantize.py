@@ -42,7 +42,7 @@ def dequantize(
     if integers:
         reason = f"transformers does not know its method, {method}" if method else "its config.json does not say how"
         raise CheckpointError(
-            f"{join_and(integers, 2)} are quantised to integers, but {reason}. Use the weights from before quantisation."
+            f"{join_and(integers, 2)} are quantised to integers, but {reason}. Use the unquantised weights."
         )
     if not float8:
         return stored.folder, []

@@ -1,4 +1,4 @@
-"""What a branch inherits from the trainings before it, and keeps for those after it: the test split and the measures."""
+"""The test split and the measures that a branch inherits from earlier trainings, and passes on to later ones."""
 
 import copy
 from collections.abc import Sequence

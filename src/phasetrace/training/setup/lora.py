@@ -90,8 +90,8 @@ def _continue_adapter(model: Any, lora: LoRA | None, base: str | None) -> str | 
     }
     if unsaved := [name for name, weight in trainable_weights(model).items() if weight.data_ptr() not in saved]:
         raise InputError(
-            f"{join_and(unsaved, 2)} would train, but an adapter's checkpoint would not hold them. Freeze them, or name "
-            "their modules in the adapter's modules_to_save."
+            f"{join_and(unsaved, 2)} would train, but an adapter's checkpoint would not hold them. Freeze them, or "
+            "name their modules in the adapter's modules_to_save."
         )
     # If tokens were added since the base was loaded, the checkpoints need the larger embeddings.
     if base and _vocabulary_size(base) not in (None, model.config.get_text_config().vocab_size):

@@ -45,9 +45,7 @@ def require_same_training(stored: Mapping[str, Any], now: Mapping[str, Any], ste
         if step == steps:
             raise InputError(f"{run} was trained with other code for its reward, task or objective. {remedy}")
         if step:
-            warn(
-                f"Your reward's, task's or objective's code has changed. Steps up to {step:,} keep the old code's result."
-            )
+            warn(f"The code of your reward, task or objective has changed. Steps up to {step:,} used the old code.")
 
 
 def _fixed_settings(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -238,7 +238,8 @@ def judge_correlations(name: str, paper: tuple[float, float], series: Pretrainin
         f"In {name}, SciQ correlates with alpha and with RankMe",
         list_values(paper),
         ", ".join(f"{list_values([r])} (p {p:.2g})" for r, p in ours) + caveat if ours else None,
-        f"each within 0.2, if both have p < {SIGNIFICANCE}; the slides do not say over which checkpoints, and ours are all",
+        f"each within 0.2, if both have p < {SIGNIFICANCE}; the slides do not say over which checkpoints, "
+        "and ours are all",
         within([r for r, _ in ours], paper, 0.2) if significant else None,
     )
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from phasetrace import Run, find_phases
-from phasetrace.analysis.phases import latest_geometry
 from phasetrace.analysis.robustness import Variation, robustness_variations
+from phasetrace.analysis.traces import latest_geometry
 from phasetrace.recipes.framework.curves import RunCurves, read_curves
 from phasetrace.stats.curves.phases import Phase
 
