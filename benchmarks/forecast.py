@@ -21,7 +21,7 @@ SHARES = (0.17, 0.085, 0.045, 0.022, 0.012)
 EARLY_STEPS = (30, 60, 90)
 
 
-def parity_cases(lab, seed):
+def parity_cases(workspace, seed):
     """One pretraining, its early checkpoints, and continuations at which long answers are rarer, or absent."""
     task, model = Parity(14 + seed % 2 * 6, test_size=256), Scratch("gpt2", init_std=0.1)
     parent = train(
@@ -31,12 +31,12 @@ def parity_cases(lab, seed):
         warmup_steps=50,
         save_at=EARLY_STEPS,
         seed=seed,
-        out=lab.out("parity", seed),
+        out=workspace.out("parity", seed),
     )
     cases = {f"step {checkpoint.step}": checkpoint for checkpoint in parent.checkpoints()[1:]}
     for share in (*SHARES[seed % 2 :: 2], SHARES[-1], 0):
         start, settings = (parent, {"steps": 250, "learning_rate": 5e-4}) if share else (model, {"steps": 200})
-        objective, out = NTP(task.demonstrations(p_long=share)), lab.out("parity", seed, share)
+        objective, out = NTP(task.demonstrations(p_long=share)), workspace.out("parity", seed, share)
         cases[f"p_long {share}"] = train(start, objective, **settings, save_at=[], seed=seed, out=out).checkpoints()[-1]
     return [(f"parity:{task.bits}, seed {seed}, {name}", task, start) for name, start in cases.items()]
 
@@ -55,10 +55,10 @@ def multiplication_cases(out):
         yield f"multiplication:5, seed {seed}, step {last.step}", Multiplication(5, test_size=500), last
 
 
-def tried(lab, name, task, start):
+def tried(workspace, name, task, start):
     label = "".join(letter if letter.isalnum() else "-" for letter in name)
-    found = run_trial(lab, TrialSettings(), task, start, label, lab.seeds[0])
-    forecast_run = Run.open(lab.out(label, "forecast"))
+    found = run_trial(workspace, TrialSettings(), task, start, label, workspace.seeds[0])
+    forecast_run = Run.open(workspace.out(label, "forecast"))
     arrays = forecast_run.arrays(forecast_run.checkpoints()[0], "forecast")
     # For parity only a right long trace passes, since guesses alone would reach 1.
     passing, drawn = arrays["sampled/passes"], arrays["sampled/samples"]
@@ -71,10 +71,10 @@ def by_pass_at_k(first, last):
 
 
 def main(out, seed=20):
-    lab = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
-    parity = lab.map_jobs(parity_cases, [(lab.seeds[0] + offset,) for offset in range(2)])
+    workspace = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
+    parity = workspace.map_jobs(parity_cases, [(workspace.seeds[0] + offset,) for offset in range(2)])
     cases = [*multiplication_cases(Path(out)), *(case for seed_cases in parity for case in seed_cases)]
-    trials, baselines = zip(*lab.map_jobs(tried, cases), strict=True)
+    trials, baselines = zip(*workspace.map_jobs(tried, cases), strict=True)
     print("| Checkpoint | Forecast | pass@k alone | STaR | Greedy accuracy | Switch: forecast | seen |")
     for (name, *_), result, baseline in zip(cases, trials, baselines, strict=True):
         cells = [

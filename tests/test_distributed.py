@@ -60,10 +60,10 @@ def test_processes_that_fall_out_of_step_say_so_and_do_not_wait():
 
 @pytest.mark.parametrize(("cases", "world_size"), [(7, 1), (2, 3)])
 def test_a_recipes_jobs_are_split_among_processes_or_run_by_all(tmp_path, cases, world_size):
-    lab = Workspace(tmp_path, (0,), {})
+    workspace = Workspace(tmp_path, (0,), {})
     results = in_threads(
         3,
-        lambda _: lab.map_jobs(
+        lambda _: workspace.map_jobs(
             lambda _, index: (index, process_group().world_size), [(index,) for index in range(cases)]
         ),
     )

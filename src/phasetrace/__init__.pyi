@@ -16,6 +16,7 @@ from .integrations.callback import MeasureCallback as MeasureCallback
 from .integrations.trl_adapter import ForTRL as ForTRL
 from .integrations.verl_adapter import ForVerl as ForVerl
 from .measures.base import Measure as Measure
+from .measures.base import ReferenceCheckpoint as ReferenceCheckpoint
 from .measures.behaviour.accuracy import Accuracy as Accuracy
 from .measures.behaviour.forecast import Forecast as Forecast
 from .measures.behaviour.intervention import Ablation as Ablation
@@ -23,6 +24,7 @@ from .measures.behaviour.intervention import Intervention as Intervention
 from .measures.behaviour.loss import Loss as Loss
 from .measures.behaviour.win_rate import WinRate as WinRate
 from .measures.corpus.alignment import Alignment as Alignment
+from .measures.feature_request import FeatureRequest as FeatureRequest
 from .measures.geometry.geometry import Geometry as Geometry
 from .models.from_scratch import Scratch as Scratch
 from .models.judges import Judge as Judge
@@ -53,7 +55,9 @@ from .tasks.problem import Grade as Grade
 from .tasks.problem import Problem as Problem
 from .tasks.task import Task as Task
 from .training.objectives.base import Batch as Batch
+from .training.objectives.base import BatchSource as BatchSource
 from .training.objectives.base import Objective as Objective
+from .training.objectives.base import TrainingContext as TrainingContext
 from .training.objectives.dpo import DPO as DPO
 from .training.objectives.grpo import GRPO as GRPO
 from .training.objectives.ntp import NTP as NTP

@@ -23,12 +23,12 @@ def add_curve(run, name, values):
 
 
 def test_of_two_large_correlations_only_the_one_that_passes_is_a_finding(tmp_path):
-    own, other = np.random.default_rng(0).normal(-1, 1, (2, 25)).cumsum(axis=1)
-    run = simulated_run(tmp_path / "run", pretraining(0.6 + own / 80, range(0, 2500, 100)))
+    walk, other = np.random.default_rng(0).normal(-1, 1, (2, 25)).cumsum(axis=1)
+    run = simulated_run(tmp_path / "run", pretraining(0.6 + walk / 80, range(0, 2500, 100)))
     rankme = np.array([row["value"] for row in run.rows() if row["metric"] == "rankme"])
     add_curve(run, "linked", (rankme / 100).round(4).tolist())
     add_curve(run, "unrelated", (-other / 40).tolist())
-    found = {one.behaviour: one for one in correlate(run) if (one.geometry, one.scope) == ("rankme", "all")}
+    found = {correlation.behaviour: correlation for correlation in correlate(run) if (correlation.geometry, correlation.scope) == ("rankme", "all")}
     assert found["unrelated accuracy"].pearson > 0.9
     assert found["linked accuracy"].pearson_p < 0.001 and found["unrelated accuracy"].pearson_p > 0.05
     page = write_report(run).read_text()
@@ -37,7 +37,7 @@ def test_of_two_large_correlations_only_the_one_that_passes_is_a_finding(tmp_pat
 
 def test_findings_allow_for_the_number_of_behaviours_and_short_series_say_so():
     def found(*ps, n=25):
-        return [Correlation(f"task {at}", "rankme", "all", n, 0.9, p, 0.9, p) for at, p in enumerate(ps)]
+        return [Correlation(f"task {index}", "rankme", "all", n, 0.9, p, 0.9, p) for index, p in enumerate(ps)]
 
     assert correlation_sentences(found(0.03)) and not correlation_sentences(found(0.03, 0.5))
     assert correlation_table(found(1.0, n=6)).rows[0][-1] == "+0.90 (too few to test)"

@@ -60,7 +60,7 @@ def shuffled(*texts):
 @pytest.mark.parametrize("mess", MESSES)
 @pytest.mark.parametrize("name", CLEAN)
 def test_a_messy_file_gives_the_clean_texts(tmp_path, name, mess):
-    assert probe_from(tmp_path, name + ".gz" * (mess == "gzip"), MESSES[mess](CLEAN[name])).texts == PROBE
+    assert probe_from(tmp_path, f"{name}.gz" if mess == "gzip" else name, MESSES[mess](CLEAN[name])).texts == PROBE
 
 
 @pytest.mark.parametrize(

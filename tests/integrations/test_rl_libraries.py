@@ -28,7 +28,7 @@ from support import beside_trl, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
-QUESTIONS = [{"question": f"What is {at} + {at}?", "answer": f"Add.\n#### {2 * at}"} for at in range(1, 12)]
+QUESTIONS = [{"question": f"What is {index} + {index}?", "answer": f"Add.\n#### {2 * index}"} for index in range(1, 12)]
 
 
 def accuracies(run, variant="sampled"):
@@ -54,7 +54,7 @@ def test_trls_grpo_solves_parity_with_the_callback_and_its_checkpoints_are_a_ser
     swept = accuracies(trace(tmp_path / "out", measures, tmp_path / "sweep"))
     assert swept == {step: accuracies(callback.run)[step] for step in (25, 50)}
     assert cli("report", tmp_path / "run", "--charts", tmp_path / "charts").status == 0
-    assert {"training", "formats", "trajectory"} <= {one.stem for one in (tmp_path / "charts").iterdir()}
+    assert {"training", "formats", "trajectory"} <= {chart.stem for chart in (tmp_path / "charts").iterdir()}
 
 
 def test_trls_reward_is_our_loops_also_for_answers_that_are_cut_or_run_on():
@@ -69,7 +69,7 @@ def test_trls_reward_is_our_loops_also_for_answers_that_are_cut_or_run_on():
 
 
 def test_trl_is_given_prompts_that_it_reads_as_we_do():
-    task = Problems([{"prompt": f"<bos> w{at} ", "answer": "w1"} for at in range(3)], test_size=1)
+    task = Problems([{"prompt": f"<bos> w{index} ", "answer": "w1"} for index in range(3)], test_size=1)
     marking = tiny.tokenizer("<bos> $A")
     assert [marking(prompt)["input_ids"].count(1) for prompt in ForTRL(task, marking).train["prompt"]] == [1, 1]
     with pytest.raises(PhasetraceError, match="would end each prompt"):
@@ -102,7 +102,7 @@ def test_verls_rows_are_graded_by_a_task_made_anew_as_in_its_workers(tmp_path, c
                 "ground_truth": truth,
                 "extra_info": row["extra_info"] | {"num_turns": 2},
             }
-            assert [made().compute_score(solution_str=f"So \\boxed{{{one}}}", **held) for one in (truth, 1)] == [1, 0]
+            assert [made().compute_score(solution_str=f"So \\boxed{{{answer}}}", **held) for answer in (truth, 1)] == [1, 0]
     row = datasets.Dataset.from_parquet(str(files[0]), cache_dir=str(tmp_path / "cache"))[0]
     with pytest.raises(PhasetraceError, match="same task, size and seed"):
         made(seed=1).compute_score("gsm8k", "2", "2", row["extra_info"])

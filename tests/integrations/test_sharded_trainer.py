@@ -36,17 +36,17 @@ def trained(kind, folder, callbacks):
     trainer = transformers.Trainer(model := model_of(kind), arguments, **parts)
     if "fsdp" in kind:
         # accelerate shards only on a GPU, so its calls are made here.
-        blocks = [one for one in model.modules() if type(one).__name__.endswith("DecoderLayer")]
+        blocks = [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]
         for module in [*blocks, model]:
             fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
         trainer.accelerator.prepare_model = lambda model, **_: model
     trainer.train()
-    return {name: one.full_tensor() if "fsdp" in kind else one for name, one in model.state_dict().items()}
+    return {name: weight.full_tensor() if "fsdp" in kind else weight for name, weight in model.state_dict().items()}
 
 
 def every_kind(folder):
     return {
-        kind: [trained(kind, folder, own) for own in ([MeasureCallback(measures(), 2, out=folder / kind)], [])]
+        kind: [trained(kind, folder, callbacks) for callbacks in ([MeasureCallback(measures(), 2, out=folder / kind)], [])]
         for kind in KINDS
     }
 

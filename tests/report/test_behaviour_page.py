@@ -22,14 +22,14 @@ def add_answers(path, checkpoints, right, draws=16):
         samples = [
             {
                 "variant": "sampled",
-                "problem": at,
+                "problem": index,
                 "draw": draw,
-                "prompt": f"Problem {at}",
+                "prompt": f"Problem {index}",
                 "answer": "7",
                 "correct": draw < count,
             }
             | {"completion": "7" if draw < count else HOSTILE}
-            for at, count in enumerate(counts)
+            for index, count in enumerate(counts)
             for draw in range(draws)
         ]
         result, weights = (
@@ -79,17 +79,17 @@ def test_behaviour_shares_the_geometrys_axis_and_is_correlated_within_phases(tmp
     run = simulated_run(tmp_path / "run", measured)
     add_answers(
         run.path,
-        [one for one, _ in measured],
-        [[int(at < 2 * step) for at in range(40)] for step in range(17)],
+        [checkpoint for checkpoint, _ in measured],
+        [[int(index < 2 * step) for index in range(40)] for step in range(17)],
         draws=1,
     )
-    found = {one.scope.partition(" to ")[0]: one for one in correlate(run) if one.geometry == "rankme"}
+    found = {correlation.scope.partition(" to ")[0]: correlation for correlation in correlate(run) if correlation.geometry == "rankme"}
     assert [(found[phase].spearman, found[phase].n) for phase in ("warmup", "expansion", "compression")] == [
         (pytest.approx(r), n) for r, n in ((-1, 5), (1, 8), (-1, 6))
     ]
     with visit(write_report(run)) as page:
         dots = page.locator('[data-chart="trajectory"] .mark-symbol.role-mark path')
-        lefts = [dots.nth(at).bounding_box()["x"] for at in range(dots.count())]
+        lefts = [dots.nth(index).bounding_box()["x"] for index in range(dots.count())]
         assert (
             lefts[-17:] == pytest.approx(lefts[:17]) and "shows no cause" in page.locator("#correlations").inner_text()
         )

@@ -12,15 +12,15 @@ from phasetrace.runs.records import Entry, Weights
 
 from support.runs import features, pretraining, simulated_run
 
-STEPS = [1000 * at for at in range(2, 16)]
-FALLING = [0.3 + 0.1 * at for at in range(len(STEPS))]
+STEPS = [1000 * index for index in range(2, 16)]
+FALLING = [0.3 + 0.1 * index for index in range(len(STEPS))]
 
 
 def with_copies(path, copied, *, resaved=False):
     """`copied` maps a checkpoint's place to the place of the one whose weights it has."""
-    places = [copied.get(at, at) for at in range(len(STEPS))]
+    places = [copied.get(index, index) for index in range(len(STEPS))]
     digests = None if resaved else list(map(str, places))
-    return simulated_run(path, pretraining([FALLING[at] for at in places], STEPS), digests=digests)
+    return simulated_run(path, pretraining([FALLING[index] for index in places], STEPS), digests=digests)
 
 
 def stale_steps(run):
@@ -31,7 +31,7 @@ def stale_steps(run):
 @pytest.mark.parametrize("copied", [{11: 0, 12: 0, 13: 0}, {5: 13, 6: 13, 7: 13}, {13: 2}, {4: 3}])
 def test_stale_copies_make_no_phase_and_are_flagged(tmp_path, copied, resaved):
     run = with_copies(tmp_path, copied, resaved=resaved)
-    assert stale_steps(run) == {STEPS[at] for at in copied}
+    assert stale_steps(run) == {STEPS[index] for index in copied}
     assert [phase.name for phase in find_phases(run)] == ["compression"]
     assert any("stale copy" in caution for caution in run_warnings(run))
 
@@ -44,7 +44,7 @@ def test_the_final_weights_in_the_middle_of_a_fast_moving_curve_are_the_copy(tmp
 
 def test_the_loss_tells_the_original_where_geometry_is_flat():
     entries = entries_of("a", "e", "c", "d", "f", "e")
-    losses = dict(zip([one.checkpoint.address for one in entries], [5.2, 4.1, 4.7, 4.4, 4.2, 4.1], strict=True))
+    losses = dict(zip([entry.checkpoint.address for entry in entries], [5.2, 4.1, 4.7, 4.4, 4.2, 4.1], strict=True))
     assert list(find_copies(entries, dict.fromkeys(losses, 1), {}, [losses]).stale) == [entries[1].checkpoint.address]
 
 
@@ -70,8 +70,8 @@ def test_a_change_starts_from_the_last_sound_checkpoint(tmp_path):
 
 def entries_of(*files, stage="pretrain", steps=STEPS):
     return [
-        Entry(Checkpoint(f"lab/{stage}", f"step{step}", stage, step), Weights(own, dict(enumerate(own))))
-        for step, own in zip(steps, files, strict=False)
+        Entry(Checkpoint(f"lab/{stage}", f"step{step}", stage, step), Weights(contents, dict(enumerate(contents))))
+        for step, contents in zip(steps, files, strict=False)
     ]
 
 
@@ -88,6 +88,6 @@ def test_a_step_0_continues_its_parent_and_a_step_1_may_equal_it():
 
 def test_one_adapter_on_two_bases_is_two_models():
     first, second = (
-        replace(one, weights=Weights(str(at), {"a": "x"}, True)) for at, one in enumerate(entries_of("a", "b"))
+        replace(entry, weights=Weights(str(index), {"a": "x"}, True)) for index, entry in enumerate(entries_of("a", "b"))
     )
     assert not find_copies([first, second], {}, {}).stale

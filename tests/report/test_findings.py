@@ -70,7 +70,7 @@ def test_stage_changes_are_judged_by_the_paired_difference(tmp_path):
 
 def test_parallel_branches_are_each_compared_with_their_parent(tmp_path):
     names = ["stage1", "stage2-ingredient1", "stage2-ingredient2"]
-    run = simulated_run(tmp_path, stages(*((name, features(1 + at / 9)) for at, name in enumerate(names))))
+    run = simulated_run(tmp_path, stages(*((name, features(1 + index / 9)) for index, name in enumerate(names))))
     assert {(shift.start, shift.end) for shift in compare_stages(run)} == {("stage1", names[1]), ("stage1", names[2])}
 
 

@@ -29,7 +29,7 @@ def test_it_opens_with_findings_and_draws_phases_loss_and_step_0(visit, tmp_path
         assert all(word in chart.text_content() for word in ("RankMe", "Alpha-ReQ", "Loss", "Warm-up", "Compression"))
         assert "sciq" in page.locator('[data-chart="scores"] svg').text_content()
         assert "between dashed lines is uncertain" in page.locator("figcaption").first.inner_text()
-        lefts = [points(page).nth(at).bounding_box()["x"] for at in range(len(STEPS))]
+        lefts = [points(page).nth(index).bounding_box()["x"] for index in range(len(STEPS))]
         assert lefts == sorted(lefts) and lefts[0] > chart.bounding_box()["x"]
         assert lefts[-1] - lefts[-2] == pytest.approx(lefts[-2] - lefts[-3], abs=1), "equal ratios, equal distances"
         shown = tooltip_of(page, points(page).first)
@@ -115,7 +115,7 @@ def test_a_brief_second_stage_is_enlarged(visit, tmp_path):
         ("stage2", step, 10_000 + step) for step in (5, 90)
     ]
     measured = [
-        (Checkpoint("lab/m", f"{s}-{n}", s, n, t * 10**6), features(1 + at / 9)) for at, (s, n, t) in enumerate(places)
+        (Checkpoint("lab/m", f"{s}-{n}", s, n, t * 10**6), features(1 + index / 9)) for index, (s, n, t) in enumerate(places)
     ]
     with visit(write_report(simulated_run(tmp_path / "run", measured))) as page:
         first, second = page.locator('[data-chart="later-stages"] .mark-symbol.role-mark path').all()[:2]

@@ -55,7 +55,7 @@ def runs(tmp_path_factory):
         shutil.rmtree(home / "parent")
         checkpoint, features = pretraining()[0]
         features[7] *= 100
-        texts = [f"MARKED {at}" for at in range(len(NOISE))]
+        texts = [f"MARKED {index}" for index in range(len(NOISE))]
         yield [found[0], found[2], simulated_run(home / "dominated", [(checkpoint, features)], texts)]
 
 

@@ -35,8 +35,8 @@ def panel(page, title, name="training"):
 
 def test_a_branch_leaves_its_parents_curve_where_it_started(runs):
     points = panel(runs / "grpo-seed0" / "report.html", "RankMe")
-    parent, branch = ([one for one in points if one["Curve"] == name] for name in ("pre-seed0", "grpo-seed0"))
-    assert [one["x"] for one in parent] == [0, 20, 40, 60] and [one["x"] for one in branch] == [40, 56]
+    parent, branch = ([row for row in points if row["Curve"] == name] for name in ("pre-seed0", "grpo-seed0"))
+    assert [row["x"] for row in parent] == [0, 20, 40, 60] and [row["x"] for row in branch] == [40, 56]
     assert branch[0]["leaves"] and branch[0]["value"] == parent[2]["value"]
 
 
@@ -53,7 +53,7 @@ def test_seeds_become_a_median_and_a_range(runs, tmp_path):
     page = write_report(sorted(runs.glob("grpo-*")), tmp_path / "r.html")
     ends = [panel(runs / f"grpo-seed{seed}" / "report.html", "RankMe")[-1]["value"] for seed in range(3)]
     points = panel(page, "RankMe")
-    assert {one["Curve"] for one in points} == {"pre (3 seeds)", "grpo (3 seeds)"}
+    assert {row["Curve"] for row in points} == {"pre (3 seeds)", "grpo (3 seeds)"}
     assert [points[-1][part] for part in ("value", "low", "high")] == [median(ends), min(ends), max(ends)]
     assert "over the seeds" in page.read_text()
 
@@ -65,7 +65,7 @@ def test_other_settings_are_never_taken_for_another_seed(runs, tmp_path):
     faster = train(start / "step-4", GRPO(task, prompts=2), out=tmp_path / "faster", learning_rate=1e-2, **shared)
     later = train(start / "step-6", GRPO(task, prompts=2), out=tmp_path / "later", **shared)
     points = panel(write_report([runs / "grpo-seed0", faster, later], tmp_path / "r.html"), "RankMe")
-    assert {one["Curve"] for one in points} == {"pre (2 seeds)", "grpo-seed0", "faster", "later"}
+    assert {row["Curve"] for row in points} == {"pre (2 seeds)", "grpo-seed0", "faster", "later"}
 
 
 def test_runs_that_are_copied_together_find_each_other_and_a_lost_parent_is_named(runs, tmp_path):
@@ -76,7 +76,7 @@ def test_runs_that_are_copied_together_find_each_other_and_a_lost_parent_is_name
     assert len(panel(write_report(tmp_path / "grpo-seed0"), "RankMe")) == 6
     shutil.rmtree(tmp_path / "pre-seed0")
     page = write_report(tmp_path / "grpo-seed0")
-    assert [one["x"] for one in panel(page, "RankMe")] == [40, 56] and "is gone or replaced" in page.read_text()
+    assert [row["x"] for row in panel(page, "RankMe")] == [40, 56] and "is gone or replaced" in page.read_text()
 
 
 def test_the_page_draws_and_shows_samples(runs, visit, tmp_path):
@@ -94,7 +94,7 @@ def test_the_page_draws_and_shows_samples(runs, visit, tmp_path):
 
 def test_prompts_and_names_stay_text(visit, tmp_path):
     hostile = "</td><img src=x onerror=alert(1)> \x1b[2J"
-    task = Problems([{"prompt": f"w{at} {hostile}", "answer": hostile} for at in range(9)], test_size=4)
+    task = Problems([{"prompt": f"w{index} {hostile}", "answer": hostile} for index in range(9)], test_size=4)
     watch = Accuracy(task, max_new_tokens=3)
     run = train(
         small.lm(), GRPO(task, max_new_tokens=3), measures=watch, out=tmp_path / "<b>'\"", steps=1, stage=hostile

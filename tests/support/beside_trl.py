@@ -15,7 +15,7 @@ def in_our_order(rows, count, *, sampled):
     import datasets
 
     order = shuffled(len(rows), 0, count, seed_of("rollouts", 0) if sampled else 0)
-    return datasets.Dataset.from_list([rows[at] for at in order])
+    return datasets.Dataset.from_list([rows[index] for index in order])
 
 
 def use_our_random_numbers(model, prompts, group_size):
@@ -24,7 +24,7 @@ def use_our_random_numbers(model, prompts, group_size):
 
     def replacement(**inputs):
         seed, positions = seed_of(0, next(batches) * prompts), itertools.count()
-        keys = np.array([seed_of(seed, at, draw) for at in range(prompts) for draw in range(group_size)], np.uint64)
+        keys = np.array([seed_of(seed, index, draw) for index in range(prompts) for draw in range(group_size)], np.uint64)
 
         def draw(probabilities, num_samples):
             totals = probabilities.cumsum(dim=1, dtype=torch.float64)

@@ -83,8 +83,8 @@ def gradients_of(model, then_apply=None):
 
 def assert_close(ours, theirs, tolerance=1e-4):
     assert len(ours) == len(theirs) and theirs[0].norm() > 0
-    for one, other in zip(ours, theirs, strict=True):
-        assert (one - other).norm() <= tolerance * other.norm()
+    for tensor, other in zip(ours, theirs, strict=True):
+        assert (tensor - other).norm() <= tolerance * other.norm()
 
 
 def saved_weights(checkpoint):

@@ -16,8 +16,8 @@ def curves(run):
     found = {}
     for row in run.rows(all_series=True):
         if row["metric"] == "rankme":
-            own = found.setdefault(row["series"].partition("-")[2] or "current", {})
-            assert own.setdefault(row["step"], row["value"]) is row["value"]
+            curve = found.setdefault(row["series"].partition("-")[2] or "current", {})
+            assert curve.setdefault(row["step"], row["value"]) is row["value"]
     return found
 
 

@@ -113,7 +113,7 @@ def test_what_is_transient_is_retried(hub, size, tmp_path):
         ("step2", "model.safetensors"): [500],
         ("step16", "model.safetensors"): [bytes(size)],
     }
-    hub.interfere = lambda method, *at: troubles[at].pop() if method == "GET" and troubles.get(at) else None
+    hub.interfere = lambda method, *request: troubles[request].pop() if method == "GET" and troubles.get(request) else None
     assert values(traced(tmp_path)) == values(trace(tmp_path / "source", Geometry(tiny.texts()), tmp_path / "local"))
     assert not any(troubles.values())
 
@@ -179,8 +179,8 @@ def test_a_rate_limit_that_never_lifts_costs_only_its_checkpoint(hub, size, tmp_
 def test_a_checkpoint_that_another_worker_could_not_fetch_is_still_measured(hub, size, tmp_path, monkeypatch):
     measure = runner.Sweep._measure
 
-    def beside_a_failing_worker(self, at):
-        measure(self, at)
+    def beside_a_failing_worker(self, position):
+        measure(self, position)
         reason = "model.safetensors could not be fetched: 429 Too Many Requests."
         manifest_updates.record_checkpoints(Run.open(tmp_path / "run"), {}, {f"{REPO}@step1000": reason})
 

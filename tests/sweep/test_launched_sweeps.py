@@ -89,13 +89,13 @@ def test_two_processes_give_the_rows_of_one(tmp_path):
     folders = tiny.save_series(tmp_path / "sft", [0, 30, 270, 810])
     build_index([{"text": text} for text in tiny.texts(300, 5)], folders[0], tmp_path / "index")
     (first_read, first_failures), (second_read, second_failures) = in_two_processes(sweeps, tmp_path)
-    one = trace(folders, measures(tmp_path), tmp_path / "one")
+    alone = trace(folders, measures(tmp_path), tmp_path / "one")
     dealt, split = Run.open(tmp_path / "dealt"), Run.open(tmp_path / "split")
-    assert not one.failures() and len({row["measure"] for row in one.rows()}) == 9
-    assert dealt.status == "finished" and len(stored_lines(dealt)) == 2 and sum(stored_lines(dealt)) == len(one.rows())
-    assert_same_rows(dealt.rows(), one.rows())
-    assert_same_rows(split.rows(), [row for row in one.rows() if row["step"] == 30])
-    assert split.samples(str(folders[1])) == one.samples(str(folders[1]))
+    assert not alone.failures() and len({row["measure"] for row in alone.rows()}) == 9
+    assert dealt.status == "finished" and len(stored_lines(dealt)) == 2 and sum(stored_lines(dealt)) == len(alone.rows())
+    assert_same_rows(dealt.rows(), alone.rows())
+    assert_same_rows(split.rows(), [row for row in alone.rows() if row["step"] == 30])
+    assert split.samples(str(folders[1])) == alone.samples(str(folders[1]))
     assert 100 <= first_read <= 102 and 100 <= second_read <= 102
     assert first_failures == second_failures == ["ZeroDivisionError: division by zero"]
 
@@ -118,7 +118,7 @@ def test_accelerate_launches_a_command_that_fetches_and_speaks_once(hub, tmp_pat
     command = ["-m", "phasetrace", "trace", "lab/model", "--texts", probe, "--out", tmp_path / "run", "--json"]
     ended = launch(*command, launcher=accelerate)
     assert ended.returncode == 0, ended.stderr
-    one = trace(tmp_path / "model", Geometry(probe), tmp_path / "one").rows()
-    assert [row["value"] for row in json.loads(ended.stdout)] == pytest.approx([row["value"] for row in one], rel=1e-4)
+    alone = trace(tmp_path / "model", Geometry(probe), tmp_path / "one").rows()
+    assert [row["value"] for row in json.loads(ended.stdout)] == pytest.approx([row["value"] for row in alone], rel=1e-4)
     assert len(hub.weight_downloads()) == ended.stderr.count("Report:") == 1
     assert not list((hub.home / "phasetrace").iterdir())

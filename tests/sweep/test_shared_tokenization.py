@@ -22,7 +22,7 @@ TEXTS = tiny.texts(60)
 
 def byte_tokenizer():
     alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({sign: at for at, sign in enumerate(alphabet)}, []))
+    backend = Tokenizer(models.BPE({sign: index for index, sign in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
 
@@ -62,7 +62,7 @@ def stages(tmp_path):
 @pytest.mark.parametrize("calls", [[(0, 1)], [(1, 0)], [(0,), (1,)]])
 def test_a_bos_in_one_stage_makes_no_change(stages, tmp_path, calls):
     for places in calls:
-        run = trace([stages[at] for at in places], [Geometry(TEXTS), Loss(TEXTS)], tmp_path / "run")
+        run = trace([stages[index] for index in places], [Geometry(TEXTS), Loss(TEXTS)], tmp_path / "run")
     for metric in ("rankme", "loss"):
         assert value(run, metric, stage="sft") == value(run, metric, stage="base")
     assert [shift.significant for shift in compare_stages(run)] == [False, False]
@@ -73,7 +73,7 @@ def test_other_vocabularies_get_no_paired_verdict_and_losses_by_the_byte(tmp_pat
     BYTES.save_pretrained(tmp_path / "bytes")
     both = [Checkpoint(tiny.save(tmp_path / "words"), stage="words"), Checkpoint(tmp_path / "bytes", stage="bytes")]
     run = trace(
-        both, [Geometry(TEXTS), Loss([{"prompt": "w1", "completion": f" {one}"} for one in TEXTS])], tmp_path / "run"
+        both, [Geometry(TEXTS), Loss([{"prompt": "w1", "completion": f" {text}"} for text in TEXTS])], tmp_path / "run"
     )
     assert {(shift.significant, shift.low, "different ids" in shift.reason) for shift in compare_stages(run)} == {
         (None, None, True)
@@ -92,4 +92,4 @@ def test_probes_of_different_sizes_are_overlaid_at_a_count_that_they_share(tmp_p
     count = int(re.search(r"drawn at their first (\d+) texts", page)[1])
     expected = value(trace(series[0], Geometry(texts, limit=count), tmp_path / "shared"), "rankme")
     drawn = [json.loads(found) for found in re.findall(r'"value": ([\d.]+)', page)]
-    assert sum(math.isclose(one, expected, rel_tol=1e-5) for one in drawn) >= 2
+    assert sum(math.isclose(value, expected, rel_tol=1e-5) for value in drawn) >= 2

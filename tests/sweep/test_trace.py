@@ -30,7 +30,7 @@ def curve(run, **filters):
 def test_rows_are_the_spectra_of_the_checkpoints(work):
     run = trace(checkpoints(work.series), [Geometry(tiny.texts())], out=work.out)
     spectra = [Spectrum.from_features(LM.load(folder).features(tiny.texts())) for folder in work.folders]
-    assert curve(run) == pytest.approx({step: one.rankme() for step, one in zip((0, 30, 270), spectra, strict=True)})
+    assert curve(run) == pytest.approx({step: spectrum.rankme() for step, spectrum in zip((0, 30, 270), spectra, strict=True)})
     assert {tuple(row) for row in run.rows()} == {COLUMNS}
     assert run.arrays(run.checkpoints()[1])["last/eigenvalues"] == pytest.approx(spectra[1].eigenvalues)
     assert (run.status, (run.path / "report.html").is_file()) == ("finished", True)
@@ -139,9 +139,9 @@ def test_a_failed_checkpoint_is_named_the_rest_go_on_and_it_is_retried(work, loa
     (work.folders[1] / "model.safetensors").unlink()
     with pytest.warns(PhasetraceWarning) as caught:
         run = sweep_of(work)
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "checkpoint-0: Failed. Its features hold NaN or infinity" in said
-    assert "checkpoint-30: Failed. It has a config but no weights" in said
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "checkpoint-0: Failed. Its features hold NaN or infinity" in messages
+    assert "checkpoint-30: Failed. It has a config but no weights" in messages
     assert (list(curve(run)), run.status, len(run.failures())) == ([270], "incomplete", 2)
     tiny.save_series(work.series, [0, 30])
     run = sweep_of(work)
@@ -154,9 +154,9 @@ def test_the_same_weights_or_a_shared_shard_are_named_and_keep_their_rows(tmp_pa
     shutil.copy(next(series[3].glob("model-00002*")), series[2])
     with pytest.warns(PhasetraceWarning) as caught:
         run = trace(series, Geometry(tiny.texts()), tmp_path / "run")
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "step0 and step1 have the same weights" in said
-    assert "step3: Some of the same weight files as step2" in said
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "step0 and step1 have the same weights" in messages
+    assert "step3: Some of the same weight files as step2" in messages
     assert {row["step"] for row in run.rows() if row["stale"]} == {3}
     assert (len(curve(run)), run.status) == (4, "finished")
 
@@ -198,9 +198,9 @@ def test_the_trainers_loss_is_copied_into_the_run(work):
 
 
 def test_a_dry_run_writes_nothing(work):
-    said = str(plan_trace(work.series, Geometry(), work.out))
+    plan = str(plan_trace(work.series, Geometry(), work.out))
     assert re.fullmatch(
-        r"3 checkpoints: 3 to measure\. Nothing to download\. It takes about \S+ [MG]B of memory\.", said
+        r"3 checkpoints: 3 to measure\. Nothing to download\. It takes about \S+ [MG]B of memory\.", plan
     )
     assert not work.out.exists()
     trace(work.folders[0], Geometry(work.probe), work.out)

@@ -72,7 +72,7 @@ def chain(tmp_path_factory):
     """Every stage would pick other held-out problems if left to itself."""
     folder = tmp_path_factory.mktemp("chain")
     problems = Parity(8, test_size=0).training_problems(0, 200)
-    pairs = [{"prompt": one.prompt, "chosen": f" {one.long}", "rejected": f" {one.answer}"} for one in problems]
+    pairs = [{"prompt": problem.prompt, "chosen": f" {problem.long}", "rejected": f" {problem.answer}"} for problem in problems]
     (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     files = {
         "sft": f'steps = 60\n[model]\nlayers = 1\nwidth = 16\n{PARITY}[objective]\nname = "sft"\n',
@@ -97,10 +97,10 @@ def test_every_measure_has_one_value_at_each_joint(chain):
 
 
 def test_tracing_the_chain_gives_its_curve_and_phases(chain, tmp_path):
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         traced = trace([run.path for run in chain], Geometry(), tmp_path / "traced")
-    assert not [one for one in said if "stale" in str(one.message) or "same weights" in str(one.message)]
+    assert not [warning for warning in caught if "stale" in str(warning.message) or "same weights" in str(warning.message)]
     assert rankme([traced]) == pytest.approx(rankme(chain))
     assert find_phases(traced) == [phase for run in chain for phase in find_phases(run)]
     assert "stale" not in traced.rows()[0]
@@ -129,7 +129,7 @@ def test_a_branch_trains_on_nothing_that_its_parents_held_out(chain, tmp_path):
 
     def reward(prompts, **_):
         asked.extend(prompts)
-        return [float(at % 2) for at in range(len(prompts))]
+        return [float(index % 2) for index in range(len(prompts))]
 
     rl = GRPO(Parity(8, seed=3, test_size=2), reward=reward, prompts=200, group_size=2, max_new_tokens=2)
     train(chain[1], rl, steps=1, out=tmp_path)
@@ -142,7 +142,7 @@ def test_evaluate_uses_the_split_of_the_run(cli, tmp_path):
     run = train(SMALL, NTP(task.demonstrations()), steps=1, save_at=[], out=tmp_path / "run")
     assert cli("evaluate", run.path, "--task", "parity:9", "--out", tmp_path / "scores").status == 0
     scores = Run.open(tmp_path / "scores")
-    assert prompts_of(scores, latest_series(scores)[0].measure) == {one.prompt for one in task.test_problems}
+    assert prompts_of(scores, latest_series(scores)[0].measure) == {problem.prompt for problem in task.test_problems}
 
 
 def test_a_checkpoint_keeps_its_split_when_it_is_copied_out_of_its_run(tmp_path):
@@ -154,7 +154,7 @@ def test_a_checkpoint_keeps_its_split_when_it_is_copied_out_of_its_run(tmp_path)
     branch = train(
         copied, NTP(Parity(9).demonstrations()), measures=[Accuracy(Parity(9))], steps=1, out=tmp_path / "branch"
     )
-    assert prompts_of(scores) == prompts_of(branch) == {one.prompt for one in task.test_problems}
+    assert prompts_of(scores) == prompts_of(branch) == {problem.prompt for problem in task.test_problems}
 
 
 def test_only_a_series_that_starts_early_is_from_initialisation(tmp_path):
@@ -169,16 +169,16 @@ def test_a_training_is_measured_on_its_own_split(tmp_path):
     task, other = Parity(8, test_size=10), Parity(8, seed=1)
     watched = [Accuracy(other), Loss(other.demonstrations())]
     run = train(SMALL, NTP(task.demonstrations()), measures=watched, steps=1, out=tmp_path)
-    assert prompts_of(run) == {one.prompt for one in task.test_problems}
+    assert prompts_of(run) == {problem.prompt for problem in task.test_problems}
     assert [series.settings.get("rows") for series in latest_series(run)] == [None, 10]
 
 
 def test_runs_with_different_splits_share_only_what_all_held_out(tmp_path):
     tasks = [Parity(6, seed=seed, test_size=size) for seed, size in ((0, 30), (1, 30), (2, 0))]
-    runs = [train(SMALL, NTP(one.demonstrations()), steps=1, out=tmp_path / str(one.seed)) for one in tasks]
+    runs = [train(SMALL, NTP(seeded_task.demonstrations()), steps=1, out=tmp_path / str(seeded_task.seed)) for seeded_task in tasks]
     with pytest.warns(PhasetraceWarning, match="held out different problems"):
         both = trace([run.checkpoints()[-1] for run in runs[:2]], Accuracy(Parity(6)), tmp_path / "both")
-    assert prompts_of(both) == set.intersection(*({one.prompt for one in task.test_problems} for task in tasks[:2]))
+    assert prompts_of(both) == set.intersection(*({problem.prompt for problem in task.test_problems} for task in tasks[:2]))
     with pytest.raises(PhasetraceError, match="No problem of parity was held out"):
         trace(runs[2].checkpoints()[-1], Accuracy(Parity(6)), tmp_path / "none")
 
@@ -193,7 +193,7 @@ def test_problems_from_a_file_are_split_as_the_parent_split_them(tmp_path):
     rows = [{"prompt": text, "answer": "w1"} for text in tiny.texts(60)]
     first = Problems(rows, test_size=12)
     parent = train(tiny.save(tmp_path / "model"), SFT(first.demonstrations(p_long=0)), steps=1, out=tmp_path / "sft")
-    held_out, again = {one.prompt for one in first.test_problems}, Problems(rows, test_size=12, seed=7)
+    held_out, again = {problem.prompt for problem in first.test_problems}, Problems(rows, test_size=12, seed=7)
     scored = trace(parent.checkpoints()[-1], Accuracy(again, max_new_tokens=2), tmp_path / "scored")
     assert prompts_of(scored) == held_out
     given = Problems(rows[:5], test=rows[:30])

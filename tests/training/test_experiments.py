@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def example(cli, tmp_path):
     def run(name, out, *changes, start=None):
-        arguments = [f"--set={change}" for change in changes] + ["--from", start] * bool(start)
+        arguments = [f"--set={change}" for change in changes] + (["--from", start] if start else [])
         done = cli("train", EXAMPLES / name, "--out", tmp_path / out, *arguments)
         assert done.status == 0, done.err
         return Run.open(tmp_path / out)
@@ -64,7 +64,7 @@ def test_smollm_learns_from_hh_rlhf(example, public_data):
     sft = example("sft-lora.toml", "sft", source)
     dpo = example("dpo.toml", "dpo", source, start=sft.path)
     losses, margins = curve(sft, "held-out", "loss"), curve(dpo, "held-out", "margin")
-    first, last = (dpo.arrays(dpo.checkpoints()[at], "loss")["held-out/logprobs"] @ [1, -1] for at in (0, -1))
+    first, last = (dpo.arrays(dpo.checkpoints()[index], "loss")["held-out/logprobs"] @ [1, -1] for index in (0, -1))
     error = (last - first).std(ddof=1) / len(last) ** 0.5
     print(f"{losses=} {margins=} {error=} pairs={len(last)} raised={(last > first).mean()}")
     assert losses[-1] < losses[0] - 0.1 and margins[-1] > margins[0] + 2 * error

@@ -33,7 +33,7 @@ def whole_gradients():
     def keep(optimizer, *_):
         parts = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         found.append(
-            torch.cat([(one.full_tensor() if hasattr(one, "full_tensor") else one).flatten() for one in parts])
+            torch.cat([(part.full_tensor() if hasattr(part, "full_tensor") else part).flatten() for part in parts])
         )
 
     with register_optimizer_step_pre_hook(keep):
@@ -46,11 +46,11 @@ def measures():
 
 
 def trained(folder, how, case, steps=3, **more):
-    name, own, settings = CASES[case]
+    name, options, settings = CASES[case]
     lm, watched = small.lm("llama" if name == "dpo" else "gpt2"), measures() * (case in ("grpo", "LoRA"))
     settings = settings | {"steps": steps, "save_at": [], "measure_at": [], "schedule": "constant", **more}
     with whole_gradients() as gradients:
-        run = train(lm, small.objective(name, **own), out=folder, measures=watched, distributed=how, **settings)
+        run = train(lm, small.objective(name, **options), out=folder, measures=watched, distributed=how, **settings)
     weights = torch.cat([weight.detach().flatten() for weight in lm.model.parameters()])
     return {"gradients": gradients, "steps": run.steps(), "rows": run.rows(), "weights": weights}
 
@@ -92,27 +92,27 @@ def mishaps(folder, how):
 
 
 def numbers(records, *names):
-    return [value for one in records for name, value in one.items() if name in (names or one) and value is not None]
+    return [value for record in records for name, value in record.items() if name in (names or record) and value is not None]
 
 
 def test_two_processes_train_as_one_does(tmp_path, subtests, monkeypatch):
     monkeypatch.setattr(page, "_vega", str)
     first, second = in_two_processes(every_case, tmp_path)
     for case in CASES:
-        one = trained(tmp_path / "alone" / case, False, case)
+        alone = trained(tmp_path / "alone" / case, False, case)
         for how in ("ddp", "fsdp"):
             with subtests.test(f"{case} under {how}"):
                 two = first[how, case]
-                small.assert_close(two["gradients"], one["gradients"])
+                small.assert_close(two["gradients"], alone["gradients"])
                 assert torch.equal(two["weights"], second[how, case]["weights"])
-                assert (two["weights"] - one["weights"]).abs().mean() < 1e-5
-                assert numbers(two["steps"]) == pytest.approx(numbers(one["steps"]), rel=1e-3, abs=1e-5)
+                assert (two["weights"] - alone["weights"]).abs().mean() < 1e-5
+                assert numbers(two["steps"]) == pytest.approx(numbers(alone["steps"]), rel=1e-3, abs=1e-5)
                 assert numbers(two["rows"], "value", "n") == pytest.approx(
-                    numbers(one["rows"], "value", "n"), rel=1e-3, abs=1e-5
+                    numbers(alone["rows"], "value", "n"), rel=1e-3, abs=1e-5
                 )
     with subtests.test("a training of the second process's own"):
-        own, alone = (Run.open(tmp_path / name).checkpoints()[-1] for name in ("its own 1", "alone/sft"))
-        assert small.saved_weights(own).keys() == small.saved_weights(alone).keys()
+        launched, alone = (Run.open(tmp_path / name).checkpoints()[-1] for name in ("its own 1", "alone/sft"))
+        assert small.saved_weights(launched).keys() == small.saved_weights(alone).keys()
     for how in ("ddp", "fsdp"):
         with subtests.test(f"resuming under {how}"):
             assert torch.equal(first[how, "resumed"]["weights"], first[how, "grpo"]["weights"])

@@ -49,7 +49,7 @@ def test_packing_predicts_every_token_once_an_epoch(tmp_path):
     )
     train(lm, NTP(texts, block_tokens=7, batch_size=1), out=tmp_path, epochs=1)
     stream = [token for text in texts for token in [*lm.tokenizer(text)["input_ids"], 0]]
-    assert sorted(seen) == sorted(stream[at : at + 7] for at in range(0, len(stream) - 7, 7))
+    assert sorted(seen) == sorted(stream[index : index + 7] for index in range(0, len(stream) - 7, 7))
 
 
 @pytest.mark.parametrize("start", ["folder", "memory"])
@@ -101,7 +101,7 @@ def test_messages_need_a_template_which_is_then_saved(tmp_path):
 def test_a_branch_records_its_parent_and_all_that_came_before(tmp_path):
     objective = NTP(Parity(6).demonstrations(p_long=1), batch_size=4)
     first = train(Scratch(width=16), objective, out=tmp_path / "a", steps=4, save_at=[2], measure_at=1)
-    assert [(one.step, one.tokens) for one in first.checkpoints()] == [(0, 0), (2, 112), (4, 224)]
+    assert [(checkpoint.step, checkpoint.tokens) for checkpoint in first.checkpoints()] == [(0, 0), (2, 112), (4, 224)]
     assert checkpoints(first) == first.checkpoints()
     lm = LM.load(train(first.checkpoints()[1], objective, out=tmp_path / "b", steps=3).checkpoints()[0])
     train(lm, objective, out=tmp_path / "c", steps=1)

@@ -47,7 +47,7 @@ def outcome(run):
 
 def assert_same(run, expected):
     assert outcome(run) == outcome(expected) and run.status == "finished"
-    assert small.same_weights(*(small.saved_weights(one.checkpoints()[-1]) for one in (run, expected)))
+    assert small.same_weights(*(small.saved_weights(finished.checkpoints()[-1]) for finished in (run, expected)))
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_a_moved_run_goes_on_and_its_checkpoints_load(tmp_path):
     run = go(moved, schedule="constant")
     assert_same(run, go(tmp_path / "whole", schedule="constant"))
     assert (
-        all(Path(one.source).is_relative_to(moved) for one in run.checkpoints()) and not (tmp_path / "first").exists()
+        all(Path(checkpoint.source).is_relative_to(moved) for checkpoint in run.checkpoints()) and not (tmp_path / "first").exists()
     )
     assert run.arrays(run.checkpoints()[-1], "loss")["held-out/logprobs"].shape == (4, 1)
 
@@ -166,7 +166,7 @@ def test_a_first_attempt_that_never_took_a_step_does_not_block_the_next(tmp_path
 
 def test_a_crash_in_a_reward_is_reported_and_saves_and_the_mended_reward_goes_on(tmp_path):
     def reward(completion_ids, trainer_state, **_):
-        return [1 / (trainer_state.global_step - 2) * 0 + one for one in small.low_words(completion_ids)]
+        return [1 / (trainer_state.global_step - 2) * 0 + value for value in small.low_words(completion_ids)]
 
     def with_reward(out, function):
         return train(small.lm(), small.objective("reinforce", reward=function), out=tmp_path / out, steps=4, save_at=[])
@@ -237,7 +237,7 @@ def test_the_clock_saves_the_state_between_checkpoints(tmp_path, monkeypatch, na
         trained(tmp_path / "cut")
     run = trained(tmp_path / "cut")
     assert taken == [*range(8), "killed", 6, 7, 8, 9]
-    assert [one.step for one in run.checkpoints()] == [0, 10]
-    assert small.same_weights(*(small.saved_weights(one.checkpoints()[-1]) for one in (run, whole)))
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [0, 10]
+    assert small.same_weights(*(small.saved_weights(finished.checkpoints()[-1]) for finished in (run, whole)))
     assert run.steps(all_series=True) == whole.steps(all_series=True)
     assert [row["value"] for row in run.rows(all_series=True)] == [row["value"] for row in whole.rows()]

@@ -60,8 +60,8 @@ def test_the_token_that_ends_a_templates_turn_becomes_an_eos(tmp_path, lora):
     rows = [{"messages": [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w7"}]}]
     settings = {"steps": 40, "learning_rate": 2e-2, "chat_template": str(template), "lora": lora}
     run = train(tiny.save(tmp_path / "model"), SFT(rows, batch_size=1), out=tmp_path / "run", **settings)
-    ((said,),) = LM.load(run.checkpoints()[-1]).sample([rows[0]["messages"][:1]], n=1, temperature=0)
-    assert (said, said.finished, said.ids[-1]) == ("w7", True, 1)
+    ((reply,),) = LM.load(run.checkpoints()[-1]).sample([rows[0]["messages"][:1]], n=1, temperature=0)
+    assert (reply, reply.finished, reply.ids[-1]) == ("w7", True, 1)
 
 
 class Sums(Task):

@@ -26,7 +26,7 @@ _POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class _Claim:
+class _LockedJob:
     """A job that this worker holds a lock on. `weights` is ready once its files have been fetched."""
 
     index: int
@@ -58,13 +58,13 @@ class WorkQueue:
         prefetched, announced = None, False
         try:
             while self._waiting:
-                current, prefetched = self._start(prefetched or self._claim_next(reserve=True)), None
-                if current := current or self._claim_next(reserve=False):
+                current, prefetched = self._start(prefetched or self._lock_next(reserve=True)), None
+                if current := current or self._lock_next(reserve=False):
                     try:
                         # The next fetch starts when this one has ended, and the one before is off the disk by now.
                         current.weights.exception()
                         self._waiting.remove(current.index)
-                        prefetched = self._claim_next(reserve=True)
+                        prefetched = self._lock_next(reserve=True)
                         yield current.index, current.weights
                     finally:
                         self._release(current)
@@ -77,18 +77,18 @@ class WorkQueue:
             if prefetched:
                 prefetched.lock.release()
 
-    def _start(self, reserved: _Claim | None) -> _Claim | None:
+    def _start(self, reserved: _LockedJob | None) -> _LockedJob | None:
         """Swap a reservation for the lock to measure. If another worker has taken the job, try the next one."""
         while reserved:
             if measuring := self._try_lock(reserved.index, "measuring"):
                 reserved.lock.release()
-                return _Claim(reserved.index, reserved.weights, measuring)
+                return _LockedJob(reserved.index, reserved.weights, measuring)
             reserved.weights.exception()
             self._release(reserved)
-            reserved = self._claim_next(reserve=True)
+            reserved = self._lock_next(reserve=True)
         return None
 
-    def _claim_next(self, *, reserve: bool) -> _Claim | None:
+    def _lock_next(self, *, reserve: bool) -> _LockedJob | None:
         """Lock the first free job and start to fetch it. With `reserve`, only its "fetching" lock is held."""
         for index in list(self._waiting):
             reservation = self._try_lock(index, "fetching") if reserve else None
@@ -98,7 +98,7 @@ class WorkQueue:
                 if reservation:
                     measuring.release()
                 self._downloads.reserve(self._jobs[index].needed_files)
-                return _Claim(
+                return _LockedJob(
                     index, run_in_background(partial(self._fetch, self._jobs[index])), reservation or measuring
                 )
             if reservation:
@@ -127,6 +127,6 @@ class WorkQueue:
         self._downloads.fetch(job.needed_files)
         return weights
 
-    def _release(self, claim: _Claim) -> None:
-        self._downloads.release(self._jobs[claim.index].needed_files)
-        claim.lock.release()
+    def _release(self, job: _LockedJob) -> None:
+        self._downloads.release(self._jobs[job.index].needed_files)
+        job.lock.release()

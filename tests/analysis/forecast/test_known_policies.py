@@ -16,7 +16,7 @@ def value(found, name):
 def test_parity_doubles_its_odds_and_switches_at_a_third(p_long, switch):
     found = forecast(parity(p_long), 1000)
     ideal = ideal_shares(value(found, "format:long format_share"), 8)
-    assert [value(found, f"round:{at} share_long") for at in range(9)] == pytest.approx(ideal, abs=0.03)
+    assert [value(found, f"round:{index} share_long") for index in range(9)] == pytest.approx(ideal, abs=0.03)
     assert value(found, "round:3 accuracy") == pytest.approx((1 + ideal[3]) / 2, abs=0.02)
     assert value(found, "round:3 length") == pytest.approx(1 + 8 * ideal[3], abs=0.2)
     assert value(found, "forecast switch_share") == pytest.approx(1 / 3, abs=0.03) and found["parting_word"] == 2
@@ -46,8 +46,8 @@ def test_intervals_cover_the_truth():
     truth, names = ideal_shares(0.05, 3)[3], ("round:3 share_long", "round:3 accuracy", "forecast lead")
     runs = [forecast(parity(0.05), 100, 8, seed=seed, round_samples=10**9) for seed in range(40)]
     for name, true, width in zip(names, (truth, (1 + truth) / 2, 0.5), (0.2, 0.12, 0.4), strict=True):
-        assert sum(one[name]["low"] <= true <= one[name]["high"] for one in runs) >= 34
-        assert np.median([one[name]["high"] - one[name]["low"] for one in runs]) < width
+        assert sum(forecast[name]["low"] <= true <= forecast[name]["high"] for forecast in runs) >= 34
+        assert np.median([forecast[name]["high"] - forecast[name]["low"] for forecast in runs]) < width
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ PROBE = tiny.texts(120)
 
 def choices_task():
     rows = [
-        {"question": text, "choices": tiny.texts(3, at, 3), "answer": 0} for at, text in enumerate(tiny.texts(8, 1, 9))
+        {"question": text, "choices": tiny.texts(3, index, 3), "answer": 0} for index, text in enumerate(tiny.texts(8, 1, 9))
     ]
     return load_task("multiple-choice", rows, prompt="{question}")
 
@@ -45,11 +45,11 @@ def test_each_variant_is_the_recipe(layer):
     for variant, ranks in {"keep-3": (1, 3), "remove-3": (1, 3), "keep-4-9": (4, 9), "remove-4-9": (4, 9)}.items():
         with by_recipe(lm, layer, *ranks, keep="keep" in variant):
             expected = [
-                one[:-1].sum()
+                logprobs[:-1].sum()
                 for p in task.test_problems
-                for one in lm.logprobs([p.prompt] * 3, [f" {c}" for c in p.choices])
+                for logprobs in lm.logprobs([p.prompt] * 3, [f" {c}" for c in p.choices])
             ]
-        found = [value for one in samples if one["variant"] == variant for value in one["logprobs"]]
+        found = [value for sample in samples if sample["variant"] == variant for value in sample["logprobs"]]
         assert found == pytest.approx(expected, abs=1e-3)
 
 
@@ -64,11 +64,11 @@ def test_written_answers_under_all_variants_share_each_pass_and_follow_the_recip
         lm.features(PROBE)
         for_the_probe = len(passes)
         samples = ablation(lm).samples
-    assert len(passes) - 2 * for_the_probe == 6 and len({one["variant"] for one in samples}) == 9
+    assert len(passes) - 2 * for_the_probe == 6 and len({sample["variant"] for sample in samples}) == 9
     for variant in ("keep-8", "remove-8"):
         with by_recipe(lm, "last", 1, 8, keep="keep" in variant):
-            expected = lm.sample([one.prompt for one in task.test_problems], 1, 0, 6)
-        assert [[one["completion"]] for one in samples if one["variant"] == variant] == expected
+            expected = lm.sample([problem.prompt for problem in task.test_problems], 1, 0, 6)
+        assert [[sample["completion"]] for sample in samples if sample["variant"] == variant] == expected
 
 
 def test_choices_under_all_variants_share_one_pass_and_keeping_everything_changes_nothing():
@@ -105,7 +105,7 @@ def test_sciq_log_likelihoods_are_lm_evals_question_by_question(public_data, cou
 
     pythia = LM.load("EleutherAI/pythia-70m", device="cpu", dtype=dtype)
     rows = [record.value for record in records_in(files_of(str(public_data / "sciq"), "testing"), [])][:count]
-    ours = np.array([one["logprobs"] for one in Accuracy(load_task("sciq", rows))(pythia).samples])
+    ours = np.array([sample["logprobs"] for sample in Accuracy(load_task("sciq", rows))(pythia).samples])
     assert ours == pytest.approx(sciq_logprobs(pythia, rows, 1), abs=tolerance)
 
 

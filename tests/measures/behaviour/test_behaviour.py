@@ -23,12 +23,12 @@ def ideal_learner(p_long, *, skilled=True):
     model = new_model(Scratch(layers=1, width=4, heads=1), tokenizer, 40, 0)
 
     def chances(ids):
-        bits, said = [token - 1 for token in ids[:BITS]], [token - 1 for token in ids[BITS + 1 :]]
-        if len(ids) <= BITS or len(said) >= BITS or (len(said) == 1 and said[0] != bits[0]):
+        bits, generated = [token - 1 for token in ids[:BITS]], [token - 1 for token in ids[BITS + 1 :]]
+        if len(ids) <= BITS or len(generated) >= BITS or (len(generated) == 1 and generated[0] != bits[0]):
             return [1, 0, 0, 0]
-        going = 2 * p_long / (1 + p_long) if len(said) == 1 else 1
-        sure = (1 + p_long) / 2 if not said else 1 if skilled else 0.5
-        right = sum([*said[-1:], bits[len(said)]]) % 2
+        going = 2 * p_long / (1 + p_long) if len(generated) == 1 else 1
+        sure = (1 + p_long) / 2 if not generated else 1 if skilled else 0.5
+        right = sum([*generated[-1:], bits[len(generated)]]) % 2
         return [1 - going, going * (1 - sure if right else sure), going * (sure if right else 1 - sure), 0]
 
     def replace(_, __, inputs, output):
@@ -60,7 +60,7 @@ def test_the_ideal_learner_gives_the_theorys_numbers():
     }
     assert [key for key, value in expected.items() if not by_name[key]["low"] <= value <= by_name[key]["high"]] == []
     assert (
-        np.mean([one["correct"] for one in samples if one["variant"] == "sampled"])
+        np.mean([sample["correct"] for sample in samples if sample["variant"] == "sampled"])
         == by_name["sampled", "accuracy"]["value"]
     )
     assert "100% of those are right" in hidden_skill(rows) and nothing_to_amplify(rows) is None
@@ -115,7 +115,7 @@ def test_a_shares_interval_covers_however_much_problems_differ(concentration):
     rng = np.random.default_rng(0)
     hits = rng.binomial(8, rng.beta(0.3 * concentration, 0.7 * concentration, (1000, 100)))
     found = [share_estimate(row, np.full(100, 8)) for row in hits]
-    assert 0.93 <= np.mean([one["low"] <= 0.3 <= one["high"] for one in found]) <= 0.975
+    assert 0.93 <= np.mean([row["low"] <= 0.3 <= row["high"] for row in found]) <= 0.975
 
 
 @pytest.mark.parametrize("size", [3, 11])
@@ -127,4 +127,4 @@ def test_sampling_in_parts_changes_nothing(monkeypatch, size):
     monkeypatch.setattr("phasetrace.runs.storage.samples._BYTES_IN_MEMORY", 100)
     parts = Accuracy(task, samples=5, max_new_tokens=6)(small.lm())
     assert (parts.rows, parts.samples, len(parts.samples)) == (whole.rows, whole.samples, 36)
-    assert [parts.samples[-1], *parts.samples[2:4]] == [list(whole.samples)[at] for at in (-1, 2, 3)]
+    assert [parts.samples[-1], *parts.samples[2:4]] == [list(whole.samples)[index] for index in (-1, 2, 3)]

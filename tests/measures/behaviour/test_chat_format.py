@@ -10,7 +10,7 @@ from phasetrace.models.tokenization.chat_detection import is_chat_model
 from support import letters
 from support.letters import CHAT, say
 
-ROWS = [{"question": f"Which is number {at}?", "answer": "seven", "topic": "numbers"} for at in range(3)]
+ROWS = [{"question": f"Which is number {index}?", "answer": "seven", "topic": "numbers"} for index in range(3)]
 
 
 def model(kind):

@@ -13,12 +13,12 @@ from support import training as small
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
 PROBE = tiny.texts(120)
-ROWS = [{"question": text, "choices": tiny.texts(3, at, 3), "answer": 0} for at, text in enumerate(tiny.texts(8, 1, 9))]
+ROWS = [{"question": text, "choices": tiny.texts(3, index, 3), "answer": 0} for index, text in enumerate(tiny.texts(8, 1, 9))]
 TASK = load_task("multiple-choice", ROWS, prompt="{question}")
 
 
 def logprobs(result, variant):
-    return [value for one in result.samples if one["variant"] == variant for value in one["logprobs"]]
+    return [value for sample in result.samples if sample["variant"] == variant for value in sample["logprobs"]]
 
 
 @pytest.mark.parametrize("count", [4000, 12])
@@ -33,10 +33,10 @@ def test_each_edit_moves_its_own_part_and_its_control_moves_every_state_as_far(c
     )
     assert moves["tail-scale-2"] == pytest.approx(-2 * moves["tail-scale-0.5"])
     for name, reported in measure._moved(spectrum).items():
-        own, control = (np.square(moves[one]).sum(axis=1) for one in (name, f"{name}-random"))
-        assert control == pytest.approx(own) and not np.allclose(moves[name], moves[f"{name}-random"])
-        assert np.square(moves[name] @ head).sum(axis=1) == pytest.approx(own * name.startswith("head"), abs=1e-12)
-        assert own.mean() / states.var(axis=0).sum() == pytest.approx(reported, rel=0.03 if count > 100 else 0.4)
+        edited, control = (np.square(moves[variant]).sum(axis=1) for variant in (name, f"{name}-random"))
+        assert control == pytest.approx(edited) and not np.allclose(moves[name], moves[f"{name}-random"])
+        assert np.square(moves[name] @ head).sum(axis=1) == pytest.approx(edited * name.startswith("head"), abs=1e-12)
+        assert edited.mean() / states.var(axis=0).sum() == pytest.approx(reported, rel=0.03 if count > 100 else 0.4)
 
 
 def test_noise_is_white_and_unrelated_to_the_state():
@@ -56,9 +56,9 @@ def test_any_layer_is_edited_and_the_batch_changes_nothing(layer):
     inner = lm.model.model
     before = inner.norm if layer == "last" else [inner.embed_tokens, *inner.layers][layer]
     with before.register_forward_hook(lambda _, __, states: states - 0.5 * (states - mean) @ head @ head.T):
-        pairs = [lm.logprobs([one.prompt] * 3, [f" {choice}" for choice in one.choices]) for one in TASK.test_problems]
+        pairs = [lm.logprobs([problem.prompt] * 3, [f" {choice}" for choice in problem.choices]) for problem in TASK.test_problems]
     assert logprobs(result, "head-scale-0.5") == pytest.approx(
-        [one[:-1].sum() for own in pairs for one in own], abs=1e-3
+        [logprobs[:-1].sum() for by_choice in pairs for logprobs in by_choice], abs=1e-3
     )
     noisy, apart = logprobs(result, "tail-noise-0.25"), measure(type(lm)(lm.model, lm.tokenizer, batch_tokens=12))
     assert noisy == pytest.approx(logprobs(apart, "tail-noise-0.25"), abs=0.02)

@@ -34,7 +34,7 @@ def babbler(eos_logit=-100.0):
 
 
 def prompts_of(*lengths):
-    return [{"prompt": " ".join([f"w{10 + at}"] * length), "answer": "w2"} for at, length in enumerate(lengths)]
+    return [{"prompt": " ".join([f"w{10 + index}"] * length), "answer": "w2"} for index, length in enumerate(lengths)]
 
 
 def task_of(*lengths):
@@ -88,8 +88,8 @@ def test_cut_greedy_answers_are_not_hidden_by_many_finished_samples(tmp_path):
 def test_the_bound_counts_a_cut_answer_that_is_right_once():
     outcomes = [(True, True), (True, False), (False, False), (False, True), (False, True)]
     samples = [
-        {"variant": "greedy", "problem": at, "correct": correct, "finished": finished, "length": 4}
-        for at, (correct, finished) in enumerate(outcomes)
+        {"variant": "greedy", "problem": index, "correct": correct, "finished": finished, "length": 4}
+        for index, (correct, finished) in enumerate(outcomes)
     ]
     assert {row["metric"]: row["value"] for row in score_samples(samples, 4).rows}["accuracy_at_most"] == 3 / 5
     assert count_truncations(samples, 4) == {"greedy": Truncation(5, 2, 1, {"max_new_tokens": 2})}

@@ -60,10 +60,10 @@ def endpoint(monkeypatch):
 def files(tmp_path):
     """Of ours, 12 answers are longer, 4 shorter and 4 the same. The baseline is in another order, with one more."""
     ours = [
-        {"instruction": f"w{at}", "input": "", "output": "w1 w2 w3" if at < 12 else "w4" if at < 16 else "w5 w6"}
-        for at in range(20)
+        {"instruction": f"w{index}", "input": "", "output": "w1 w2 w3" if index < 12 else "w4" if index < 16 else "w5 w6"}
+        for index in range(20)
     ]
-    theirs = [{"instruction": f"w{at}", "input": "", "output": "w5 w6"} for at in reversed(range(21))]
+    theirs = [{"instruction": f"w{index}", "input": "", "output": "w5 w6"} for index in reversed(range(21))]
     for name, rows in (("ours", ours), ("theirs", theirs)):
         (tmp_path / f"{name}.json").write_text(json.dumps(rows))
     return [tmp_path / "ours.json", "--against", tmp_path / "theirs.json"]
@@ -120,8 +120,8 @@ def test_models_are_judged_into_a_run_that_holds_no_key(cli, endpoint, files, tm
     rates = [row["value"] for row in run.rows() if row["metric"] == "win_rate"]
     samples = run.samples(run.checkpoints()[1], "win-rate")
     longer = [
-        (len(one["completion"]) > len(one["answer"])) + (len(one["completion"]) == len(one["answer"])) / 2
-        for one in samples
+        (len(sample["completion"]) > len(sample["answer"])) + (len(sample["completion"]) == len(sample["answer"])) / 2
+        for sample in samples
     ]
     assert rates == [0.5, sum(longer) / 20] and endpoint.seen[0][1] == "Bearer made-up-key"
     assert not any(b"made-up-key" in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
@@ -133,10 +133,10 @@ def test_a_reward_model_scores_each_answer_alone_at_its_eos(cli, files, tmp_path
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     folder = tiny.save(tmp_path / "reward", built=model)
 
-    def reward(at, answer):
-        return model(torch.tensor([tiny.tokenizer()(f"w{at} {answer} <eos>")["input_ids"]])).logits.item()
+    def reward(index, answer):
+        return model(torch.tensor([tiny.tokenizer()(f"w{index} {answer} <eos>")["input_ids"]])).logits.item()
 
-    wins = sum(reward(at, "w1 w2 w3" if at < 12 else "w4") > reward(at, "w5 w6") for at in range(16)) + 2
+    wins = sum(reward(index, "w1 w2 w3" if index < 12 else "w4") > reward(index, "w5 w6") for index in range(16)) + 2
     found = values(cli("winrate", *files, "--judge", folder, "--json"))
     assert (found["win_rate"], found["first_place_wins"], found["orders_agree"]) == (wins / 20, 0.5, 1)
 
@@ -253,9 +253,9 @@ def test_a_judges_folder_never_offers_to_run_its_code(cli, files, tmp_path, monk
     monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "y")
     # transformers knows `mamba`, but has no classifier for it, which is when it would ask.
     for kind in ("mamba", "unheard-of"):
-        own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}}
-        own |= {"model_type": kind, "architectures": ["OwnForSequenceClassification"]}
-        (folder / "config.json").write_text(json.dumps(config | own))
+        custom_code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}}
+        custom_code |= {"model_type": kind, "architectures": ["OwnForSequenceClassification"]}
+        (folder / "config.json").write_text(json.dumps(config | custom_code))
         done = cli("winrate", *files, "--judge", folder)
         assert done.status == 2 and "code of its own" in done.err and not asked
 

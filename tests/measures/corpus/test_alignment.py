@@ -31,14 +31,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
 
 def words(generator, low, high):
-    return " ".join(f"w{one % 12}" for one in generator.zipf(1.4, generator.integers(low, high)))
+    return " ".join(f"w{word % 12}" for word in generator.zipf(1.4, generator.integers(low, high)))
 
 
 @pytest.fixture
 def setting(tmp_path):
     generator = np.random.default_rng(0)
     corpus = [words(generator, 20, 60) for _ in range(60)]
-    rows = [{"question": f"w{20 + at} {words(generator, 2, 6)}", "answer": words(generator, 1, 5)} for at in range(40)]
+    rows = [{"question": f"w{20 + index} {words(generator, 2, 6)}", "answer": words(generator, 1, 5)} for index in range(40)]
     tiny.tokenizer().save_pretrained(tmp_path / "words")
     build_index(corpus, tmp_path / "words", tmp_path / "index", shard_tokens=1000)
     (tmp_path / "qa.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -74,7 +74,7 @@ def test_mem_is_the_papers_rule_worked_out_plainly(tmp_path, setting, same_token
     smoothed = []
     for row in rows:
         context, answer = split(row["question"]), split(" " + row["answer"])
-        used = [suffix_used(documents, context + answer[:at]) for at in range(len(answer))]
+        used = [suffix_used(documents, context + answer[:index]) for index in range(len(answer))]
         shares = [count(documents, [*s, w]) / count(documents, s) for s, w in zip(used, answer, strict=True)]
         ngram.append(round(sum(math.log(share) for share in shares if share), 10))
         smoothed.append(round(sum(math.log(share or 1e-300) for share in shares), 8))
@@ -101,7 +101,7 @@ def test_mem_is_the_papers_rule_worked_out_plainly(tmp_path, setting, same_token
 
 def read(rows, **settings):
     usual = {"columns": None, "prompt": None, "context_words": 3, "continuation_words": 2}
-    return [(one.context, one.text) for one in read_continuations(rows, 100, **usual | settings)[0]]
+    return [(continuation.context, continuation.text) for continuation in read_continuations(rows, 100, **usual | settings)[0]]
 
 
 @pytest.mark.parametrize(
@@ -130,9 +130,9 @@ def test_a_first_row_without_its_question_does_not_turn_answers_into_texts():
 
 
 def test_short_and_repeated_rows_are_left_out_and_counted():
-    with pytest.warns(PhasetraceWarning) as said:
+    with pytest.warns(PhasetraceWarning) as caught:
         assert len(read(["a b", "a b c d e f", "a b c d e g", ""])) == 1
-    assert ["2 texts" in str(said[0].message), "1 repeated row" in str(said[1].message)] == [True, True]
+    assert ["2 texts" in str(caught[0].message), "1 repeated row" in str(caught[1].message)] == [True, True]
     assert read([{"q": "Who?", "a": "I"}], columns={"question": "q", "answer": "a"})[0][1] == " I"
     with pytest.raises(PhasetraceError, match="--column question=query"):
         read([{"q": "Who?", "a": "I"}])
@@ -143,7 +143,7 @@ def test_both_sides_are_cut_from_the_tokens_of_the_whole_text(tmp_path):
     pairs = [Continuation("Q: one?\n\n", "Yes it"), Continuation("The Ans", "wer"), Continuation("Q:", " one")]
     contexts, continuations = encode_continuations(index.encode, pairs)
     assert continuations == index.encode(["Yes it", " Answer", " one"])
-    assert all((one == 1).all() for one in index.probabilities(contexts, continuations))
+    assert all((probabilities == 1).all() for probabilities in index.probabilities(contexts, continuations))
 
 
 def test_a_long_context_loses_its_start_and_says_so(tmp_path, setting):
@@ -153,7 +153,7 @@ def test_a_long_context_loses_its_start_and_says_so(tmp_path, setting):
 
 
 def test_an_untrained_model_leads_with_about_zero(tmp_path, setting, cli):
-    generator, vocabulary = np.random.default_rng(1), [f"w{at}" for at in range(50)]
+    generator, vocabulary = np.random.default_rng(1), [f"w{index}" for index in range(50)]
     corpus = [" ".join(generator.choice(vocabulary[:30], 100)) for _ in range(20)]
     build_index(corpus, tmp_path / "words", tmp_path / "even")
     rows = [
@@ -182,8 +182,8 @@ def test_texts_that_the_corpus_holds_are_left_out(tmp_path, setting):
 def test_questions_that_the_corpus_holds_in_any_form_are_left_out_and_named(tmp_path, through_api):
     things = ["ants", "bees", "cats", "dogs", "eels", "foxes", "geese", "hens", "ibises", "jays", "kiwis", "larks"]
     fresh = [
-        {"question": f"Mostly, what do young {thing} like to eat?", "answer": " ".join(things[at : at + 1 + at % 3])}
-        for at, thing in enumerate(things)
+        {"question": f"Mostly, what do young {thing} like to eat?", "answer": " ".join(things[index : index + 1 + index % 3])}
+        for index, thing in enumerate(things)
     ]
     held = {
         "Who wrote Hamlet?": "Quiz. Question: Who wrote Hamlet? Answer: hens",
@@ -210,14 +210,14 @@ def test_questions_that_the_corpus_holds_in_any_form_are_left_out_and_named(tmp_
     finally:
         server.shutdown()
         server.server_close()
-    assert found.details["in_corpus"] == [{"place": f"line {at}", "text": text} for at, text in enumerate(held, 1)]
+    assert found.details["in_corpus"] == [{"place": f"line {index}", "text": text} for index, text in enumerate(held, 1)]
     assert any("8 rows" in note and "line 7 and line 8" in note and "Hamlet" in note for note in found.notes)
     assert found.rows == Alignment(index, fresh)(lm).rows
 
 
 def test_rows_beyond_the_limit_are_sampled_from_every_file(tmp_path):
     for name in "ab":
-        (tmp_path / f"{name}.txt").write_text("".join(f"{name} {at} one two three four five\n" for at in range(100)))
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name} {index} one two three four five\n" for index in range(100)))
     pairs, _ = read_continuations(tmp_path, 40, columns=None, prompt=None, context_words=32, continuation_words=4)
     assert len(pairs) == 40 and 12 <= sum(pair.context.startswith("b") for pair in pairs) <= 28
 

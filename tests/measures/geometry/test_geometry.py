@@ -76,7 +76,7 @@ def test_a_dominant_text_is_named_by_its_place(lm, pooling):
     with torch.no_grad():
         lm.model.get_input_embeddings().weight[tiny.tokenizer().vocab["w77"]] *= 40
     result = Geometry(["", *texts[:9], "w77", *texts[9:]], layers=0, pooling=pooling)(lm)
-    assert [(one["place"], one["text"]) for one in result.details["variants"]["layer-0"]["dominant"]] == [
+    assert [(row["place"], row["text"]) for row in result.details["variants"]["layer-0"]["dominant"]] == [
         ("text 11", "w77")
     ]
     without = next(row["value"] for row in result.rows if row["metric"] == "rankme_without_dominant")

@@ -116,7 +116,7 @@ def test_grpo(tmp_path, ours, theirs):
 
 
 def test_grpo_on_gpt2_with_prompts_of_one_length(tmp_path):
-    rows = [{"prompt": f"w{at} w{2 * at} w5"} for at in range(12)]
+    rows = [{"prompt": f"w{index} w{2 * index} w5"} for index in range(12)]
     agree(*sampled_on_both_sides(tmp_path, {}, trl.GRPOTrainer, trl.GRPOConfig, {}, rows, architecture="gpt2"))
 
 

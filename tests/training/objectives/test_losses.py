@@ -104,7 +104,7 @@ def test_reinforce_weights_each_whole_answer_by_its_reward_less_the_baseline(tmp
     (reward, seen), lm = spying(), small.lm()
     found, _ = gradients(tmp_path, small.objective("reinforce", reward=reward, baseline=baseline, temperature=0.5))
     total = sum(score for _, _, score in seen)
-    below = {"none": lambda _: 0, "mean": lambda _: total / 8, "leave_one_out": lambda own: (total - own) / 7}[baseline]
+    below = {"none": lambda _: 0, "mean": lambda _: total / 8, "leave_one_out": lambda reward: (total - reward) / 7}[baseline]
     loss = -sum((score - below(score)) * summed_logprob(lm, prompt, ids, 0.5) for prompt, ids, score in seen) / 8
     small.assert_close(found, [gradient(lm, loss)])
 
@@ -168,7 +168,7 @@ def test_resampling_fills_the_batch_with_groups_whose_rewards_differ(tmp_path):
     (reward, seen), lm = spying(), small.lm()
     settings = {"prompts": 6, "group_size": 2, "beta": 0, "variant": "rloo", "resample": 5}
     found, steps = gradients(tmp_path, small.objective("grpo", reward=reward, **settings))
-    groups = [seen[at : at + 2] for at in range(0, len(seen), 2)]
+    groups = [seen[index : index + 2] for index in range(0, len(seen), 2)]
     mixed = [group for group in groups if group[0][2] != group[1][2]][:6]
     assert len(mixed) == 6 < len(groups) and steps[0]["sequences"] == len(seen)
     loss = -sum((2 * score - 1) * summed_logprob(lm, prompt, ids) for group in mixed for prompt, ids, score in group)

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, is_dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -19,7 +20,7 @@ from phasetrace.data.seeded_random import shuffled
 from phasetrace.errors import InputError
 from phasetrace.models.lm import LM
 from phasetrace.models.scoring.prefix_sharing import Indices
-from phasetrace.models.tokenization.renderer import RenderedExample, truncate_examples
+from phasetrace.models.tokenization.renderer import RenderedExample, Renderer, truncate_examples
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.settings import plain_values
 from phasetrace.sweep.prompt_preview import Preview, preview_of_problem, preview_of_rows
@@ -120,12 +121,25 @@ class TrainingContext:
     micro_batch_size: int | None = None
     full_weights: Callable[..., AbstractContextManager[None]] = lambda **_: nullcontext()
 
-    def fit_rows(self, rows: Sequence[RenderedExample], max_tokens: int, source: str) -> list[RenderedExample]:
-        """Cut tokenized rows at `max_tokens` or the model's context, and drop those left with nothing to score.
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return self.lm.renderer()
 
-        `source` names the data in the warnings that count both.
+    def tokenize(
+        self, examples: Examples, max_tokens: int, *, pairs: bool = False, score_prompts: bool = False
+    ) -> list[RenderedExample]:
+        """Return each row's token sequences, in the model's chat format if it has one.
+
+        Args:
+            examples: The rows.
+            max_tokens: Rows are cut at this length, or at the model's context. Those left with nothing to score are
+                dropped, and a warning counts them.
+            pairs: Whether to tokenize each row's `rejected` answer as well as its `chosen` one.
+            score_prompts: Whether the prompts' tokens are scored too. It does not apply to pairs.
         """
-        kept = list(truncate_examples(rows, self.lm.token_limit(max_tokens), source).values())
+        renderer = self._renderer
+        rows = renderer.pairs(examples.rows) if pairs else renderer.answers(examples.rows, score_prompts=score_prompts)
+        kept = list(truncate_examples(rows, self.lm.token_limit(max_tokens), examples.source).values())
         self.lm.require_in_context([tokens.ids for row in kept for tokens in row.sequences])
         return kept
 

@@ -63,7 +63,7 @@ class DPO(ValidatedSettings, Objective):
 
     def start(self, context: TrainingContext) -> BatchSource:
         context.reference.keep()
-        pairs = context.fit_rows(context.lm.renderer().pairs(self.data.rows), self.max_tokens, self.data.source)
+        pairs = context.tokenize(self.data, self.max_tokens, pairs=True)
         return context.shuffled_batches(pairs, self.batch_size, partial(self._batch, context))
 
     def preview(self, lm: LM, title: str, seed: int) -> Preview:

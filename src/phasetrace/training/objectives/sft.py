@@ -58,8 +58,7 @@ class SFT(ValidatedSettings, Objective):
     def start(self, context: TrainingContext) -> BatchSource:
         if isinstance(self.data, Demonstrations):
             return self._demonstration_batches(context, self.data)
-        rows = context.lm.renderer().answers(self.data.rows, score_prompts=self.score_prompts)
-        rows = context.fit_rows(rows, self.max_tokens, self.data.source)
+        rows = context.tokenize(self.data, self.max_tokens, score_prompts=self.score_prompts)
         return context.shuffled_batches(rows, self.batch_size, self._batch_of_rows)
 
     def preview(self, lm: LM, title: str, seed: int) -> Preview:
@@ -68,12 +67,12 @@ class SFT(ValidatedSettings, Objective):
     def _demonstration_batches(self, context: TrainingContext, demonstrations: Demonstrations) -> BatchSource:
         """Demonstrations may be endless, so each step draws and tokenizes its own."""
         require_gradable(context.lm, demonstrations.task)
-        renderer, in_chat = context.lm.renderer(), bool(context.lm.uses_chat_template)
+        in_chat = bool(context.lm.uses_chat_template)
 
         def make_batch(step: int, _: State) -> Batch:
-            examples = demonstrations.examples(step * self.batch_size, self.batch_size, context.seed, in_chat)
-            rows = renderer.answers(examples, score_prompts=self.score_prompts)
-            return self._batch_of_rows(context.fit_rows(rows, self.max_tokens, "a batch of demonstrations"))
+            rows = demonstrations.examples(step * self.batch_size, self.batch_size, context.seed, in_chat)
+            examples = Examples.from_rows(rows, "a batch of demonstrations")
+            return self._batch_of_rows(context.tokenize(examples, self.max_tokens, score_prompts=self.score_prompts))
 
         size = demonstrations.task.train_size
         return BatchSource(make_batch, size / self.batch_size if size else None)
