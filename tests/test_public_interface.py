@@ -10,6 +10,8 @@ from phasetrace.cli import app
 from phasetrace.training.job import SETTINGS
 
 PINNED = Path(__file__).with_name("public_interface.txt")
+# Users are handed these, and never make one.
+NO_CONSTRUCTOR = {"Run", "NgramIndex", "ReferenceCheckpoint", "TrainingContext"}
 
 
 def arguments(name, function):
@@ -30,7 +32,8 @@ def arguments(name, function):
 
 def interface():
     for name in phasetrace.__all__:
-        yield from arguments(name, public := getattr(phasetrace, name))
+        public = getattr(phasetrace, name)
+        yield from [name] if name in NO_CONSTRUCTOR else arguments(name, public)
         ours = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("phasetrace.")]
         for member in {member for base in ours for member in vars(base) if member[0] != "_"}:
             if inspect.isroutine(value := getattr(public, member)) or isinstance(value, property):

@@ -28,7 +28,11 @@ def test_of_two_large_correlations_only_the_one_that_passes_is_a_finding(tmp_pat
     rankme = np.array([row["value"] for row in run.rows() if row["metric"] == "rankme"])
     add_curve(run, "linked", (rankme / 100).round(4).tolist())
     add_curve(run, "unrelated", (-other / 40).tolist())
-    found = {correlation.behaviour: correlation for correlation in correlate(run) if (correlation.geometry, correlation.scope) == ("rankme", "all")}
+    found = {
+        correlation.behaviour: correlation
+        for correlation in correlate(run)
+        if (correlation.geometry, correlation.scope) == ("rankme", "all")
+    }
     assert found["unrelated accuracy"].pearson > 0.9
     assert found["linked accuracy"].pearson_p < 0.001 and found["unrelated accuracy"].pearson_p > 0.05
     page = write_report(run).read_text()

@@ -102,7 +102,10 @@ def test_verls_rows_are_graded_by_a_task_made_anew_as_in_its_workers(tmp_path, c
                 "ground_truth": truth,
                 "extra_info": row["extra_info"] | {"num_turns": 2},
             }
-            assert [made().compute_score(solution_str=f"So \\boxed{{{answer}}}", **held) for answer in (truth, 1)] == [1, 0]
+            assert [made().compute_score(solution_str=f"So \\boxed{{{answer}}}", **held) for answer in (truth, 1)] == [
+                1,
+                0,
+            ]
     row = datasets.Dataset.from_parquet(str(files[0]), cache_dir=str(tmp_path / "cache"))[0]
     with pytest.raises(PhasetraceError, match="same task, size and seed"):
         made(seed=1).compute_score("gsm8k", "2", "2", row["extra_info"])

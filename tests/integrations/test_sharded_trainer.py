@@ -46,7 +46,9 @@ def trained(kind, folder, callbacks):
 
 def every_kind(folder):
     return {
-        kind: [trained(kind, folder, callbacks) for callbacks in ([MeasureCallback(measures(), 2, out=folder / kind)], [])]
+        kind: [
+            trained(kind, folder, callbacks) for callbacks in ([MeasureCallback(measures(), 2, out=folder / kind)], [])
+        ]
         for kind in KINDS
     }
 

@@ -9,8 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from phasetrace import LM, FeatureRequest, Geometry, Loss, Measurement, PhasetraceError, PhasetraceWarning, Run
-from phasetrace import trace, train
+from phasetrace import (
+    LM,
+    FeatureRequest,
+    Geometry,
+    Loss,
+    Measurement,
+    PhasetraceError,
+    PhasetraceWarning,
+    Run,
+    trace,
+    train,
+)
 from phasetrace.analysis.behaviour_curves import leading_curves
 from phasetrace.analysis.traces import read_behaviour
 
@@ -156,7 +166,9 @@ def test_a_checkpoint_added_between_two_changes_only_the_comparisons_beside_it(w
     folders = [*work.folders[:2], tiny.save(work.series / "checkpoint-100", seed=100), work.folders[2]]
     run = trace(work.series, Shift("previous"), out=work.out)
     assert len(loads) == 3
-    assert values(run, "Shift") == pytest.approx([distance(*folders[index : index + 2]) for index in range(3)], abs=1e-3)
+    assert values(run, "Shift") == pytest.approx(
+        [distance(*folders[index : index + 2]) for index in range(3)], abs=1e-3
+    )
 
 
 def test_a_broken_reference_fails_the_comparison_and_never_gives_way_to_another(work):

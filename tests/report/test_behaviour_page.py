@@ -83,7 +83,11 @@ def test_behaviour_shares_the_geometrys_axis_and_is_correlated_within_phases(tmp
         [[int(index < 2 * step) for index in range(40)] for step in range(17)],
         draws=1,
     )
-    found = {correlation.scope.partition(" to ")[0]: correlation for correlation in correlate(run) if correlation.geometry == "rankme"}
+    found = {
+        correlation.scope.partition(" to ")[0]: correlation
+        for correlation in correlate(run)
+        if correlation.geometry == "rankme"
+    }
     assert [(found[phase].spearman, found[phase].n) for phase in ("warmup", "expansion", "compression")] == [
         (pytest.approx(r), n) for r, n in ((-1, 5), (1, 8), (-1, 6))
     ]

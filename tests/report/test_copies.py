@@ -88,6 +88,7 @@ def test_a_step_0_continues_its_parent_and_a_step_1_may_equal_it():
 
 def test_one_adapter_on_two_bases_is_two_models():
     first, second = (
-        replace(entry, weights=Weights(str(index), {"a": "x"}, True)) for index, entry in enumerate(entries_of("a", "b"))
+        replace(entry, weights=Weights(str(index), {"a": "x"}, True))
+        for index, entry in enumerate(entries_of("a", "b"))
     )
     assert not find_copies([first, second], {}, {}).stale

@@ -115,7 +115,8 @@ def test_a_brief_second_stage_is_enlarged(visit, tmp_path):
         ("stage2", step, 10_000 + step) for step in (5, 90)
     ]
     measured = [
-        (Checkpoint("lab/m", f"{s}-{n}", s, n, t * 10**6), features(1 + index / 9)) for index, (s, n, t) in enumerate(places)
+        (Checkpoint("lab/m", f"{s}-{n}", s, n, t * 10**6), features(1 + index / 9))
+        for index, (s, n, t) in enumerate(places)
     ]
     with visit(write_report(simulated_run(tmp_path / "run", measured))) as page:
         first, second = page.locator('[data-chart="later-stages"] .mark-symbol.role-mark path').all()[:2]

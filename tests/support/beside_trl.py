@@ -24,7 +24,9 @@ def use_our_random_numbers(model, prompts, group_size):
 
     def replacement(**inputs):
         seed, positions = seed_of(0, next(batches) * prompts), itertools.count()
-        keys = np.array([seed_of(seed, index, draw) for index in range(prompts) for draw in range(group_size)], np.uint64)
+        keys = np.array(
+            [seed_of(seed, index, draw) for index in range(prompts) for draw in range(group_size)], np.uint64
+        )
 
         def draw(probabilities, num_samples):
             totals = probabilities.cumsum(dim=1, dtype=torch.float64)

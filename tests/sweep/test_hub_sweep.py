@@ -113,7 +113,9 @@ def test_what_is_transient_is_retried(hub, size, tmp_path):
         ("step2", "model.safetensors"): [500],
         ("step16", "model.safetensors"): [bytes(size)],
     }
-    hub.interfere = lambda method, *request: troubles[request].pop() if method == "GET" and troubles.get(request) else None
+    hub.interfere = lambda method, *request: (
+        troubles[request].pop() if method == "GET" and troubles.get(request) else None
+    )
     assert values(traced(tmp_path)) == values(trace(tmp_path / "source", Geometry(tiny.texts()), tmp_path / "local"))
     assert not any(troubles.values())
 

@@ -92,7 +92,9 @@ def test_two_processes_give_the_rows_of_one(tmp_path):
     alone = trace(folders, measures(tmp_path), tmp_path / "one")
     dealt, split = Run.open(tmp_path / "dealt"), Run.open(tmp_path / "split")
     assert not alone.failures() and len({row["measure"] for row in alone.rows()}) == 9
-    assert dealt.status == "finished" and len(stored_lines(dealt)) == 2 and sum(stored_lines(dealt)) == len(alone.rows())
+    assert (
+        dealt.status == "finished" and len(stored_lines(dealt)) == 2 and sum(stored_lines(dealt)) == len(alone.rows())
+    )
     assert_same_rows(dealt.rows(), alone.rows())
     assert_same_rows(split.rows(), [row for row in alone.rows() if row["step"] == 30])
     assert split.samples(str(folders[1])) == alone.samples(str(folders[1]))
@@ -119,6 +121,8 @@ def test_accelerate_launches_a_command_that_fetches_and_speaks_once(hub, tmp_pat
     ended = launch(*command, launcher=accelerate)
     assert ended.returncode == 0, ended.stderr
     alone = trace(tmp_path / "model", Geometry(probe), tmp_path / "one").rows()
-    assert [row["value"] for row in json.loads(ended.stdout)] == pytest.approx([row["value"] for row in alone], rel=1e-4)
+    assert [row["value"] for row in json.loads(ended.stdout)] == pytest.approx(
+        [row["value"] for row in alone], rel=1e-4
+    )
     assert len(hub.weight_downloads()) == ended.stderr.count("Report:") == 1
     assert not list((hub.home / "phasetrace").iterdir())

@@ -30,7 +30,9 @@ def curve(run, **filters):
 def test_rows_are_the_spectra_of_the_checkpoints(work):
     run = trace(checkpoints(work.series), [Geometry(tiny.texts())], out=work.out)
     spectra = [Spectrum.from_features(LM.load(folder).features(tiny.texts())) for folder in work.folders]
-    assert curve(run) == pytest.approx({step: spectrum.rankme() for step, spectrum in zip((0, 30, 270), spectra, strict=True)})
+    assert curve(run) == pytest.approx(
+        {step: spectrum.rankme() for step, spectrum in zip((0, 30, 270), spectra, strict=True)}
+    )
     assert {tuple(row) for row in run.rows()} == {COLUMNS}
     assert run.arrays(run.checkpoints()[1])["last/eigenvalues"] == pytest.approx(spectra[1].eigenvalues)
     assert (run.status, (run.path / "report.html").is_file()) == ("finished", True)

@@ -72,7 +72,10 @@ def chain(tmp_path_factory):
     """Every stage would pick other held-out problems if left to itself."""
     folder = tmp_path_factory.mktemp("chain")
     problems = Parity(8, test_size=0).training_problems(0, 200)
-    pairs = [{"prompt": problem.prompt, "chosen": f" {problem.long}", "rejected": f" {problem.answer}"} for problem in problems]
+    pairs = [
+        {"prompt": problem.prompt, "chosen": f" {problem.long}", "rejected": f" {problem.answer}"}
+        for problem in problems
+    ]
     (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     files = {
         "sft": f'steps = 60\n[model]\nlayers = 1\nwidth = 16\n{PARITY}[objective]\nname = "sft"\n',
@@ -100,7 +103,9 @@ def test_tracing_the_chain_gives_its_curve_and_phases(chain, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         traced = trace([run.path for run in chain], Geometry(), tmp_path / "traced")
-    assert not [warning for warning in caught if "stale" in str(warning.message) or "same weights" in str(warning.message)]
+    assert not [
+        warning for warning in caught if "stale" in str(warning.message) or "same weights" in str(warning.message)
+    ]
     assert rankme([traced]) == pytest.approx(rankme(chain))
     assert find_phases(traced) == [phase for run in chain for phase in find_phases(run)]
     assert "stale" not in traced.rows()[0]
@@ -175,10 +180,15 @@ def test_a_training_is_measured_on_its_own_split(tmp_path):
 
 def test_runs_with_different_splits_share_only_what_all_held_out(tmp_path):
     tasks = [Parity(6, seed=seed, test_size=size) for seed, size in ((0, 30), (1, 30), (2, 0))]
-    runs = [train(SMALL, NTP(seeded_task.demonstrations()), steps=1, out=tmp_path / str(seeded_task.seed)) for seeded_task in tasks]
+    runs = [
+        train(SMALL, NTP(seeded_task.demonstrations()), steps=1, out=tmp_path / str(seeded_task.seed))
+        for seeded_task in tasks
+    ]
     with pytest.warns(PhasetraceWarning, match="held out different problems"):
         both = trace([run.checkpoints()[-1] for run in runs[:2]], Accuracy(Parity(6)), tmp_path / "both")
-    assert prompts_of(both) == set.intersection(*({problem.prompt for problem in task.test_problems} for task in tasks[:2]))
+    assert prompts_of(both) == set.intersection(
+        *({problem.prompt for problem in task.test_problems} for task in tasks[:2])
+    )
     with pytest.raises(PhasetraceError, match="No problem of parity was held out"):
         trace(runs[2].checkpoints()[-1], Accuracy(Parity(6)), tmp_path / "none")
 

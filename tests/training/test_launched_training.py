@@ -92,7 +92,9 @@ def mishaps(folder, how):
 
 
 def numbers(records, *names):
-    return [value for record in records for name, value in record.items() if name in (names or record) and value is not None]
+    return [
+        value for record in records for name, value in record.items() if name in (names or record) and value is not None
+    ]
 
 
 def test_two_processes_train_as_one_does(tmp_path, subtests, monkeypatch):

@@ -137,7 +137,8 @@ def test_a_moved_run_goes_on_and_its_checkpoints_load(tmp_path):
     run = go(moved, schedule="constant")
     assert_same(run, go(tmp_path / "whole", schedule="constant"))
     assert (
-        all(Path(checkpoint.source).is_relative_to(moved) for checkpoint in run.checkpoints()) and not (tmp_path / "first").exists()
+        all(Path(checkpoint.source).is_relative_to(moved) for checkpoint in run.checkpoints())
+        and not (tmp_path / "first").exists()
     )
     assert run.arrays(run.checkpoints()[-1], "loss")["held-out/logprobs"].shape == (4, 1)
 

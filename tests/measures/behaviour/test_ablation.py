@@ -18,7 +18,8 @@ PROBE = tiny.texts(120)
 
 def choices_task():
     rows = [
-        {"question": text, "choices": tiny.texts(3, index, 3), "answer": 0} for index, text in enumerate(tiny.texts(8, 1, 9))
+        {"question": text, "choices": tiny.texts(3, index, 3), "answer": 0}
+        for index, text in enumerate(tiny.texts(8, 1, 9))
     ]
     return load_task("multiple-choice", rows, prompt="{question}")
 

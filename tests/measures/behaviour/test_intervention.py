@@ -13,7 +13,10 @@ from support import training as small
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
 
 PROBE = tiny.texts(120)
-ROWS = [{"question": text, "choices": tiny.texts(3, index, 3), "answer": 0} for index, text in enumerate(tiny.texts(8, 1, 9))]
+ROWS = [
+    {"question": text, "choices": tiny.texts(3, index, 3), "answer": 0}
+    for index, text in enumerate(tiny.texts(8, 1, 9))
+]
 TASK = load_task("multiple-choice", ROWS, prompt="{question}")
 
 
@@ -56,7 +59,10 @@ def test_any_layer_is_edited_and_the_batch_changes_nothing(layer):
     inner = lm.model.model
     before = inner.norm if layer == "last" else [inner.embed_tokens, *inner.layers][layer]
     with before.register_forward_hook(lambda _, __, states: states - 0.5 * (states - mean) @ head @ head.T):
-        pairs = [lm.logprobs([problem.prompt] * 3, [f" {choice}" for choice in problem.choices]) for problem in TASK.test_problems]
+        pairs = [
+            lm.logprobs([problem.prompt] * 3, [f" {choice}" for choice in problem.choices])
+            for problem in TASK.test_problems
+        ]
     assert logprobs(result, "head-scale-0.5") == pytest.approx(
         [logprobs[:-1].sum() for by_choice in pairs for logprobs in by_choice], abs=1e-3
     )

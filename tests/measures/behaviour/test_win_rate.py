@@ -60,7 +60,11 @@ def endpoint(monkeypatch):
 def files(tmp_path):
     """Of ours, 12 answers are longer, 4 shorter and 4 the same. The baseline is in another order, with one more."""
     ours = [
-        {"instruction": f"w{index}", "input": "", "output": "w1 w2 w3" if index < 12 else "w4" if index < 16 else "w5 w6"}
+        {
+            "instruction": f"w{index}",
+            "input": "",
+            "output": "w1 w2 w3" if index < 12 else "w4" if index < 16 else "w5 w6",
+        }
         for index in range(20)
     ]
     theirs = [{"instruction": f"w{index}", "input": "", "output": "w5 w6"} for index in reversed(range(21))]

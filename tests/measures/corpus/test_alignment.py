@@ -38,7 +38,9 @@ def words(generator, low, high):
 def setting(tmp_path):
     generator = np.random.default_rng(0)
     corpus = [words(generator, 20, 60) for _ in range(60)]
-    rows = [{"question": f"w{20 + index} {words(generator, 2, 6)}", "answer": words(generator, 1, 5)} for index in range(40)]
+    rows = [
+        {"question": f"w{20 + index} {words(generator, 2, 6)}", "answer": words(generator, 1, 5)} for index in range(40)
+    ]
     tiny.tokenizer().save_pretrained(tmp_path / "words")
     build_index(corpus, tmp_path / "words", tmp_path / "index", shard_tokens=1000)
     (tmp_path / "qa.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -101,7 +103,10 @@ def test_mem_is_the_papers_rule_worked_out_plainly(tmp_path, setting, same_token
 
 def read(rows, **settings):
     usual = {"columns": None, "prompt": None, "context_words": 3, "continuation_words": 2}
-    return [(continuation.context, continuation.text) for continuation in read_continuations(rows, 100, **usual | settings)[0]]
+    return [
+        (continuation.context, continuation.text)
+        for continuation in read_continuations(rows, 100, **usual | settings)[0]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +187,10 @@ def test_texts_that_the_corpus_holds_are_left_out(tmp_path, setting):
 def test_questions_that_the_corpus_holds_in_any_form_are_left_out_and_named(tmp_path, through_api):
     things = ["ants", "bees", "cats", "dogs", "eels", "foxes", "geese", "hens", "ibises", "jays", "kiwis", "larks"]
     fresh = [
-        {"question": f"Mostly, what do young {thing} like to eat?", "answer": " ".join(things[index : index + 1 + index % 3])}
+        {
+            "question": f"Mostly, what do young {thing} like to eat?",
+            "answer": " ".join(things[index : index + 1 + index % 3]),
+        }
         for index, thing in enumerate(things)
     ]
     held = {
@@ -210,14 +218,18 @@ def test_questions_that_the_corpus_holds_in_any_form_are_left_out_and_named(tmp_
     finally:
         server.shutdown()
         server.server_close()
-    assert found.details["in_corpus"] == [{"place": f"line {index}", "text": text} for index, text in enumerate(held, 1)]
+    assert found.details["in_corpus"] == [
+        {"place": f"line {index}", "text": text} for index, text in enumerate(held, 1)
+    ]
     assert any("8 rows" in note and "line 7 and line 8" in note and "Hamlet" in note for note in found.notes)
     assert found.rows == Alignment(index, fresh)(lm).rows
 
 
 def test_rows_beyond_the_limit_are_sampled_from_every_file(tmp_path):
     for name in "ab":
-        (tmp_path / f"{name}.txt").write_text("".join(f"{name} {index} one two three four five\n" for index in range(100)))
+        (tmp_path / f"{name}.txt").write_text(
+            "".join(f"{name} {index} one two three four five\n" for index in range(100))
+        )
     pairs, _ = read_continuations(tmp_path, 40, columns=None, prompt=None, context_words=32, continuation_words=4)
     assert len(pairs) == 40 and 12 <= sum(pair.context.startswith("b") for pair in pairs) <= 28
 

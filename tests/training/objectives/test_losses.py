@@ -104,7 +104,9 @@ def test_reinforce_weights_each_whole_answer_by_its_reward_less_the_baseline(tmp
     (reward, seen), lm = spying(), small.lm()
     found, _ = gradients(tmp_path, small.objective("reinforce", reward=reward, baseline=baseline, temperature=0.5))
     total = sum(score for _, _, score in seen)
-    below = {"none": lambda _: 0, "mean": lambda _: total / 8, "leave_one_out": lambda reward: (total - reward) / 7}[baseline]
+    below = {"none": lambda _: 0, "mean": lambda _: total / 8, "leave_one_out": lambda reward: (total - reward) / 7}[
+        baseline
+    ]
     loss = -sum((score - below(score)) * summed_logprob(lm, prompt, ids, 0.5) for prompt, ids, score in seen) / 8
     small.assert_close(found, [gradient(lm, loss)])
 

@@ -64,7 +64,9 @@ def test_a_subclass_of_sft_changes_the_loss_of_each_token(tmp_path):
 
 def test_a_subclass_of_dpo_changes_the_loss_of_each_pair(tmp_path):
     def loss(lm):
-        sides = [[answer_logprobs(lm, row["prompt"], row[side]).sum() for side in ("chosen", "rejected")] for row in pairs]
+        sides = [
+            [answer_logprobs(lm, row["prompt"], row[side]).sum() for side in ("chosen", "rejected")] for row in pairs
+        ]
         margins = torch.stack([chosen - rejected for chosen, rejected in sides])
         return ((margins - margins.detach() - 5) ** 2).mean()
 
