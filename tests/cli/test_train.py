@@ -130,7 +130,7 @@ def test_a_wrong_setting_is_named_and_no_run_is_made(cli, tmp_path, changes, wor
     [
         ("steps = ", "not valid TOML"),
         ("a = " + "[" * 5000, "nested too deeply"),
-        ("a." * 30 + "b = 1", "nested overrides than 20"),
+        ("a." * 30 + "b = 1", "nested more than 20"),
     ],
     ids=["broken", "deep list", "deep key"],
 )

@@ -198,7 +198,7 @@ def test_every_row_is_drawn_and_none_is_read_as_a_built_in_one(work, cli):
     curves = leading_curves(read)
     assert [(curve.variant, curve.metric) for curve in curves] == names
     page = (run.path / "report.html").read_text()
-    assert all(curve.title in page for curve in curves)
+    assert all(f'"title": "own {metric}"' in page for _, metric in names)
     assert [cli(command, run.path).status for command in ("compare", "correlate", "phases", "export")] == [0] * 4
 
 

@@ -148,7 +148,7 @@ def test_post_training(monkeypatch):
     assert holds(post_training, judged_by_place, "paper")[6] is None
     near_a_draw = outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.52, 0.49], up, down)
     assert holds(post_training, near_a_draw, "paper")[6] is False
-    monkeypatch.setattr(post_training, "pair_losses", lambda chosen, rejected: (1 - chosen + rejected).relu())
+    monkeypatch.setattr(post_training, "dpo_losses", lambda chosen, rejected: (1 - chosen + rejected).relu())
     assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [False] * 10
 
 

@@ -9,14 +9,14 @@ from phasetrace.runs.records import Series, Weights
 from phasetrace.runs.run import open_or_create, store_measurement
 from phasetrace.tasks.scores import score_samples
 
-from support.runs import STEPS, pretraining, simulated_run
+from support.runs import ACCURACY_SETTINGS, STEPS, pretraining, simulated_run
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 
 
 def add_answers(path, checkpoints, right, draws=16):
     """`right` has, for each checkpoint, the number of right samples of each problem."""
-    run, series = open_or_create(path), Series("sums", {"dtype": "float32"})
+    run, series = open_or_create(path), Series("sums", ACCURACY_SETTINGS)
     manifest_updates.begin_command(run, checkpoints, [series], {})
     for checkpoint, counts in zip(checkpoints, right, strict=True):
         samples = [

@@ -14,6 +14,7 @@ from phasetrace.stats.geometry.summary import summarise
 
 STEPS = [0, 4, 16, 64, 256, 1000, 4000, 16000, 64000]
 THREE_PHASES = [0.8, 1.3, 2.0, 1.4, 0.81, 0.4, 0.405, 0.82, 1.1]
+ACCURACY_SETTINGS = {"task": "sums", "problems": 80, "max_new_tokens": 8, "seed": 0, "temperatures": [1], "samples": 16}
 NOISE = np.random.default_rng(0).standard_normal((400, 24))
 
 

@@ -38,7 +38,7 @@ trace(sys.argv[1], Geometry(sys.argv[2]), sys.argv[3])
 
 @pytest.fixture(autouse=True)
 def quick_looks(monkeypatch):
-    monkeypatch.setattr(work_queue, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(work_queue, "_POLL_SECONDS", 0.05)
 
 
 class Calling:

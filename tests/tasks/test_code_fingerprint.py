@@ -117,7 +117,7 @@ def test_a_rewards_helper_is_noticed_and_the_whole_curve_is_graded_again(code, t
     code("deeper.py", "DEEP = 0")
     with pytest.raises(PhasetraceError, match="other code for its reward"):
         trained(2)
-    with pytest.warns(match="The code of the reward or the task has changed"):
+    with pytest.warns(match="The code of your reward, task or objective has changed"):
         assert trained(3) == [1] * 4
 
 

@@ -179,7 +179,7 @@ def test_a_crash_in_a_reward_is_reported_and_saves_and_the_mended_reward_goes_on
     def reward(completion_ids, **_):
         return small.low_words(completion_ids)
 
-    with pytest.warns(PhasetraceWarning, match="Steps up to 2 keep the old code's result"):
+    with pytest.warns(PhasetraceWarning, match="Steps up to 2 used the old code"):
         assert with_reward("cut", reward).steps() == with_reward("whole", reward).steps()
     with pytest.raises(PhasetraceError, match="other code for its reward"):
         with_reward("whole", broken)

@@ -225,5 +225,5 @@ def test_loading_options_apply_or_are_refused(tmp_path):
 
 @pytest.mark.parametrize("spacing", [0.1, 0, [-1], None])
 def test_steps_to_measure_at_are_whole_numbers(spacing):
-    with pytest.raises(PhasetraceError, match="whole number of steps"):
+    with pytest.raises(PhasetraceError, match="is a number of steps"):
         scheduled_steps(spacing, 10, "every")

@@ -24,13 +24,16 @@ class Examples:
     """Training data in memory: texts, conversations, prompts with completions, preference pairs or Alpaca's rows.
 
     Args:
-        source: A file, a folder, a hub data set, `builtin`, or the rows themselves.
+        source: A file, a folder, a hub data set, `builtin`, the rows themselves, or other `Examples`.
         limit: Read only the first so many rows.
         columns: Maps the names that phasetrace reads to those that the rows have, as in `{"prompt": "question"}`.
     """
 
     def __init__(self, source: Any, *, limit: Count | None = None, columns: Mapping[str, str] | None = None) -> None:
-        self.rows, self.source, self.unused_columns = _read_examples(source, limit, columns, "training")
+        if isinstance(source, Examples):
+            self.rows, self.source, self.unused_columns = source.rows[:limit], source.source, source.unused_columns
+        else:
+            self.rows, self.source, self.unused_columns = _read_examples(source, limit, columns, "training")
 
     @classmethod
     def from_rows(cls, rows: list[Example], source: str, unused_columns: Sequence[str] = ()) -> "Examples":
@@ -122,11 +125,6 @@ def _read_examples(
     if empty:
         warn(f"{plural(empty, 'empty row')} in {name} left out.")
     return rows, name, usage.unused
-
-
-def examples_of(data: Any) -> Examples:
-    """Return `data` if it is `Examples`, and else read it as a source."""
-    return data if isinstance(data, Examples) else Examples(data)
 
 
 def held_out_examples(data: Any, limit: int | None = None, columns: Mapping[str, str] | None = None) -> Examples:

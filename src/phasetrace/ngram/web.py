@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from phasetrace.console import StatusLine, duration, log, plural, time_left
 from phasetrace.credentials import public_address
-from phasetrace.data.http import RequestRefusedError, error_in, map_concurrently, post_json, split_url
+from phasetrace.data.http import (
+    RequestRefusedError,
+    ServiceUnavailableError,
+    error_in,
+    map_concurrently,
+    post_json,
+    split_url,
+)
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.queries import Matches, Sequences, id_pairs, split_matches
@@ -143,10 +150,8 @@ class InfiniGramAPI(ValidatedSettings):
                     cache.put_all({keys[index]: reply for index, reply in replies.items()})
                     done += len(replies)
                     status.show(f"  {done:,} of {len(queries):,} requests{time_left(started, done / len(queries))}")
-        except PhasetraceError as error:
-            if type(error) is PhasetraceError:
-                raise PhasetraceError(f"{error} Its answers so far are kept: run the same command again.") from None
-            raise
+        except ServiceUnavailableError as error:
+            raise PhasetraceError(f"{error} Its answers so far are kept: run the same command again.") from None
         finally:
             status.show("")
 

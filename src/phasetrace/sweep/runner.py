@@ -13,6 +13,7 @@ from phasetrace.console import Progress, log
 from phasetrace.distributed import ProcessGroupError, process_group
 from phasetrace.errors import CheckpointError, DiskFullError, InputError, first_line, is_disk_full
 from phasetrace.measures.base import Measure, requested_features, requested_reference
+from phasetrace.measures.feature_request import FeatureRequest
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import LM, load_from_files
@@ -99,12 +100,15 @@ class Sweep:
         sample_cache = self._run.path / "cache" / "samples" / key
         with self._downloads.borrow(job.needed_files, paths), ExitStack() as serving:
             lm, notes = processes.collectively("loading", partial(self._load, job, sample_cache, serving))
+            is_reference = address in _reference_addresses(self._jobs)
             requests = [requested_features(self._measures[series.id]) for series in missing]
-            model = LoadedCheckpoint(job.checkpoint, weights, lm, SharedFeatures(lm, requests), notes)
-            if address in _reference_addresses(self._jobs) and address not in self._references:
+            features = SharedFeatures(lm, [*requests, *(self._reference_requests() if is_reference else ())])
+            model = LoadedCheckpoint(job.checkpoint, weights, lm, features, notes)
+            if is_reference and address not in self._references:
                 self._downloads.reserve(job.needed_files)
                 self._references[address] = job, model
-            for series in missing:
+            # Comparisons come last, so that a broken reference costs no other measurement.
+            for series in sorted(missing, key=lambda series: series.id in job.references):
                 reference = None
                 if planned := job.references.get(series.id):
                     reference = processes.collectively("its reference", partial(self._reference, planned))
@@ -138,14 +142,14 @@ class Sweep:
                 self._downloads.reserve(planned.files)
         except CheckpointError as error:
             raise CheckpointError(f"Its reference {address} cannot be used. {error}") from error
-        requests = [requested_features(measure) for measure in self._measures.values() if requested_reference(measure)]
-        self._references[address] = (
-            planned,
-            LoadedCheckpoint(planned.checkpoint, planned.weights, lm, SharedFeatures(lm, requests)),
-        )
+        features = SharedFeatures(lm, self._reference_requests())
+        self._references[address] = planned, LoadedCheckpoint(planned.checkpoint, planned.weights, lm, features)
         if shared := planned.format or format_for_other_model(lm, [item.format for item in self._plan.items]):
             shared.apply(lm)
         return self._references[address][1]
+
+    def _reference_requests(self) -> list[FeatureRequest | None]:
+        return [requested_features(measure) for measure in self._measures.values() if requested_reference(measure)]
 
     def _drop_references(self, keep: set[str]) -> None:
         for address in self._references.keys() - keep:

@@ -96,7 +96,7 @@ def _as_measurement(returned: base.Result, name: str) -> Measurement:
     if isinstance(returned, Measurement) and returned.rows:
         return returned
     values = returned if isinstance(returned, Mapping) else {name: returned}
-    numbers = {str(metric): float(value) for metric, value in values.items() if isinstance(value, SupportsFloat)}
+    numbers = {str(metric): float(value) for metric, value in values.items() if _is_number(value)}
     if not numbers or len(numbers) < len(values):
         raise InputError(
             f"The measure {name} must return a number, a dict of numbers, or a Measurement with rows; "
@@ -105,6 +105,11 @@ def _as_measurement(returned: base.Result, name: str) -> Measurement:
     if not all(map(math.isfinite, numbers.values())):
         raise CheckpointError(f"The measure {name} returned NaN or infinity: {numbers!r:.120}.")
     return Measurement([{"variant": "all", "metric": metric, "value": value} for metric, value in numbers.items()])
+
+
+def _is_number(value: Any) -> bool:
+    # Arrays and tensors of any size have `__float__`.
+    return isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1
 
 
 def _keys_with_samples(

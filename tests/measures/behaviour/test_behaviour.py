@@ -122,8 +122,8 @@ def test_a_shares_interval_covers_however_much_problems_differ(concentration):
 def test_sampling_in_parts_changes_nothing(monkeypatch, size):
     task = Problems([{**row, "answer": "w7"} for row in small.prompts()], test_size=6)
     whole = Accuracy(task, samples=5, max_new_tokens=6)(small.lm())
-    monkeypatch.setattr(answers, "_FEWEST_AT_ONCE", size)
-    monkeypatch.setattr(answers, "_MOST_AT_ONCE", size)
+    monkeypatch.setattr(answers, "_MIN_CHUNK_SAMPLES", size)
+    monkeypatch.setattr(answers, "_MAX_CHUNK_SAMPLES", size)
     monkeypatch.setattr("phasetrace.runs.storage.samples._BYTES_IN_MEMORY", 100)
     parts = Accuracy(task, samples=5, max_new_tokens=6)(small.lm())
     assert (parts.rows, parts.samples, len(parts.samples)) == (whole.rows, whole.samples, 36)

@@ -28,14 +28,14 @@ def logprobs(result, variant):
 def test_each_edit_moves_its_own_part_and_its_control_moves_every_state_as_far(count):
     states = np.random.default_rng(0).normal(size=(count, 16)) / np.arange(1, 17) + 5
     spectrum, measure = decompose(states, vectors=True), Intervention(TASK, PROBE, head=3)
-    moves = {name: edit(torch.tensor(states)).numpy() - states for name, edit in measure._edits(spectrum)}
+    moves = {name: edit(torch.tensor(states)).numpy() - states for name, edit, _ in measure._edits(spectrum)}
     head = np.linalg.svd(states - states.mean(axis=0))[2][:3].T
     assert len(moves) == 16 and moves["head-remove"] == pytest.approx((states.mean(axis=0) - states) @ head @ head.T)
     assert moves["head-remove"] + moves["tail-remove"] + states == pytest.approx(
         np.tile(states.mean(axis=0), (count, 1))
     )
     assert moves["tail-scale-2"] == pytest.approx(-2 * moves["tail-scale-0.5"])
-    for name, reported in measure._moved(spectrum).items():
+    for name, reported in {name: moved for name, _, moved in measure._edits(spectrum) if moved}.items():
         edited, control = (np.square(moves[variant]).sum(axis=1) for variant in (name, f"{name}-random"))
         assert control == pytest.approx(edited) and not np.allclose(moves[name], moves[f"{name}-random"])
         assert np.square(moves[name] @ head).sum(axis=1) == pytest.approx(edited * name.startswith("head"), abs=1e-12)
@@ -44,7 +44,8 @@ def test_each_edit_moves_its_own_part_and_its_control_moves_every_state_as_far(c
 
 def test_noise_is_white_and_unrelated_to_the_state():
     states = np.random.default_rng(0).normal(size=(8000, 12)) / np.arange(1, 13)
-    edit = dict(Intervention(TASK, PROBE, head=4)._edits(decompose(states, vectors=True)))["tail-noise-0.25"]
+    edits = Intervention(TASK, PROBE, head=4)._edits(decompose(states, vectors=True))
+    edit = next(edit for name, edit, _ in edits if name == "tail-noise-0.25")
     noise = edit(torch.tensor(states)).numpy() - states
     spread = np.linalg.eigvalsh(np.cov(noise.T))[4:]
     assert spread.max() < 1.2 * spread.min() and np.abs(np.corrcoef(noise.T, states.T)[:12, 12:]).max() < 0.05

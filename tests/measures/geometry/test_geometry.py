@@ -6,7 +6,6 @@ import torch
 
 from phasetrace import LM, Geometry, PhasetraceError, Spectrum
 from phasetrace.data.probe_texts import probe_of
-from phasetrace.measures.geometry import geometry
 
 from support import tiny
 
@@ -55,15 +54,15 @@ def test_robustness_shares_one_forward_pass_a_probe(lm):
 @pytest.mark.parametrize(("pooling", "passes"), [("last", 1), ("tokens", 4)])
 def test_little_memory_means_disk_or_more_passes_and_the_same_rows(lm, monkeypatch, pooling, passes):
     expected, seen = rankmes(Geometry(TEXTS, layers="all", pooling=pooling)(lm)), []
-    monkeypatch.setattr(geometry, "memory_beside", lambda _: 1)
+    monkeypatch.setattr(LM, "free_host_memory", lambda _: 1)
     lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     assert rankmes(Geometry(TEXTS, layers="all", pooling=pooling)(lm)) == pytest.approx(expected, rel=1e-5)
     assert sum(seen) // len(TEXTS) == passes
 
 
 def test_a_series_is_tokenised_once_for_each_tokenizer(monkeypatch):
-    calls, encode = [], geometry.encode
-    monkeypatch.setattr(geometry, "encode", lambda *given, **named: calls.append(1) or encode(*given, **named))
+    calls, encode = [], LM.encode_texts
+    monkeypatch.setattr(LM, "encode_texts", lambda *given, **named: calls.append(1) or encode(*given, **named))
     measure = Geometry(TEXTS)
     for template in (None, None, "<bos> $A"):
         measure(LM(tiny.model(), tiny.tokenizer(template)))

@@ -116,7 +116,7 @@ def test_the_dry_run_plans_all_layers_of_a_12b_model_within_its_budget(tmp_path,
     config.update({"hidden_size": 5120, "intermediate_size": 20480, "num_hidden_layers": 36, "vocab_size": 50688})
     config.save_pretrained(folder)
     for module in ("models.loading.device_map", "sweep.memory_estimate"):
-        monkeypatch.setattr(f"phasetrace.{module}.own_memory", lambda: GB // 2)
+        monkeypatch.setattr(f"phasetrace.{module}.process_memory", lambda: GB // 2)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 100 * GB}))
     small_plan, whole = (
         plan_trace(folder, Geometry(layers="all"), tmp_path / "run", memory=memory) for memory in ("8GB", None)

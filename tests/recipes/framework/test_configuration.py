@@ -9,7 +9,7 @@ from phasetrace.recipes.framework.recipe import Evidence
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["parity-treshold"], "Choose claim of"),
+        (["parity-treshold"], "Choose one of"),
         (["parity", "--scale", "huge"], "laptop or paper"),
         (["parity", "--set", "bitz=4"], "Did you mean bits"),
         (["parity", "--set", "steps=0"], "steps should be"),

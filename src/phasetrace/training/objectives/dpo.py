@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from phasetrace.data.examples import examples_of
+from phasetrace.data.examples import Examples
 from phasetrace.errors import InputError
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization.renderer import RenderedExample
@@ -48,7 +48,7 @@ class DPO(ValidatedSettings, Objective):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.data = examples_of(self.data)
+        self.data = Examples(self.data)
         if count := sum(row.rejected is None for row in self.data.rows):
             raise InputError(f"DPO needs chosen and rejected in every row; {count:,} of {self.data.source} lack them.")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from phasetrace.data.examples import Examples, examples_of
+from phasetrace.data.examples import Examples
 from phasetrace.errors import InputError
 from phasetrace.measures.behaviour.answers import require_gradable
 from phasetrace.models.device_memory import to_device
@@ -44,7 +44,7 @@ class SFT(ValidatedSettings, Objective):
         super().__post_init__()
         if isinstance(self.data, Task):
             raise InputError("Give the task's demonstrations, as in task.demonstrations(p_long=0.25).")
-        self.data = self.data if isinstance(self.data, Demonstrations) else examples_of(self.data)
+        self.data = self.data if isinstance(self.data, Demonstrations) else Examples(self.data)
 
     def token_losses(self, logprobs: Tensor, ids: Tensor) -> Tensor:
         """Return a loss for each token, by default −log p. The step's loss is their mean over the whole batch.
