@@ -10,17 +10,15 @@ from phasetrace.runs.records import Measurement, Series
 from phasetrace.runs.run import store_measurement
 from phasetrace.runs.storage.manifest import read_entries
 
-from support.runs import ACCURACY_SETTINGS, pretraining, simulated_run
+from support.runs import pretraining, simulated_run
 
 
 def add_curve(run, name, values):
-    series, known = Series(name, ACCURACY_SETTINGS | {"task": name}), read_entries(run)
+    series, known = Series(name, {}), read_entries(run)
     manifest_updates.begin_command(run, [entry.checkpoint for entry in known], [series], {})
     for entry, value in zip(known, values, strict=True):
-        row = {"variant": "choices", "metric": "accuracy", "value": value, "low": None, "high": None, "n": 100}
-        store_measurement(
-            run, series, entry.checkpoint, entry.weights, Measurement([row], details={"kind": "accuracy"})
-        )
+        row = {"variant": "", "metric": "accuracy", "value": value, "low": None, "high": None, "n": 100}
+        store_measurement(run, series, entry.checkpoint, entry.weights, Measurement([row]))
     manifest_updates.end_command(run, "finished")
 
 

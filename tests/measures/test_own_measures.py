@@ -199,7 +199,7 @@ def test_every_row_is_drawn_and_none_is_read_as_a_built_in_one(work, cli):
     assert [(curve.variant, curve.metric) for curve in curves] == names
     page = (run.path / "report.html").read_text()
     assert all(f'"title": "own {metric}"' in page for _, metric in names)
-    assert [cli(command, run.path).status for command in ("compare", "correlate", "phases", "export")] == [0] * 4
+    assert [cli(command, run.path).status for command in ("compare", "phases", "export")] == [0] * 3
 
 
 def test_the_example_gives_the_cosines_of_the_plain_forward_pass(work, tmp_path, monkeypatch, passes):

@@ -222,7 +222,7 @@ def test_ctrl_c_works_while_a_request_hangs(cli, endpoint, files):
         process.kill()
         over.set()
     endpoint.interfere = lambda: None
-    assert "10 of 32 verdicts are kept" in cli("winrate", *files, *endpoint.flags).err
+    assert "10 of 32 replies are kept" in cli("winrate", *files, *endpoint.flags).err
 
 
 @pytest.mark.parametrize("url", ["http://me:SECRET1@{}/t/SECRET2/v1?key=SECRET3", "HTTP://SECRET1@{}/v1/"])
