@@ -50,7 +50,7 @@ from .sweep.trace import trace as trace
 from .tasks.builtin.multiplication import Multiplication as Multiplication
 from .tasks.builtin.parity import Parity as Parity
 from .tasks.builtin.problem_file import Problems as Problems
-from .tasks.catalogue import load_task as load_task
+from .tasks.load_task import load_task as load_task
 from .tasks.problem import Grade as Grade
 from .tasks.problem import Problem as Problem
 from .tasks.task import Task as Task

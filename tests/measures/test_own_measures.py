@@ -3,14 +3,17 @@
 import runpy
 import shutil
 import sys
+from collections import deque
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 from phasetrace import (
     LM,
+    Examples,
     FeatureRequest,
     Geometry,
     Loss,
@@ -99,6 +102,46 @@ def test_an_array_that_a_measure_holds_counts_in_full(work):
     trace(work.folders[0], Weighted(weights), out=work.out)
     weights[2500] = 3
     assert values(trace(work.folders[0], Weighted(weights), out=work.out), "Weighted")[-1] == 3
+
+
+@pytest.mark.parametrize("kind", ["examples", "series", "frame", "deque"])
+def test_any_object_that_a_measure_reads_counts_by_its_content(work, loads, kind):
+    holders = {
+        "examples": (Examples, lambda held: held.texts()),
+        "series": (pandas.Series, list),
+        "frame": (lambda texts: pandas.DataFrame({"text": texts}), lambda held: list(held["text"])),
+        "deque": (deque, list),
+    }
+    hold, read = holders[kind]
+    texts = tiny.texts(200)
+    for middle in ("w1 w2", "w1 w2", "w3 w4 w5"):
+        held = hold([*texts[:100], middle, *texts[100:]])
+        run = trace(work.folders[0], partial(lambda lm, held: len("".join(read(held))), held=held), out=work.out)
+        assert values(run, "lambda") == [len("".join(texts) + middle)]
+    assert len(loads) == 2
+
+
+def test_rows_may_hold_numpys_numbers_and_leave_out_the_variant(work):
+    run = trace(work.folders[0], lambda lm: Measurement([{"metric": "m", "value": np.float32(2)}]), out=work.out)
+    assert [(row["variant"], row["value"]) for row in run.rows()] == [("all", 2)]
+
+
+def test_a_measure_that_raises_is_named_and_the_others_are_taken(work):
+    def broken(lm):
+        return {}["k"]
+
+    with pytest.warns(PhasetraceWarning, match="broken: KeyError"):
+        run = trace(work.folders[0], [broken, mean_norm], out=work.out)
+    assert len(values(run, "mean_norm")) == 1
+
+
+def test_a_request_without_a_parameter_for_it_is_refused(work):
+    class Forgetful(Keep):
+        def __call__(self, lm):
+            return 0
+
+    with pytest.raises(PhasetraceError, match="parameter named `features`"):
+        trace(work.series, Forgetful(), out=work.out)
 
 
 def test_a_function_gives_the_same_number_in_a_training(tmp_path):

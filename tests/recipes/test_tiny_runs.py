@@ -10,7 +10,7 @@ from phasetrace.data.builtin_texts import standard_library_prose
 from phasetrace.models.from_scratch import new_model, new_tokenizer
 from phasetrace.models.tokenization.chat_template import PLAIN_TEMPLATE
 from phasetrace.recipes.framework.catalogue import load_recipe
-from phasetrace.recipes.geometry.support import small_models
+from phasetrace.recipes.geometry.support import pretraining_laptop_scale
 from phasetrace.recipes.rl.support.word_problems import word_problems
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
@@ -164,7 +164,7 @@ def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
 
     # A stream of other text is read, and never stands for the text that was trained on.
     streamed = [SimpleNamespace(value=text[400:900]) for _, text in standard_library_prose()]
-    monkeypatch.setattr(small_models, "Corpus", lambda *_: streamed)
+    monkeypatch.setattr(pretraining_laptop_scale, "Corpus", lambda *_: streamed)
     with pytest.raises(PhasetraceError, match="other settings"):
         tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop")
     monkeypatch.undo()

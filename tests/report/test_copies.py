@@ -33,7 +33,7 @@ def test_stale_copies_make_no_phase_and_are_flagged(tmp_path, copied, resaved):
     run = with_copies(tmp_path, copied, resaved=resaved)
     assert stale_steps(run) == {STEPS[index] for index in copied}
     assert [phase.name for phase in find_phases(run)] == ["compression"]
-    assert any("stale copy" in caution for caution in run_warnings(run))
+    assert any("stale copy" in warning for warning in run_warnings(run))
 
 
 def test_the_final_weights_in_the_middle_of_a_fast_moving_curve_are_the_copy(tmp_path):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from phasetrace import keys
-from phasetrace.analysis.common_text_count import common_text_count
+from phasetrace.analysis.shared_probe_size import common_text_count
 from phasetrace.analysis.traces import Point, Trace, read_traces
 from phasetrace.analysis.training.seed_groups import Study
 from phasetrace.analysis.truncation_warnings import training_truncation_warnings, truncation_warnings

@@ -29,6 +29,10 @@ class Examples:
         columns: Maps the names that phasetrace reads to those that the rows have, as in `{"prompt": "question"}`.
     """
 
+    rows: list[Example]
+    source: str
+    unused_columns: list[str]
+
     def __init__(self, source: Any, *, limit: Count | None = None, columns: Mapping[str, str] | None = None) -> None:
         if isinstance(source, Examples):
             self.rows, self.source, self.unused_columns = source.rows[:limit], source.source, source.unused_columns

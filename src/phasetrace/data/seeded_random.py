@@ -72,7 +72,7 @@ def sample_of(items: Sequence[T], limit: int | None) -> list[T]:
 
 
 def is_long(rows: Any) -> bool:
-    """Return whether to sample rows by index and leave the rest unread, as for a data set that is mapped from disk."""
+    """Return whether there are so many rows that a sample should be read by index, and the rest left unread."""
     # A pandas Series has a length too, but goes by its labels.
     return (isinstance(rows, Sequence) or hasattr(rows, "iter")) and hasattr(rows, "__len__") and len(rows) > _LONG
 

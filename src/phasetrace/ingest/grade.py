@@ -22,7 +22,7 @@ from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import is_run
 from phasetrace.runs.storage.samples import SampleFile
 from phasetrace.tasks.builtin.questions import Mathematics, MultipleChoice
-from phasetrace.tasks.catalogue import grader_class
+from phasetrace.tasks.load_task import grader_class
 from phasetrace.tasks.rows import cells
 from phasetrace.tasks.rows.answer_tables import normalize_answers
 from phasetrace.tasks.rows.choices import CHOICES_COLUMNS, ChoiceNumbering

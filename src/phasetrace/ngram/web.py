@@ -156,7 +156,7 @@ class InfiniGramAPI(ValidatedSettings):
             status.show("")
 
     def _request(self, query: Query) -> list[int]:
-        """Ask about a query's last token. Returns its suffix's length, its count, and its count with the token."""
+        """Return the longest known suffix before the last token: its length, its count, and that token's after it."""
         body = {"index": self.index, "query_type": "infgram_prob", "query_ids": query}
         who = f"The API at {public_address(self.url)}"
         try:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from phasetrace.runs.duplicate_original import Curve, choose_original
+from phasetrace.runs.choose_original import Curve, choose_original
 from phasetrace.runs.records import Entry, Row
 from phasetrace.runs.run import Run, every_series, read_measurements
 from phasetrace.runs.stage_starts import StageStart, read_stage_starts

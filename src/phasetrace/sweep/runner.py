@@ -107,15 +107,23 @@ class Sweep:
             if is_reference and address not in self._references:
                 self._downloads.reserve(job.needed_files)
                 self._references[address] = job, model
-            # Comparisons come last, so that a broken reference costs no other measurement.
-            for series in sorted(missing, key=lambda series: series.id in job.references):
-                reference = None
-                if planned := job.references.get(series.id):
-                    reference = processes.collectively("its reference", partial(self._reference, planned))
-                measure_and_store(self._run, series, self._measures[series.id], model, reference)
+            if reasons := [reason for series in missing if (reason := self._try_measure(job, series, model))]:
+                raise CheckpointError(" ".join(dict.fromkeys(reasons)))
         shutil.rmtree(sample_cache, ignore_errors=True)
         if processes.is_main and address in self._run.failures():
             manifest_updates.record_checkpoints(self._run, {address: weights})
+
+    def _try_measure(self, job: PlannedCheckpoint, series: Series, model: LoadedCheckpoint) -> str | None:
+        """Take one measurement. If it fails, return why, so that the checkpoint's other measures are still taken."""
+        try:
+            reference = None
+            if planned := job.references.get(series.id):
+                reference = process_group().collectively("its reference", partial(self._reference, planned))
+            measure_and_store(self._run, series, self._measures[series.id], model, reference)
+        except Exception as error:
+            reason = failure_reason(error)
+            return reason if isinstance(error, CheckpointError) else f"{series.measure}: {reason}"
+        return None
 
     def _load(self, job: PlannedCheckpoint, sample_cache: Path, serving: ExitStack) -> tuple[LM, list[str]]:
         files = job.needed_files

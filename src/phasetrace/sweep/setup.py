@@ -19,7 +19,7 @@ from phasetrace.distributed import process_group
 from phasetrace.errors import InputError
 from phasetrace.folder_kinds import check_output_folder
 from phasetrace.measures import base
-from phasetrace.measures.held_values import digest_held_values
+from phasetrace.measures.settings_digest import digest_held_values
 from phasetrace.models.loading.device_map import choose_device
 from phasetrace.models.precision import default_dtype, has_tf32, require_dtype
 from phasetrace.runs.records import Series
@@ -88,12 +88,16 @@ def prepare_measures(
             raise InputError(f"A measure is a function of an LM, or an object like Geometry(...); not {measure!r:.60}.")
         name = measure_name(measure)
         if name == "training" or (name == "geometry" and base.measured_task(measure)):
-            raise InputError(f"The name {name} is taken by other rows of a run. Give another, with --name.")
+            raise InputError(f"The name {name} is taken by other rows of a run. Give the measure another name.")
         if base.requested_reference(measure) is not None:
             if not allow_references:
                 raise InputError(f"{name} has a reference_checkpoint, so trace the saved checkpoints with it instead.")
             if not base.accepts(measure, "reference"):
                 raise InputError(f"{name} has a reference_checkpoint, so give it a parameter named `reference`.")
+        # One with `prepare` may be a subclass of a built-in measure, which then takes a pass of its own.
+        has_request = isinstance(measure, base.UsesFeatures) and not isinstance(measure, base.HasSettings)
+        if has_request and not base.accepts(measure, "features"):
+            raise InputError(f"{name} has a feature_request, so give it a parameter named `features`.")
         uses[name] += 1
         name = name if uses[name] == 1 else f"{name}-{uses[name]}"
         if isinstance(measure, base.HasSettings):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, SupportsFloat
 
@@ -94,8 +94,10 @@ def _series_precision(lm: LM, series: Series) -> Iterator[None]:
 def _as_measurement(returned: base.Result, name: str) -> Measurement:
     """Return what a measure returned as a `Measurement`. Plain numbers get the variant `all`."""
     if isinstance(returned, Measurement) and returned.rows:
-        return returned
-    values = returned if isinstance(returned, Mapping) else {name: returned}
+        # NumPy's and torch's scalars are not JSON.
+        rows = [{key: cell.item() if _is_scalar(cell) else cell for key, cell in row.items()} for row in returned.rows]
+        return replace(returned, rows=[{"variant": "all", **row} for row in rows])
+    values: Mapping[str, Any] = returned if isinstance(returned, Mapping) else {name: returned}
     numbers = {str(metric): float(value) for metric, value in values.items() if _is_number(value)}
     if not numbers or len(numbers) < len(values):
         raise InputError(
@@ -105,6 +107,10 @@ def _as_measurement(returned: base.Result, name: str) -> Measurement:
     if not all(map(math.isfinite, numbers.values())):
         raise CheckpointError(f"The measure {name} returned NaN or infinity: {numbers!r:.120}.")
     return Measurement([{"variant": "all", "metric": metric, "value": value} for metric, value in numbers.items()])
+
+
+def _is_scalar(value: Any) -> bool:
+    return getattr(value, "ndim", None) == 0
 
 
 def _is_number(value: Any) -> bool:

@@ -112,14 +112,14 @@ def _imported_paths(name: str, level: int, importer: Path, packages: frozenset[s
         if (spec := PathFinder.find_spec(part, folders)) is None:
             return
         if spec.origin and spec.origin.endswith(".py"):
-            if not (level or first in packages or _is_user_file(Path(spec.origin))):
+            if not (level or first in packages or is_user_file(Path(spec.origin))):
                 return
             yield Path(spec.origin).resolve()
         # A namespace package's list would look its parent up among the loaded modules.
         folders = [str(Path(folder) / part) for folder in folders if (Path(folder) / part).is_dir()]
 
 
-def _is_user_file(file: Path) -> bool:
+def is_user_file(file: Path) -> bool:
     """Whether a file is the user's: not installed, in the standard library, or in a checkout of a large library."""
     is_installed = {"site-packages", "dist-packages"} & set(file.parts)
     checkouts = (folder for folder in file.parents if folder.name in ("torch", "transformers"))
@@ -250,7 +250,7 @@ class _Fingerprint:
         file = getattr(module, "__file__", None)
         if package == "__main__" or not file:
             return package in ("__main__", *self._packages)
-        if package == "phasetrace" or not (package in self._packages or _is_user_file(Path(file))):
+        if package == "phasetrace" or not (package in self._packages or is_user_file(Path(file))):
             return False
         if Path(file).resolve() not in self.files:
             self.files |= imported_files(Path(file), self._packages)

@@ -17,15 +17,15 @@ from phasetrace.sweep.prompt_preview import Preview
 from phasetrace.sweep.setup import existing_run
 from phasetrace.tasks.builtin.problem_file import Problems
 from phasetrace.tasks.builtin.registry import BUILTIN_TASKS
-from phasetrace.tasks.catalogue import load_task
 from phasetrace.tasks.demonstrations import Demonstrations
+from phasetrace.tasks.load_task import load_task
 from phasetrace.tasks.seen_prompts import SeenPrompts
 from phasetrace.tasks.task import Task
 from phasetrace.tasks.user_imports import import_object, load_user_task, resolve_in_folder
 from phasetrace.training.config_measures import Table, build_measures, default_measures, measure_choices, require_table
 from phasetrace.training.job import SETTINGS, TrainingJob
-from phasetrace.training.objectives.catalogue import find_objective
 from phasetrace.training.objectives.rank_penalty import RankPenalty
+from phasetrace.training.objectives.registry import find_objective
 from phasetrace.training.options import LoRA
 from phasetrace.training.setup.dry_run import preview_job
 from phasetrace.training.setup.inheritance import may_inherit

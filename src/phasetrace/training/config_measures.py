@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from phasetrace.runs.lineage import series_in_training
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import build, refuse_unknown
 from phasetrace.tasks.builtin.registry import BUILTIN_TASKS
-from phasetrace.tasks.catalogue import load_task
+from phasetrace.tasks.load_task import load_task
 from phasetrace.tasks.splits import is_same_task
 from phasetrace.tasks.task import Task
 from phasetrace.tasks.user_imports import import_object
@@ -91,7 +92,7 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
         table, where = require_table({} if value is True else value, f"measures.{name}"), f"[measures.{name}]"
         kind = str(table.pop("kind", name))
         if ":" in kind:
-            measures.append(_user_measure(import_object(kind, folder), table, where))
+            measures.append(_user_measure(import_object(kind, folder), name, table, where))
         elif default := defaults.get(kind):
             data = default.data if kind == "accuracy" else table.pop(default.data_key, default.data)
             if data is not None:
@@ -105,11 +106,11 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
     return measures
 
 
-def _user_measure(measure: Any, table: Table, where: str) -> Any:
-    """Build a user's class from the table. A function of an `LM` is a measure as it stands."""
-    if inspect.isclass(measure):
-        return build(measure, table, where)
-    refuse_unknown(table, [], where)
+def _user_measure(target: Any, name: str, table: Table, where: str) -> Any:
+    """Give a user's class or function the table's keys as arguments, and the table's `name` if it has none."""
+    measure: Any = build(target, table, where) if inspect.isclass(target) else partial(target, **table)
+    if not hasattr(measure, "name"):
+        measure.name = name
     return measure
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from phasetrace.analysis.training.answer_length_checks import nothing_to_amplify
 from phasetrace.analysis.training.headlines import headlines_in
-from phasetrace.analysis.training.long_answers import nothing_to_amplify
 from phasetrace.console import amount, duration, log, number, plural
 from phasetrace.distributed import process_group
 from phasetrace.runs.records import Row

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 from phasetrace import LM, Accuracy, Loss, Parity, Problems, Scratch
-from phasetrace.analysis.training.long_answers import hidden_skill, nothing_to_amplify
+from phasetrace.analysis.training.answer_length_checks import hidden_skill, nothing_to_amplify
 from phasetrace.measures.behaviour import answers
 from phasetrace.models.from_scratch import new_model, new_tokenizer
 from phasetrace.models.generation.decoders import NoCacheDecoder

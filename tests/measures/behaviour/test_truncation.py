@@ -46,7 +46,7 @@ def traced(folder, measure, eos_logit=-100.0):
 
 
 def cautions_of(run):
-    return [caution for found in read_behaviour([Run.open(run.path)]) for caution in behaviour_warnings(found)]
+    return [warning for found in read_behaviour([Run.open(run.path)]) for warning in behaviour_warnings(found)]
 
 
 def forget_causes(run):
@@ -71,15 +71,15 @@ def test_the_cause_is_the_limit_that_an_answer_met_first(prompt_length, cause, l
 
 
 def test_the_context_is_named_and_max_new_tokens_is_not_blamed(tmp_path):
-    (caution,) = cautions_of(traced(tmp_path, Accuracy(task_of(12, 14), temperatures=[0], max_new_tokens=8)))
-    assert "2 of 2 greedy answers were cut off by the model's context of 16 tokens" in caution
-    assert "could be at most 1.000" in caution and "max_new_tokens" not in caution
+    (warning,) = cautions_of(traced(tmp_path, Accuracy(task_of(12, 14), temperatures=[0], max_new_tokens=8)))
+    assert "2 of 2 greedy answers were cut off by the model's context of 16 tokens" in warning
+    assert "could be at most 1.000" in warning and "max_new_tokens" not in warning
 
 
 def test_cut_greedy_answers_are_not_hidden_by_many_finished_samples(tmp_path):
     run = traced(tmp_path, Accuracy(task_of(2, 3), samples=64, max_new_tokens=13), eos_logit=9.99)
-    (caution,) = cautions_of(run)
-    assert "2 of 2 greedy answers were cut off by max_new_tokens (13)" in caution
+    (warning,) = cautions_of(run)
+    assert "2 of 2 greedy answers were cut off by max_new_tokens (13)" in warning
     bounds = {row["variant"]: row["value"] for row in run.rows() if row["metric"] == "accuracy_at_most"}
     assert bounds == {"greedy": 1, "sampled": 0}
     assert "accuracy at most" in behaviour_tables(read_behaviour([run])[0])[0].header
@@ -155,6 +155,6 @@ def test_a_trainings_shares_are_split_by_cause():
         {"truncated": 0.5, "truncated_by_context": 0.25, "context": 64},
         {"truncated": 0.25, "truncated_by_context": 0},
     ]
-    (caution,) = training_truncation_warnings("rl", [*steps, {"truncated": 0, "truncated_by_context": 0}])
-    assert "25% of the samples were cut off: 17% by max_new_tokens and 8% by the model's context of 64" in caution
+    (warning,) = training_truncation_warnings("rl", [*steps, {"truncated": 0, "truncated_by_context": 0}])
+    assert "25% of the samples were cut off: 17% by max_new_tokens and 8% by the model's context of 64" in warning
     assert "not recorded" in training_truncation_warnings("rl", [{"truncated": 0.5}])[0]

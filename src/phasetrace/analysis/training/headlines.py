@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from phasetrace import keys
-from phasetrace.analysis.training.current_series import EARLIER
 from phasetrace.analysis.training.losses import BY_BYTE, HELD_OUT_LOSS, loss_title
+from phasetrace.analysis.training.series_to_chart import EARLIER
 from phasetrace.runs.records import Row
 
 # For each kind of figure: how its variant starts, its metric, and the default name of the measure that gives it.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from phasetrace import keys
-from phasetrace.analysis.training.current_series import EARLIER, series_to_show
+from phasetrace.analysis.training.series_to_chart import EARLIER, series_to_show
 from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run, read_measurements
 from phasetrace.runs.storage.manifest import training_of

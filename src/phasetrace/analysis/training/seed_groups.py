@@ -9,9 +9,9 @@ from typing import Any
 
 from phasetrace import keys
 from phasetrace.analysis.traces import run_names
-from phasetrace.analysis.training.current_series import series_to_show
 from phasetrace.analysis.training.headlines import Headline, headlines_in
 from phasetrace.analysis.training.losses import POLICY_GRADIENTS
+from phasetrace.analysis.training.series_to_chart import series_to_show
 from phasetrace.runs.lineage import counts_at_branch, parent_of
 from phasetrace.runs.records import Entry, Row, Series, digest
 from phasetrace.runs.run import Run, read_measurements

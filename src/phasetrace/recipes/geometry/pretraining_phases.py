@@ -9,9 +9,13 @@ from phasetrace.recipes.framework.figures import ANY_SEEDS_CAPTION, runs_line
 from phasetrace.recipes.framework.recipe import Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.geometry.support.pretraining_claims import MEM, MEM_BY_PAPER, SCIQ, TRIVIAQA, judge
+from phasetrace.recipes.geometry.support.pretraining_laptop_scale import (
+    CONDITIONS,
+    PretrainingLaptopSettings,
+    train_small_models,
+)
+from phasetrace.recipes.geometry.support.pretraining_paper_scale import PretrainingPaperSettings, measure_published
 from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries
-from phasetrace.recipes.geometry.support.published_models import PretrainingPaperSettings, measure_published
-from phasetrace.recipes.geometry.support.small_models import CONDITIONS, PretrainingLaptopSettings, train_small_models
 from phasetrace.runs.claims import Figure, Panel
 
 PretrainingSettings = PretrainingLaptopSettings | PretrainingPaperSettings

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from phasetrace.analysis.behaviour_curves import Curve, leading_curves
-from phasetrace.analysis.common_text_count import common_text_count, row_at_text_count
+from phasetrace.analysis.shared_probe_size import common_text_count, row_at_text_count
 from phasetrace.analysis.traces import Point, Stage, Trace
 from phasetrace.analysis.training.losses import is_loss, rename_unlike_losses
 from phasetrace.console import amount, join_and, number, upper_first

@@ -4,8 +4,8 @@ import json
 from pathlib import PurePath
 from typing import Any
 
+from phasetrace.analysis.training.answer_length_checks import hidden_skill, nothing_to_amplify
 from phasetrace.analysis.training.headlines import headlines_in
-from phasetrace.analysis.training.long_answers import hidden_skill, nothing_to_amplify
 from phasetrace.analysis.training.losses import HELD_OUT_LOSS
 from phasetrace.analysis.training.seed_curves import measured_curve
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study, TrainingRun
@@ -13,13 +13,14 @@ from phasetrace.console import Table, amount, join_and, number, plural, upper_fi
 from phasetrace.report.formatting import without_empty_columns
 from phasetrace.runs.records import Row
 
+_ACRONYMS = {name.lower(): name for name in ("NTP", "SFT", "DPO", "STaR", "REINFORCE", "GRPO")}
 _LEADING_KINDS = ("greedy accuracy", "sampled accuracy", "preference margin", HELD_OUT_LOSS, "RankMe")
 
 
 def training_findings(group: SeedGroup) -> list[str]:
     """Return sentences on what a group of seeds was trained with, and on how its leading figures moved."""
     first, steps = group.first, group.common_steps()
-    method = "STaR" if first.objective == "star" else (first.objective or "").upper() or "training"
+    method = _ACRONYMS.get(first.objective or "", first.objective or "training")
     last = min(run.steps[-1]["step"] if run.steps else max(run.measured_steps, default=0) for run in group.members)
     sentences = [f"{group.name}: {plural(last, 'step')} of {method}{_starting_point(group)}."]
     changes: list[str] = []

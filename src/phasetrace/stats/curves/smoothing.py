@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from phasetrace.stats.arrays import Floats
 from phasetrace.stats.curves.noise import USUAL_SIZE, Indices
 from phasetrace.stats.curves.outliers import MIN_OUTLIER_DISTANCE, find_spikes, running_medians
-from phasetrace.stats.curves.smooth_moves import FAIRLY_SMOOTH, VERY_SMOOTH, exceeds_own_noise, find_smooth_moves
+from phasetrace.stats.curves.rises_and_falls import FAIRLY_SMOOTH, VERY_SMOOTH, exceeds_own_noise, find_smooth_moves
 from phasetrace.stats.curves.trend import MIN_FOR_OUTLIERS, STEEPENING, Trend, continues_move
 
 _MAX_BINS = 160

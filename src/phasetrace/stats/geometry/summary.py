@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from phasetrace import keys
 from phasetrace.console import join_and, number
 from phasetrace.errors import InputError, warn
 from phasetrace.stats.arrays import Floats, as_matrix
@@ -96,7 +97,7 @@ def spectrum_rows(
 
 
 def summarise(sample: FeatureSample, convention: str = "default", window: Window | None = None) -> Summary:
-    """Return the whole summary of a sample, with its intervals."""
+    """Return RankMe, alpha and the other spectrum metrics of a probe's features, with 95% intervals."""
     summary, add_intervals = summarise_without_intervals(sample, convention, window)
     add_intervals()
     return summary
@@ -137,7 +138,7 @@ def summarise_without_intervals(
     _add_dominant(summary, sample, convention)
     for count, subsample in subsamples:
         with suppress(InputError):
-            _add_subsample_metrics(summary, f"@{count}", subsample, count, convention)
+            _add_subsample_metrics(summary, partial(keys.at_text_count, count=count), subsample, count, convention)
     return summary, partial(_add_intervals, summary, replicates, sample.units, convention)
 
 
@@ -152,7 +153,9 @@ def metrics_at_common_counts(sample: FeatureSample, summary: Summary, convention
         return by_count
     counts = [*_SMALL_COUNTS, *(125 << doublings for doublings in range(sample.texts.bit_length()))]
     for count in counts:
-        if count < sample.texts and all(estimate.metric != f"rankme@{count}" for estimate in summary.estimates):
+        if count < sample.texts and all(
+            estimate.metric != keys.at_text_count("rankme", count) for estimate in summary.estimates
+        ):
             with suppress(InputError):
                 spectrum = sample.first(count, vectors=get_convention(convention).uncentred_singular_values)
                 values = by_count[str(count)] = {"rankme": spectrum.rankme(convention)}
@@ -203,14 +206,16 @@ def _add_dominant(summary: Summary, sample: FeatureSample, convention: str) -> N
         rest = sample.without(texts, vectors=get_convention(convention).uncentred_singular_values)
         if abs(rest.rankme(convention) / summary.value("rankme") - 1) >= _MIN_EFFECT:
             summary.dominant = {text: float(shares[text]) for text in texts}
-            _add_subsample_metrics(summary, "_without_dominant", rest, sample.texts - len(texts), convention)
+            _add_subsample_metrics(summary, keys.without_dominant, rest, sample.texts - len(texts), convention)
 
 
-def _add_subsample_metrics(summary: Summary, suffix: str, spectrum: Spectrum, n: int, convention: str) -> None:
+def _add_subsample_metrics(
+    summary: Summary, name_of: Callable[[str], str], spectrum: Spectrum, n: int, convention: str
+) -> None:
     """Add RankMe of a part of the sample, and its alpha over the whole sample's window.
 
     If that window does not fit the part, this raises an `InputError` after adding RankMe.
     """
-    summary.estimates.append(Estimate(f"rankme{suffix}", spectrum.rankme(convention), n))
+    summary.estimates.append(Estimate(name_of("rankme"), spectrum.rankme(convention), n))
     if summary.fit:
-        summary.estimates.append(Estimate(f"alpha{suffix}", spectrum.alpha(window=summary.fit.window), n))
+        summary.estimates.append(Estimate(name_of("alpha"), spectrum.alpha(window=summary.fit.window), n))

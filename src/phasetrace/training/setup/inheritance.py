@@ -11,7 +11,7 @@ from phasetrace.data.examples import Examples
 from phasetrace.errors import warn
 from phasetrace.measures.base import Measure, measured_task
 from phasetrace.measures.behaviour.loss import Loss
-from phasetrace.measures.from_settings import keep_examples, measure_from_settings
+from phasetrace.measures.rebuild_from_run import keep_examples, measure_from_settings
 from phasetrace.models.lm import LM
 from phasetrace.runs.lineage import series_in_training
 from phasetrace.runs.records import Series

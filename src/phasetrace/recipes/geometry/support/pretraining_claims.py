@@ -12,8 +12,8 @@ from phasetrace.console import join_and
 from phasetrace.recipes.framework.claim_rules import in_order, most, most_above, within
 from phasetrace.recipes.framework.curves import ALPHA, LOSS, RANKME, CurveKey, list_values
 from phasetrace.recipes.framework.recipe import OUR_TEST, Evidence, PaperScaleEvidence
+from phasetrace.recipes.geometry.support.pretraining_paper_scale import PretrainingPaperSettings
 from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries
-from phasetrace.recipes.geometry.support.published_models import PretrainingPaperSettings
 from phasetrace.stats.curves.correlation import SIGNIFICANCE, correlation
 
 MEM, MEM_BY_PAPER = ("zeros-last", "mem", "alignment"), ("paper", "mem", "alignment")

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,13 +13,14 @@ import numpy as np
 import torch
 
 from phasetrace.runs.records import digest
+from phasetrace.tasks.code_fingerprint import is_user_file
 
 
 def digest_held_values(measure: Any) -> str:
     """Return a digest of a measure's attributes, bound arguments, defaults, and the variables that its code reads.
 
-    It follows the functions and objects of the module that defines the measure. Arrays, lists and dicts count in full,
-    and any other object by its `repr`. The code itself is left to `code_fingerprint`.
+    It follows the user's own functions. An object counts by all that pickle would save of it, or by its `repr` if it
+    cannot be pickled. The code itself is left to `code_fingerprint`.
     """
     module = (measure.func if isinstance(measure, partial) else measure).__module__
     # The objects are kept with their ids, so that no id is given to another object meanwhile.
@@ -29,6 +31,8 @@ def digest_held_values(measure: Any) -> str:
             value = value.detach().cpu().double().numpy()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return [value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()]
+        if isinstance(value, bytes | bytearray):
+            return hashlib.sha256(value).hexdigest()
         if isinstance(value, set | frozenset):
             return sorted(map(repr, value))
         if (parts := _parts(value, module)) is None:
@@ -43,7 +47,9 @@ def digest_held_values(measure: Any) -> str:
 
 
 def _parts(value: Any, module: str) -> list[Any] | None:
-    """Return the values that a container, or a function or object from `module`, holds. None for anything else."""
+    """Return the values that a container, an object or a user's function holds. `module` is the measure's own."""
+    if value is None or isinstance(value, str | int | float | complex | type | ModuleType):
+        return None
     if isinstance(value, Mapping):
         return [*value.keys(), *value.values()]
     if isinstance(value, list | tuple | np.ndarray):
@@ -52,7 +58,7 @@ def _parts(value: Any, module: str) -> list[Any] | None:
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
-    if isinstance(value, FunctionType) and value.__module__ == module:
+    if isinstance(value, FunctionType) and (value.__module__ == module or _is_users(value)):
         variables = [value.__globals__[name] for name in _global_names(value.__code__) if name in value.__globals__]
         variables += [cell.cell_contents for cell in value.__closure__ or ()]
         data = [variable for variable in variables if not isinstance(variable, ModuleType)]
@@ -60,7 +66,16 @@ def _parts(value: Any, module: str) -> list[Any] | None:
     if type(value).__module__ == module and hasattr(value, "__dict__"):
         members = [item for cls in type(value).__mro__ if cls.__module__ == module for item in vars(cls).items()]
         return [vars(value), *(member for name, member in members if name == "__call__" or name[:2] != "__")]
-    return None
+    try:
+        saved = value.__reduce_ex__(4)
+    except Exception:
+        return None
+    return None if isinstance(saved, str) else [list(part) if isinstance(part, Iterator) else part for part in saved]
+
+
+def _is_users(function: FunctionType) -> bool:
+    file = Path(function.__code__.co_filename)
+    return not str(function.__module__).startswith("phasetrace.") and file.is_file() and is_user_file(file)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
