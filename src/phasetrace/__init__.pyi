@@ -12,6 +12,7 @@ from .errors import PhasetraceError as PhasetraceError
 from .errors import PhasetraceWarning as PhasetraceWarning
 from .grading.equivalence import answers_match as answers_match
 from .ingest.grade import grade as grade
+from .ingest.import_results import import_results as import_results
 from .integrations.callback import MeasureCallback as MeasureCallback
 from .integrations.trl_adapter import ForTRL as ForTRL
 from .integrations.verl_adapter import ForVerl as ForVerl

@@ -20,6 +20,11 @@ ORIGINAL = "original"
 # The variant of a forecast's figures that belong to no one round, format or group size.
 FORECAST = "forecast"
 
+# The measure of the rows that were imported from other tools.
+IMPORTED = "imported"
+# The variant of a row that needs none.
+ALL = "all"
+
 _TASK_SETTINGS = {"task", "problems", "max_new_tokens", "seed"}
 # For each kind of built-in measure, the settings that its series have always had.
 _REQUIRED_SETTINGS = {

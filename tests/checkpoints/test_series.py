@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from phasetrace import Checkpoint, PhasetraceError, PhasetraceWarning, checkpoints
 from phasetrace.checkpoints.series import log_spaced
-from phasetrace.checkpoints.step_names import stage_and_step
+from phasetrace.data.step_names import stage_and_step
 
 PYTHIA_STEPS = [0, *(2**power for power in range(10)), *range(1000, 143_001, 1000)]
 

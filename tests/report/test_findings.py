@@ -3,8 +3,9 @@ import pytest
 
 from phasetrace import Checkpoint, PhasetraceError, compare_stages, find_phases
 from phasetrace.analysis.traces import read_traces
+from phasetrace.data.logs.score import Score, ScoreFile
 from phasetrace.report.sections.geometry_findings import findings
-from phasetrace.runs.storage.results import store_scores
+from phasetrace.runs.storage.scores import store_imported
 
 from support.runs import NOISE, STEPS, features, pretraining, simulated_run
 
@@ -45,7 +46,7 @@ def test_a_first_fall_is_warmup_only_near_initialisation(tmp_path, stage, steps,
 
 def test_a_low_first_loss_shows_a_fine_tune(tmp_path):
     run = simulated_run(tmp_path, pretraining(FALLING))
-    store_scores(run, "log", [{"stage": None, "step": 10, "tokens": None, "metric": "loss", "value": 1.9}])
+    store_imported(run, ScoreFile("log", [Score("log", "loss", 1.9, step=10)]))
     assert find_phases(run)[0].name == "compression"
 
 

@@ -34,7 +34,7 @@ class Curve:
         """The curve's name, such as `sciq accuracy`, `gsm8k greedy accuracy`, `gsm8k pass@16` or `loss-ood`."""
         measure, metric = self.trace.series.measure, self.metric.replace("_", " ")
         if self.trace.kind is None:
-            variant = "" if self.variant == "all" else self.variant
+            variant = "" if self.variant == keys.ALL else self.variant
             return " ".join(filter(None, [measure, variant, "" if self.metric == measure else self.metric]))
         if self.trace.kind == "alignment" and (key := (self.variant, self.metric)) in ALIGNMENT_TITLES:
             title = alignment_title(self.trace, key)

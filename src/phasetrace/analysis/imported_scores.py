@@ -1,36 +1,93 @@
-"""Copies losses and scores that other tools made into a run, so that its report needs to read nothing else."""
+"""Copies other tools' scores and the trainings' own logs into a run, and reads them back as curves."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from phasetrace import keys
 from phasetrace.analysis.training.losses import training_losses
-from phasetrace.data.formats.score_tables import TRAINER_STATE, ScoreRow, read_scores, read_trainer_state
+from phasetrace.data.logs.score import ScoreFile
+from phasetrace.data.logs.sources import ScoreSources, as_sources
+from phasetrace.data.logs.trainer_state import TRAINER_STATE, read_trainer_state
 from phasetrace.errors import InputError, warn
+from phasetrace.runs.imported_rows import ImportedRows, imported_rows
 from phasetrace.runs.lineage import training_that_saved
+from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run
-from phasetrace.runs.storage.results import store_scores
-
-PathLike = str | os.PathLike[str]
-
-
-def read_score_files(paths: PathLike | Sequence[PathLike]) -> dict[Path, list[ScoreRow]]:
-    """Read one or several tables of scores, and return the rows of each file."""
-    files = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    return {file: read_scores(file) for file in files}
+from phasetrace.runs.storage.manifest import is_run, read_entries
+from phasetrace.runs.storage.scores import read_imported, store_imported, store_training_log
 
 
-def import_scores(run: Run, path: Path, rows: Sequence[ScoreRow], origin: str | None = None) -> None:
-    """Store in a run the scores that were read from `path`, replacing any from an earlier import of that file.
+@dataclass(eq=False)
+class ImportedCurve:
+    """One imported metric of one training. Its `rows` are in the order of training, and `name` is their stage."""
 
-    `origin` ties the scores to the checkpoints of one training, whatever their stage is called.
-    """
-    flat = [
-        {"origin": origin, "stage": row.stage, "step": row.step, "tokens": row.tokens, "metric": name, "value": value}
-        for row in rows
-        for name, value in row.values.items()
-    ]
-    store_scores(run, origin or str(path.resolve()), flat)
+    name: str
+    variant: str
+    metric: str
+    rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        """The metric with its task, if it has one, as in `sciq acc`."""
+        return score_title(self.rows[0])
+
+    @property
+    def axis(self) -> str:
+        """`step`, or `tokens` if only those are known for every row."""
+        return "step" if all(row["step"] is not None for row in self.rows) else "tokens"
+
+    @property
+    def key_without_metric(self) -> tuple[str, str, str]:
+        """What it shares with the curves that were logged beside it: its training, its task and its metric's prefix."""
+        return self.name, self.variant, self.metric.rpartition("/")[0]
+
+    def is_metric(self, name: str) -> bool:
+        """Return whether its metric is `name` under any prefix, as `geometry/last/rankme` is `rankme`."""
+        return self.metric.rpartition("/")[2].lower() == name
+
+
+def score_title(row: Row) -> str:
+    """Return the name of an imported row's curve: its metric, after its task if it has one."""
+    return row["metric"] if row["variant"] == keys.ALL else f"{row['variant']} {row['metric']}"
+
+
+def runs_and_others(sources: ScoreSources) -> tuple[list[Run], list[Any]]:
+    """Open those of the sources that are runs, each once, and return them apart from the logs, results and tables."""
+    runs, others = {}, []
+    for source in as_sources(sources):
+        path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+        if path and not path.exists():
+            raise InputError(f"There is no run or file {source}: it does not exist.")
+        if path and is_run(path):
+            runs[path.resolve()] = Run.open(path)
+        else:
+            others.append(source)
+    return list(runs.values()), others
+
+
+def imported_in(run: Run | None, added: Sequence[ScoreFile] = ()) -> ImportedRows:
+    """Return the scores that a run has imported, as they would be with the `added` ones, which are not stored."""
+    files = {file.source: file for file in [*(read_imported(run) if run else ()), *added]}
+    return imported_rows(list(files.values()), [entry.checkpoint for entry in read_entries(run)] if run else [])
+
+
+def imported_curves(rows: Sequence[Row]) -> list[ImportedCurve]:
+    """Group imported rows into curves. Rows with neither a step nor tokens are in none."""
+    groups: dict[tuple[str, str, str], list[Row]] = {}
+    for row in (row for row in rows if (row["step"], row["tokens"]) != (None, None)):
+        groups.setdefault((row["stage"] or row["run"], row["variant"], row["metric"]), []).append(row)
+    return [ImportedCurve(*key, rows) for key, rows in groups.items()]
+
+
+def import_scores(run: Run, files: Sequence[ScoreFile]) -> None:
+    """Store scores in a run, in place of an earlier import of the same sources, and warn of what is unclear."""
+    for file in files:
+        store_imported(run, file)
+    for message in imported_in(run).warnings if files else ():
+        warn(message)
 
 
 def import_trainer_logs(run: Run) -> None:
@@ -40,7 +97,7 @@ def import_trainer_logs(run: Run) -> None:
     """
     for origin, checkpoint in {checkpoint.origin: checkpoint for checkpoint in run.checkpoints()}.items():
         if (owner := training_that_saved(checkpoint)) and owner.path != run.path.resolve():
-            store_scores(run, origin, [{**row, "origin": origin} for row in training_losses(owner)])
+            store_training_log(run, origin, training_losses(owner))
     latest_logs: dict[str, Path] = {}
     for checkpoint in sorted(run.checkpoints(), key=lambda checkpoint: checkpoint.step or 0):
         source = Path(checkpoint.source)
@@ -49,8 +106,9 @@ def import_trainer_logs(run: Run) -> None:
                 latest_logs[checkpoint.origin] = folder / TRAINER_STATE
     for origin, path in latest_logs.items():
         try:
-            rows = read_trainer_state(path)
+            scores = read_trainer_state(path).scores
         except InputError as error:
             warn(f"The training loss is left out. {error}")
         else:
-            import_scores(run, path, rows, origin)
+            names = ("stage", "step", "tokens", "metric", "value")
+            store_training_log(run, origin, [{name: getattr(score, name) for name in names} for score in scores])

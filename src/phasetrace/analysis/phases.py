@@ -5,19 +5,19 @@ near initialisation.
 """
 
 import math
-import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
 from phasetrace import keys
-from phasetrace.analysis.traces import Stage, Trace, latest_geometry
+from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, imported_in, runs_and_others
+from phasetrace.analysis.traces import Stage, Trace, read_traces
 from phasetrace.console import join_and
-from phasetrace.data.formats.score_tables import ScoreRow, read_table
+from phasetrace.data.logs.sources import ScoreSources, read_scores
 from phasetrace.errors import InputError, warn
-from phasetrace.runs.run import Run
+from phasetrace.runs.records import Row
 from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase, detect_phases, find_plateaus, too_few_to_tell
 
 _LATER_STAGE = re.compile(
@@ -48,14 +48,12 @@ class StagePhases:
     plateaus: list[tuple[float, float]] = field(default_factory=list)
 
 
-def find_phases(
-    source: str | os.PathLike[str], *, from_init: bool | None = None, axis: str | None = None
-) -> list[Phase]:
+def find_phases(source: ScoreSources, *, from_init: bool | None = None, axis: str | None = None) -> list[Phase]:
     """Find the warm-up, expansion and compression phases of a run or a table.
 
     Args:
-        source: A run that has a geometry, or its folder; or a table with a `step` or `tokens` column, a `rankme`
-            column, and optionally `alpha` and `stage`.
+        source: A run that has a geometry, or its folder. Or RankMe by step or tokens, and optionally alpha, in any
+            form that `import_results` takes, such as a CSV, a DataFrame or TensorBoard's events.
         from_init: Whether the first stage starts near initialisation, which makes a first fall of RankMe warm-up and
             not compression. By default, that is inferred.
         axis: `step` or `tokens`, the unit of the phases' boundaries. By default, tokens where they are known.
@@ -66,27 +64,46 @@ def find_phases(
     return [phase for stage in phases_by_stage(source, from_init, axis) for phase in stage.phases]
 
 
-def phases_by_stage(source: str | os.PathLike[str], from_init: bool | None, axis: str | None) -> list[StagePhases]:
+def phases_by_stage(source: ScoreSources, from_init: bool | None, axis: str | None) -> list[StagePhases]:
     """Return what `find_phases` finds, stage by stage, with each stage's spikes and plateaus."""
     if axis not in (None, *_NEAR_INIT):
         raise InputError(f"The axis is step or tokens, not {axis!r}.")
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise InputError(f"There is no run or table {source}.")
-    if path.is_dir():
-        trace = latest_geometry(Run.open(path))
+    runs, others = runs_and_others(source)
+    if len(runs) > 1:
+        raise InputError("Name one run at a time.")
+    for trace in read_traces(runs)[:1] if not others else ():
         if axis and not any(stage.has_axis(axis) for stage in trace.stages):
-            raise InputError(f"The checkpoints of {source} have no {axis} values.")
+            raise InputError(f"The checkpoints of {runs[0].path} have no {axis} values.")
         return [phases_of_stage(trace, stage, from_init=from_init, axis=axis) for stage in trace.stages]
-    table = read_table(path, required=("rankme",))
-    rows = [row for row in table if "rankme" in row.values]
-    if not rows:
-        raise InputError(f"{path} has no value in its rankme column.")
-    if gaps := [row.place for row in table if "rankme" not in row.values]:
-        warn(f"{path}: left out for want of a rankme value: {join_and(gaps)}.")
+    imported = imported_in(next(iter(runs), None), read_scores(others, geometry_only=True))
+    for message in imported.warnings:
+        warn(message)
+    if stages := phases_of_imported(imported.current, from_init, axis):
+        return stages
+    if runs and not others:
+        raise InputError(f"{runs[0].path} has no geometry yet. Run `phasetrace trace` first.")
+    metrics = join_and(list(dict.fromkeys(row["metric"] for row in imported.current)), 12) or "nothing"
+    raise InputError(f"Phases need values of rankme by step or tokens, and there are only those of {metrics}.")
+
+
+def phases_of_imported(rows: Sequence[Row], from_init: bool | None, axis: str | None) -> list[StagePhases]:
+    """Find the phases of each imported curve of RankMe. Only the first stage of a training can start untrained."""
+    curves, first_stages = imported_curves(rows), dict[str, str]()
     return [
-        _phases_of_table(path, [row for row in rows if row.stage == stage], from_init if index == 0 else False, axis)
-        for index, stage in enumerate(dict.fromkeys(row.stage for row in rows))
+        phases_of_curve(rankme, alpha, name, from_init if is_first else False, axis)
+        for name, rankme, alpha in geometry_curves(curves)
+        for is_first in [first_stages.setdefault(rankme.rows[0]["run"], rankme.name) == rankme.name]
+    ]
+
+
+def geometry_curves(curves: Sequence[ImportedCurve]) -> list[tuple[str, ImportedCurve, ImportedCurve | None]]:
+    """Return each imported curve of RankMe with its name, and with the curve of alpha that was logged beside it."""
+    rankmes = [curve for curve in curves if curve.is_metric("rankme")]
+    alphas = {curve.key_without_metric: curve for curve in curves if curve.is_metric("alpha")}
+    is_one_each = len({curve.name for curve in rankmes}) == len(rankmes)
+    return [
+        (curve.name if is_one_each else f"{curve.name}, {curve.title}", curve, alphas.get(curve.key_without_metric))
+        for curve in rankmes
     ]
 
 
@@ -112,7 +129,7 @@ def phases_of_stage(
     rows = [point.row(rankme, variant) or {} for point in points]
     same_window = len({point.alpha_window for point in points}) == 1
     errors = [math.log(row["value"] / row["low"]) / 2 for row in rows if row["low"]]
-    return _phases_of_curve(
+    return _apply_rule(
         stage.name,
         axis,
         [getattr(point.checkpoint, axis) for point in points],
@@ -124,7 +141,7 @@ def phases_of_stage(
     )
 
 
-def _phases_of_curve(
+def _apply_rule(
     stage: str | None,
     axis: str,
     positions: list[float],
@@ -172,30 +189,25 @@ def _starts_from_init(trace: Trace, stage: Stage) -> bool:
     return is_early
 
 
-def _phases_of_table(path: Path, rows: list[ScoreRow], from_init: bool | None, axis: str | None) -> StagePhases:
-    """Check that the rows of one stage of a table form a curve, and find its phases."""
-    axes = [name for name in ("tokens", "step") if all(getattr(row, name) is not None for row in rows)]
-    axes = [name for name in axes if len(rows) == 1 or any(getattr(row, name) for row in rows)] or axes
+def phases_of_curve(
+    rankme: ImportedCurve, alpha: ImportedCurve | None, name: str, from_init: bool | None, axis: str | None
+) -> StagePhases:
+    """Check that imported values of RankMe form a curve, and find its phases. They are labelled with `name`."""
+    rows = rankme.rows
+    axes = [name for name in ("tokens", "step") if all(row[name] is not None for row in rows)]
+    axes = [name for name in axes if len({row[name] for row in rows}) == len(rows)]
     if not axes or (axis and axis not in axes):
-        raise InputError(f"{path}: not every row has a {axis or 'step, nor every row a tokens'} value.")
+        raise InputError(f"{name}: not every row has a {axis or 'step, nor every row a tokens'} value of its own.")
     axis = axis or axes[0]
-    by_position: dict[float, ScoreRow] = {}
-    for row in rows:
-        if row.values["rankme"] <= 0:
-            raise InputError(f"{path}, {row.place}: RankMe is always positive, but this is {row.values['rankme']:g}.")
-        if (first := by_position.setdefault(getattr(row, axis), row)).values != row.values:
-            raise InputError(
-                f"{path}: {first.place} and {row.place} give different values for {axis} {getattr(row, axis):g}. "
-                "Keep one curve in a table, or tell curves apart with a stage column."
-            )
-    stage, positions = rows[0].stage, sorted(by_position)
-    if len(positions) < MIN_CHECKPOINTS:
-        return StagePhases(stage, None, len(positions), [], [], too_few=True)
-    curve = [by_position[position].values for position in positions]
-    alphas = [values["alpha"] for values in curve if "alpha" in values]
-    if 0 < len(alphas) < len(curve):
-        warn(f"{path}: only {len(alphas)} of {len(curve)} rows have an alpha, so the phases come from RankMe alone.")
+    for row in (row for row in rows if row["value"] <= 0):
+        raise InputError(f"{name}, {axis} {row[axis]:,}: RankMe is always positive, but this is {row['value']:g}.")
+    values = dict(sorted((row[axis], row["value"]) for row in rows))
+    if len(values) < MIN_CHECKPOINTS:
+        return StagePhases(name, None, len(values), [], [], too_few=True)
+    by_position = {row[axis]: row["value"] for row in (alpha.rows if alpha else ())}
+    alphas = [by_position[position] for position in values if position in by_position]
+    if 0 < len(alphas) < len(values):
+        warn(f"{name}: only {len(alphas)} of {len(values)} rows have an alpha, so the phases come from RankMe alone.")
     if from_init is None:
-        is_early = _is_near_init([getattr(row, axes[-1]) for row in rows], axes[-1])
-        from_init = is_early and not _LATER_STAGE.search(stage or "")
-    return _phases_of_curve(stage, axis, positions, [values["rankme"] for values in curve], alphas, from_init=from_init)
+        from_init = _is_near_init([row[axes[-1]] for row in rows], axes[-1]) and not _LATER_STAGE.search(rankme.name)
+    return _apply_rule(name, axis, list(values), list(values.values()), alphas, from_init=from_init)

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from phasetrace import keys
+from phasetrace.analysis.imported_scores import imported_in, score_title
 from phasetrace.analysis.training.losses import training_losses
 from phasetrace.errors import InputError
 from phasetrace.runs.checkpoint_labels import short_names
@@ -18,7 +19,8 @@ from phasetrace.runs.records import Checkpoint, Entry, Row, Series
 from phasetrace.runs.run import Run, every_series, read_measurements
 from phasetrace.runs.stage_starts import StageStart, read_stage_starts
 from phasetrace.runs.storage.manifest import read_entries
-from phasetrace.runs.storage.results import read_arrays, read_details, read_stored_scores
+from phasetrace.runs.storage.results import read_arrays, read_details
+from phasetrace.runs.storage.scores import read_training_logs
 
 _UNUSABLE_ROWS = (
     "Some rows are left out of the report, since their value is not a number, or their variant and metric repeat "
@@ -186,18 +188,21 @@ class Trace:
         return [stage for stage in stages if not all(point.continues for point in stage.points)]
 
     @cached_property
-    def scores(self) -> list[tuple[Stage | None, Row]]:
-        """The run's imported scores and training losses, each with its stage.
+    def training_logs(self) -> list[tuple[Stage | None, Row]]:
+        """What the checkpoints' own trainings logged. Each row comes with its stage, or None if it has none."""
+        return self._with_stages([*read_training_logs(self.run), *training_losses(self.run)])
 
-        A score that names no stage belongs to the first stage that has steps.
-        """
-        with_steps = [stage for stage in reversed(self.stages) if stage.has_axis("step")]
-        by_origin = {point.checkpoint.origin: stage for stage in with_steps for point in stage.points}
-        by_name = {name: stage for stage in with_steps for name in (None, stage.points[0].checkpoint.stage)}
-        return [
-            (by_origin.get(row["origin"]) if row.get("origin") else by_name.get(row["stage"]), row)
-            for row in [*read_stored_scores(self.run), *training_losses(self.run)]
-        ]
+    @cached_property
+    def scores(self) -> list[tuple[Stage | None, Row]]:
+        """The `training_logs`, and in the same form the imported scores that are joined to the run's checkpoints."""
+        imported = [row | {"metric": score_title(row)} for row in imported_in(self.run).current if row["joined"]]
+        return self.training_logs + self._with_stages(imported)
+
+    def _with_stages(self, rows: list[Row]) -> list[tuple[Stage | None, Row]]:
+        placed = [stage for stage in reversed(self.stages) if stage.has_axis("step") or stage.has_axis("tokens")]
+        by_origin = {point.checkpoint.origin: stage for stage in placed for point in stage.points}
+        by_name = {stage.points[0].checkpoint.stage: stage for stage in placed}
+        return [(by_origin.get(row["origin"]) if row.get("origin") else by_name.get(row["stage"]), row) for row in rows]
 
 
 def read_traces(runs: Sequence[Run], *, geometry: bool = True) -> list[Trace]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from shlex import quote
 
-from phasetrace.checkpoints.step_names import stage_and_step
+from phasetrace.data.step_names import stage_and_step
 
 
 def how_to_merge(source: Path) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import join_and
-from phasetrace.data.formats.score_tables import TRAINER_STATE
+from phasetrace.data.logs.trainer_state import TRAINER_STATE
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import Checkpoint
 from phasetrace.runs.storage.atomic_files import read_json

@@ -18,7 +18,7 @@ from phasetrace.version import __version__
 
 # Each command is the function of that name in the module of that name.
 _WITH_MODELS = ("trace", "evaluate", "ablate", "intervene", "align", "forecast", "winrate", "train", "reproduce")
-_WITHOUT_MODELS = ("index", "spectrum", "phases", "grade", "compare", "correlate", "report", "export")
+_WITHOUT_MODELS = ("index", "import_results", "spectrum", "phases", "grade", "compare", "correlate", "report", "export")
 _SECONDS_TO_WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(
@@ -29,7 +29,10 @@ app = typer.Typer(
 )
 for name in (*_WITH_MODELS, *_WITHOUT_MODELS):
     panel = "Commands that run models" if name in _WITH_MODELS else "Commands that need no model"
-    app.command(rich_help_panel=panel)(getattr(import_module(f"phasetrace.cli.{name}"), name))
+    # `import` cannot be the name of a module.
+    app.command(name.removesuffix("_results"), rich_help_panel=panel)(
+        getattr(import_module(f"phasetrace.cli.{name}"), name)
+    )
 
 
 def _show_version(requested: bool) -> None:

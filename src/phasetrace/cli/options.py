@@ -43,7 +43,8 @@ Force = Annotated[bool, option("--force", "Overwrite a file even if this command
 Json = Annotated[bool, option("--json", "Print the results as one JSON list, and nothing else.")]
 Device = Annotated[str, model_option("--device NAME", "auto, cpu, cuda, cuda:N or mps.")]
 Scores = Annotated[
-    list[Path] | None, option("--scores FILE", "Also plot a CSV of scores by step or tokens, or a trainer_state.json.")
+    list[Path] | None,
+    option("--scores FILE", "Add a log, results or a table, as `import` reads them. May be repeated."),
 ]
 Trackers = Annotated[
     list[str] | None, option("--mirror TRACKER", "Log to tensorboard[:DIR] or wandb[:PROJECT]. May be repeated.")

@@ -10,22 +10,24 @@ from phasetrace.console import log
 
 
 def phases(
-    source: Annotated[Path, argument("RUN|TABLE", "A run, or a table of step or tokens, rankme and optionally alpha.")],
+    source: Annotated[
+        Path, argument("RUN|FILE", "A run; or a table or log with rankme, and optionally alpha, by step.")
+    ],
     from_init: FromInit = None,
     axis: Annotated[str | None, option("--axis NAME", "The x axis: step or tokens. Default: tokens if known.")] = None,
     json: Json = False,
 ) -> None:
     """Find the warm-up, expansion and compression phases of RankMe in a run or a table."""
+    from phasetrace.analysis.imported_scores import runs_and_others
     from phasetrace.analysis.phases import phases_by_stage
-    from phasetrace.analysis.traces import latest_geometry
+    from phasetrace.analysis.traces import read_traces
     from phasetrace.report.sections.geometry_findings import findings, phase_sentences
     from phasetrace.report.sections.geometry_tables import phase_table
-    from phasetrace.runs.run import Run
 
     stages = phases_by_stage(source, from_init, axis)
     all_phases, name_stages = [phase for stage in stages for phase in stage.phases], len(stages) > 1
-    if source.is_dir():
-        sentences = findings(latest_geometry(Run.open(source)), from_init, axis)
+    if traces := read_traces(runs_and_others(source)[0]):
+        sentences = findings(traces[0], from_init, axis)
     else:
         sentences = [sentence for stage in stages for sentence in phase_sentences(stage, named=name_stages)]
     if json:

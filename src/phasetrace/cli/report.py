@@ -8,7 +8,9 @@ from phasetrace.cli.output import print_lines
 
 
 def report(
-    runs: Annotated[list[Path], argument("RUN...", "The runs' folders. Several runs are drawn on the same charts.")],
+    runs: Annotated[
+        list[Path], argument("RUN|FILE...", "Runs, drawn on the same charts; or logs and results, as for `import`.")
+    ],
     out: Annotated[
         Path | None, option("--out FILE", "The page. Default: report.html, in the run or, for several, in this folder.")
     ] = None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from phasetrace.data.formats.score_tables import BOOKKEEPING
+from phasetrace.data.logs.trainer_state import BOOKKEEPING
 from phasetrace.errors import InputError, warn
 from phasetrace.integrations.trainer_model import TrainerModel
 from phasetrace.measures.base import Measure

@@ -12,11 +12,10 @@ from typing import IO, Any
 
 from phasetrace.errors import InputError
 from phasetrace.outputs.output_file import OutputFile
-from phasetrace.runs.records import COLUMNS, NUMBER_TYPES, Row
+from phasetrace.runs.records import COLUMNS, Row, number_types
 from phasetrace.spreadsheets import escape_cell
 
 FORMATS = ("csv", "json", "jsonl", "parquet")
-_PARQUET_TYPES = NUMBER_TYPES | {"stale": "bool"}
 _ROWS_AT_ONCE = 10_000
 
 
@@ -83,8 +82,9 @@ def _write_parquet(rows: Sequence[Row], columns: list[str], stream: IO[bytes]) -
     try:
         batch = list(islice(remaining, size))
         types = {name: pyarrow.array([row.get(name) for row in batch]).type for name in columns}
+        known = number_types(batch) | {"stale": "bool"}
         schema = pyarrow.schema(
-            (name, _PARQUET_TYPES.get(name, "string") if kind == "null" or name in _PARQUET_TYPES else kind)
+            (name, known.get(name, "string") if kind == "null" or name in known else kind)
             for name, kind in types.items()
         )
         with pyarrow.parquet.ParquetWriter(stream, schema) as writer:

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -11,22 +12,27 @@ from pathlib import Path
 import jinja2
 import vl_convert
 
-from phasetrace.analysis.imported_scores import PathLike, import_scores, read_score_files
+from phasetrace.analysis.imported_scores import import_scores, runs_and_others
+from phasetrace.data.logs.score import ScoreFile
+from phasetrace.data.logs.sources import ScoreSources, as_sources, read_scores
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.outputs.output_file import OutputFile, input_files_of
 from phasetrace.report.charts.vega_lite import Chart
 from phasetrace.report.page_content import page_content
-from phasetrace.runs.run import Run
+from phasetrace.runs.manifest_updates import end_command
+from phasetrace.runs.run import Run, open_or_create
 from phasetrace.runs.storage.atomic_files import user_cache, write_file
+
+PathLike = str | os.PathLike[str]
 
 CHART_FORMATS = ("png", "svg", "pdf")
 
 
 def write_report(
-    runs: PathLike | Sequence[PathLike],
+    runs: ScoreSources,
     out: PathLike | None = None,
     *,
-    scores: PathLike | Sequence[PathLike] = (),
+    scores: ScoreSources = (),
     charts: PathLike | None = None,
     chart_formats: Sequence[str] = ("png",),
     from_init: bool | None = None,
@@ -37,9 +43,9 @@ def write_report(
     """Write the report of one run, or of several overlaid. A branch's ancestors are drawn with it.
 
     Args:
-        runs: A run or its folder, or several.
+        runs: A run or its folder, or several. Other tools' logs and results may stand here too, as in `scores`.
         out: The page to write. By default, a lone run's own report.html, or ./report.html for several.
-        scores: Tables of losses or scores from other tools, to copy into the first run and draw with it.
+        scores: Other tools' logs and results, in any form that `import_results` takes, to copy into the first run.
         charts: A folder in which to save each chart as a file too.
         chart_formats: The formats of those files: any of `png`, `svg` and `pdf`.
         from_init: Whether the first stage starts near initialisation, which makes a first fall of RankMe warm-up and
@@ -55,20 +61,47 @@ def write_report(
     chart_formats = [chart_formats] if isinstance(chart_formats, str) else chart_formats
     if unknown := [name for name in chart_formats if name not in CHART_FORMATS]:
         raise InputError(f"There is no chart format {unknown[0]!r}. Choose from: {', '.join(CHART_FORMATS)}.")
-    named = [runs] if isinstance(runs, str | os.PathLike) else runs
-    opened = list({(run := Run.open(path)).path.resolve(): run for path in named}.values())
-    if not opened:
+    opened, others = runs_and_others(runs)
+    if not opened and not others:
         raise InputError("Name at least one run.")
+    score_files = read_scores([*others, *as_sources(scores)])
+    with ExitStack() as stack:
+        if not opened:
+            name = Path(others[0]).resolve().name if isinstance(others[0], str | os.PathLike) else "table"
+            opened, out = [stack.enter_context(_temporary_run(name))], out or "report.html"
+        return _write(opened, out, score_files, charts, chart_formats, from_init, axis, with_texts, force)
+
+
+@contextmanager
+def _temporary_run(name: str) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory() as folder:
+        end_command(run := open_or_create(Path(folder, name)), "finished")
+        yield run
+
+
+def _write(
+    opened: list[Run],
+    out: PathLike | None,
+    score_files: list[ScoreFile],
+    charts: PathLike | None,
+    chart_formats: Sequence[str],
+    from_init: bool | None,
+    axis: str | None,
+    with_texts: bool,
+    force: bool,
+) -> Path:
     page = Path(out).expanduser() if out else (opened[0].path if len(opened) == 1 else Path()) / "report.html"
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is a web page, so {page} must end in .html. For images, use --charts.")
-    score_tables, home = read_score_files(scores), opened[0].path.resolve()
-    inputs = [*score_tables, *(source for run in opened for source in input_files_of(run))]
+    home = opened[0].path.resolve()
+    inputs = [
+        *(Path(file.source) for file in score_files),
+        *(source for run in opened for source in input_files_of(run)),
+    ]
     is_inside = len(opened) == 1 and Path(os.path.realpath(page)).is_relative_to(home)
     is_default_page = len(opened) == 1 and page.parent.resolve() / page.name == home / "report.html"
     target = None if is_default_page else OutputFile(page, "page", inputs=inputs, force=force)
-    for path, rows in score_tables.items():
-        import_scores(opened[0], path, rows)
+    import_scores(opened[0], score_files)
     content = page_content(opened, from_init, axis, with_texts=with_texts or is_inside or is_default_page)
     images = [
         (OutputFile(Path(charts) / f"{chart.name}.{extension}", "chart", inputs=inputs, force=force), chart, extension)

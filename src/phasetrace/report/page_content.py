@@ -5,7 +5,8 @@ from typing import Any
 
 from phasetrace.analysis import warnings as checks
 from phasetrace.analysis.behaviour_curves import largest_k
-from phasetrace.analysis.correlations import correlations_of
+from phasetrace.analysis.correlations import correlations_of, correlations_of_imported
+from phasetrace.analysis.imported_scores import imported_curves, imported_in
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.robustness import robustness_variations
 from phasetrace.analysis.traces import Trace, read_behaviour, read_traces
@@ -13,6 +14,7 @@ from phasetrace.analysis.training.seed_groups import SeedGroup, Study, read_stud
 from phasetrace.console import join_and
 from phasetrace.report.charts.behaviour import behaviour_charts
 from phasetrace.report.charts.forecast import forecast_charts
+from phasetrace.report.charts.imported import imported_charts
 from phasetrace.report.charts.line_figures import figure_chart
 from phasetrace.report.charts.spectra import spectrum_charts
 from phasetrace.report.charts.training import study_charts
@@ -22,6 +24,7 @@ from phasetrace.report.sections import claims, geometry_findings, geometry_table
 from phasetrace.report.sections.behaviour_findings import behaviour_findings
 from phasetrace.report.sections.behaviour_tables import behaviour_tables
 from phasetrace.report.sections.correlations import correlation_sentences, correlation_table
+from phasetrace.report.sections.imported import import_summary, imported_findings, results_without_step
 from phasetrace.report.sections.method import method_sentences
 from phasetrace.runs.claims import Reproduction, read_reproductions
 from phasetrace.runs.run import Run, outdated_warnings
@@ -48,6 +51,10 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     }
     latest = {trace.run: trace for trace in reversed(geometry)}.values()
     correlations = {trace.label: correlations_of(trace, behaviour) for trace in latest}
+    imported = {run: imported_in(run) for run in runs}
+    scores = [row | {"stage": _naming_run(row["stage"], run, runs)} for run in runs for row in imported[run].current]
+    if not geometry and (results := correlations_of_imported(scores, None)):
+        correlations["imported"] = results
     sentences = [_naming_run(text, trace.run, runs) for trace in evaluated for text in behaviour_findings(trace)]
     if len(correlations) == 1:
         sentences += correlation_sentences(*correlations.values())
@@ -58,7 +65,11 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         overview = trajectories.charts() + (later_stage_charts(geometry[0], phases) if geometry else [])
         curve_names = trajectories.names if len(phases) > 1 else {}
     warnings += [text for trace in all_behaviour for text in checks.behaviour_warnings(trace)]
+    # Scores that are joined to checkpoints are drawn among the trajectories, if there are any.
+    unjoined, undrawn = imported_charts(imported_curves([row for row in scores if not (row["joined"] and overview)]))
+    warnings += [_naming_run(text, run, runs) for run in runs for text in imported[run].warnings] + undrawn
     charts = {
+        "imported_charts": unjoined,
         "overview": overview,
         "spectrum_charts": [chart for trace, suffix in _suffixed(geometry) for chart in spectrum_charts(trace, suffix)],
         "training_charts": [
@@ -78,6 +89,8 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         "behaviour_findings": list(dict.fromkeys(sentences)),
         "behaviour_tables": [table for trace in tabled for table in behaviour_tables(trace)],
         "correlations": {label: correlation_table(results) for label, results in correlations.items() if results},
+        "imported_findings": imported_findings(scores, from_init),
+        "imported_tables": [table for table in (import_summary(scores), results_without_step(scores)) if table.rows],
         "summaries": list(map(training.summary_table, studies)),
         "groups": list(map(_group_content, groups)),
         "reproductions": reproductions,

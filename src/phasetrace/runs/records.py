@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from phasetrace.errors import InputError
 
 COLUMNS = ("checkpoint", "stage", "step", "tokens", "measure", "variant", "metric", "value", "low", "high", "n")
-# The types of the columns that hold numbers, as Arrow names them.
-NUMBER_TYPES = dict.fromkeys(("step", "tokens", "n"), "int64") | dict.fromkeys(("value", "low", "high"), "float64")
 
 # A measure whose method has been corrected adds this to its settings, so that earlier rows stay in their own series.
 METHOD = {"method": 2}
@@ -28,6 +26,16 @@ BY_MODEL = {"chat": "by model"}
 Row = dict[str, Any]
 # One completion, with its prompt and its grade.
 Sample = dict[str, Any]
+
+
+def number_types(rows: Sequence[Row]) -> dict[str, str]:
+    """Return Arrow's type for each column of numbers. Imported tokens may be fractions, as in a table of billions."""
+    whole = [name for name in ("step", "tokens", "n") if not any(_is_fraction(row.get(name)) for row in rows)]
+    return {name: "int64" if name in whole else "float64" for name in ("step", "tokens", "n", "value", "low", "high")}
+
+
+def _is_fraction(value: Any) -> bool:
+    return isinstance(value, float) and not value.is_integer()
 
 
 def digest(value: Any) -> str:

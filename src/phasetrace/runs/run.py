@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from phasetrace.errors import InputError
 from phasetrace.folder_kinds import RUN_MANIFEST, check_output_folder
 from phasetrace.runs.derived_metrics import add_missing_metrics
-from phasetrace.runs.records import COLUMNS, NUMBER_TYPES, Checkpoint, Entry, Measurement, Row, Series, Weights
+from phasetrace.runs.imported_rows import imported_rows
+from phasetrace.runs.records import COLUMNS, Checkpoint, Entry, Measurement, Row, Series, Weights, number_types
 from phasetrace.runs.storage.manifest import create_manifest, is_run, read_entries, read_manifest, training_of
 from phasetrace.runs.storage.metrics_log import MetricsLog
 from phasetrace.runs.storage.results import read_arrays, read_samples, write_results
+from phasetrace.runs.storage.scores import read_imported
 from phasetrace.runs.storage.step_log import Step, means_of, read_steps
 
 if TYPE_CHECKING:
@@ -92,7 +94,7 @@ class Run:
         return {entry.checkpoint.address: entry.error for entry in read_entries(self) if entry.error}
 
     def rows(self, *, all_series: bool = False) -> list[Row]:
-        """Return the measurements under each measure's latest settings, in training order.
+        """Return the measurements under each measure's latest settings, in training order, and imported scores.
 
         Args:
             all_series: Whether to include the rows of earlier settings and of replaced weights, told apart by a
@@ -113,6 +115,13 @@ class Run:
             stale = copies.within(by_address).stale
             tagged += [(series.id, row, address in stale) for address, rows in by_address.items() for row in rows]
         tagged += [(_TRAINING.id, row, False) for row in _training_rows(self)]
+        if files := read_imported(self):
+            imported = imported_rows(files, [entry.checkpoint for entry in read_entries(self)])
+            for name, rows in (
+                ("imported-earlier", imported.replaced if all_series else []),
+                ("imported", imported.current),
+            ):
+                tagged += [(name, {column: row[column] for column in COLUMNS}, False) for row in rows]
         any_stale = any(is_stale for _, _, is_stale in tagged)
         return [
             row | ({"series": name} if all_series else {}) | ({"stale": is_stale} if any_stale else {})
@@ -130,7 +139,7 @@ class Run:
         rows = self.rows(all_series=all_series)
         columns = [*COLUMNS, "series"] if all_series else list(COLUMNS)
         # In pandas, the capital makes an integer type that can hold missing values.
-        types = {column: kind.replace("int", "Int") for column, kind in NUMBER_TYPES.items()}
+        types = {column: kind.replace("int", "Int") for column, kind in number_types(rows).items()}
         return pandas.DataFrame(rows, columns=list(rows[0]) if rows else columns).astype(types)
 
     def arrays(self, checkpoint: Checkpoint | str, measure: str = "geometry") -> dict[str, NDArray[Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from phasetrace import keys
 from phasetrace.checkpoints.load_options import DTYPES, LoadOptions
 from phasetrace.checkpoints.series import one_checkpoint
 from phasetrace.console import log
@@ -87,7 +88,7 @@ def prepare_measures(
         if not callable(measure) or isinstance(measure, type):
             raise InputError(f"A measure is a function of an LM, or an object like Geometry(...); not {measure!r:.60}.")
         name = measure_name(measure)
-        if name == "training" or (name == "geometry" and base.measured_task(measure)):
+        if name in ("training", keys.IMPORTED) or (name == "geometry" and base.measured_task(measure)):
             raise InputError(f"The name {name} is taken by other rows of a run. Give the measure another name.")
         if base.requested_reference(measure) is not None:
             if not allow_references:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, SupportsFloat
 
+from phasetrace import keys
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures import base
@@ -48,9 +49,9 @@ def measure_and_store(
         details["chat_by_model"] = needs_chat_template(lm)
     if isinstance(measure, base.ReusesSamples) and base.accepts(measure, "stored"):
         find = partial(_keys_with_samples, run, series, measure, model, details.get("chat_by_model", False))
-        keys = processes.on_main_process("stored samples", find)
+        found = processes.on_main_process("stored samples", find)
         arguments["stored"] = (
-            (read_details(run, key)[0].get("max_new_tokens"), read_samples(run, key)) for key in keys
+            (read_details(run, key)[0].get("max_new_tokens"), read_samples(run, key)) for key in found
         )
 
     def keep(returned: base.Result) -> None:
@@ -96,7 +97,7 @@ def _as_measurement(returned: base.Result, name: str) -> Measurement:
     if isinstance(returned, Measurement) and returned.rows:
         # NumPy's and torch's scalars are not JSON.
         rows = [{key: cell.item() if _is_scalar(cell) else cell for key, cell in row.items()} for row in returned.rows]
-        return replace(returned, rows=[{"variant": "all", **row} for row in rows])
+        return replace(returned, rows=[{"variant": keys.ALL, **row} for row in rows])
     values: Mapping[str, Any] = returned if isinstance(returned, Mapping) else {name: returned}
     numbers = {str(metric): float(value) for metric, value in values.items() if _is_number(value)}
     if not numbers or len(numbers) < len(values):
@@ -106,7 +107,7 @@ def _as_measurement(returned: base.Result, name: str) -> Measurement:
         )
     if not all(map(math.isfinite, numbers.values())):
         raise CheckpointError(f"The measure {name} returned NaN or infinity: {numbers!r:.120}.")
-    return Measurement([{"variant": "all", "metric": metric, "value": value} for metric, value in numbers.items()])
+    return Measurement([{"variant": keys.ALL, "metric": metric, "value": value} for metric, value in numbers.items()])
 
 
 def _is_scalar(value: Any) -> bool:
@@ -123,8 +124,8 @@ def _keys_with_samples(
 ) -> list[str]:
     """Return the keys of the run's measurements of these weights whose samples the measure can use."""
     usable = [earlier for earlier in every_series(run) if measure.can_reuse_samples(earlier.settings, series.settings)]
-    keys = [key for earlier in usable if (key := earlier.key(model.checkpoint, model.weights)) in finished_keys(run)]
-    return [key for key in keys if read_details(run, key)[0].get("chat_by_model", False) == in_chat]
+    found = [key for earlier in usable if (key := earlier.key(model.checkpoint, model.weights)) in finished_keys(run)]
+    return [key for key in found if read_details(run, key)[0].get("chat_by_model", False) == in_chat]
 
 
 def _follows_chat_models(series: Series) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from phasetrace.analysis.imported_scores import import_scores, import_trainer_logs, read_score_files
+from phasetrace.analysis.imported_scores import import_scores, import_trainer_logs
 from phasetrace.analysis.traces import read_behaviour
 from phasetrace.analysis.warnings import behaviour_warnings, run_warnings
 from phasetrace.checkpoints.downloads import Downloads
@@ -18,6 +18,7 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.series import ModelSource, checkpoints
 from phasetrace.console import join_and, log
 from phasetrace.credentials import public_url
+from phasetrace.data.logs.sources import ScoreSources, read_scores
 from phasetrace.distributed import process_group
 from phasetrace.errors import InputError, PhasetraceWarning, warn
 from phasetrace.ingest.regrade import regrade_unloadable
@@ -53,7 +54,7 @@ def trace(
     measures: Measure | Sequence[Measure],
     out: PathLike,
     *,
-    scores: PathLike | Sequence[PathLike] = (),
+    scores: ScoreSources = (),
     keep_downloads: bool = False,
     download_dir: PathLike | None = None,
     server: AnyServer = None,
@@ -69,7 +70,7 @@ def trace(
         models: The checkpoints, in any form that `checkpoints` takes.
         measures: One measure or a list, such as `Geometry(texts)` or a function of an `LM`.
         out: The run's folder, new or existing.
-        scores: Tables of scores from elsewhere, to show beside the measurements.
+        scores: Other tools' logs and results to add to the run, in any form that `import_results` takes.
         keep_downloads: Whether files from the hub stay in its cache. By default each is deleted after use.
         download_dir: Where those files are meanwhile.
         server: A server that samples the answers, in place of the local model.
@@ -84,7 +85,7 @@ def trace(
         given_options, prepared = setup.parse_load_options(load_options), list[tuple[Series, Measure]]()
 
         def begin() -> tuple[Plan, str]:
-            named, tables, earlier = checkpoints(models), read_score_files(scores), setup.existing_run(out)
+            named, tables, earlier = checkpoints(models), read_scores(scores), setup.existing_run(out)
             inputs = Inputs.for_checkpoints(earlier, named)
             options = _with_dtype(given_options, earlier, inputs)
             tokenizers = RunTokenizers(earlier, options, downloads)
@@ -100,8 +101,7 @@ def trace(
             tokenizers.save(run)
             _record_plan(run, plan, options, server)
             regrade_unloadable(run, [(series, measured_task(measure)) for series, measure in prepared])
-            for path, rows in tables.items():
-                import_scores(run, path, rows)
+            import_scores(run, tables)
             import_trainer_logs(run)
             return plan, options.dtype
 

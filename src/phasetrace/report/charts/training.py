@@ -142,7 +142,7 @@ def _grid(
     for index, (title, rows) in enumerate(data.items()):
         # A value that only short runs log would be a sliver on a shared axis.
         positions = [row["x"] for row in (rows if is_step_log else every_row)]
-        x = _x_axis(positions, x_title if index >= len(data) - 2 else None, logarithmic)
+        x = counts_axis(positions, x_title if index >= len(data) - 2 else None, logarithmic)
         y = vl.quantity("value", None)
         is_share = any(word in title.lower() for word in ("accuracy", "share", "groups"))
         if is_share and all(0 <= row["value"] <= 1 for row in rows):
@@ -158,7 +158,8 @@ def _grid(
     return {"concat": cells, "columns": 2, "spacing": 16} if cells else None
 
 
-def _x_axis(positions: list[float], title: str | None, logarithmic: bool) -> vl.Spec:
+def counts_axis(positions: list[float], title: str | None, logarithmic: bool) -> vl.Spec:
+    """Return the encoding of an x axis of steps, sequences or tokens that spans these positions."""
     scale: vl.Spec = {"domain": [min(positions), max(positions)], "nice": False}
     labels = {"grid": False, "labelExpr": "replace(format(datum.value, '~s'), 'G', 'B')"}
     axis: vl.Spec = {"title": title, "tickCount": 5, "tickMinStep": 1, **labels}

@@ -1,7 +1,7 @@
-"""Store what a run keeps besides its rows: each measurement's arrays, samples and details, and imported scores."""
+"""Store what a run keeps besides its rows: each measurement's arrays, samples and details."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from phasetrace.errors import InputError
-from phasetrace.runs.records import Measurement, Row, Sample, digest
+from phasetrace.runs.records import Measurement, Sample
 from phasetrace.runs.storage.atomic_files import atomic_write, read_json, write_file, write_json
 from phasetrace.runs.storage.manifest import RunFolder
 from phasetrace.runs.storage.samples import lines_of
@@ -50,13 +50,3 @@ def read_arrays(run: RunFolder, key: str) -> dict[str, NDArray[Any]]:
         return dict(safetensors.numpy.load(path.read_bytes()))
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is damaged or missing: {error}.") from None
-
-
-def store_scores(run: RunFolder, source: str, rows: Sequence[Row]) -> None:
-    """Store scores that were computed elsewhere. Importing the same source again replaces them."""
-    write_json(Path(run) / "scores" / f"{digest(source)}.json", {"source": source, "rows": rows})
-
-
-def read_stored_scores(run: RunFolder) -> list[Row]:
-    """Return all imported scores, as rows of `stage`, `step`, `tokens`, `metric` and `value`."""
-    return [row for path in sorted((Path(run) / "scores").glob("*.json")) for row in read_json(path)["rows"]]

@@ -1,16 +1,24 @@
 import json
 
+import pandas
 import pytest
 
 from phasetrace import PhasetraceError, PhasetraceWarning
-from phasetrace.data.formats.score_tables import read_scores, read_table
+from phasetrace.data.logs.sources import read_scores
 
 EXPECTED = [(0, {"rankme": 57.3, "alpha": 0.93}), (1477, {"rankme": 1041.5, "alpha": 1.125})]
 
 
+def grouped(source, *fields, **options):
+    rows = {}
+    for score in read_scores(source, **options)[0].scores:
+        rows.setdefault(tuple(getattr(score, name) for name in fields), {})[score.metric] = score.value
+    return [(*key, values) for key, values in rows.items()]
+
+
 def table(tmp_path, content, name="a.csv"):
     (tmp_path / name).write_text(content)
-    return [(row.step, row.values) for row in read_table(tmp_path / name, required=("rankme",))]
+    return grouped(tmp_path / name, "step", geometry_only=True)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +51,10 @@ def test_a_row_with_no_step_is_left_out_aloud(tmp_path):
         ("step,rankme\n0,high\n", "line 2, column rankme: 'high' is not a number"),
         ("step,rankme\n-1,5\n", "out of range"),
         ("step,rankme\n1,1e999\n", "out of range"),
-        ("epoch,rankme\n0,5\n", "needs a step or tokens column and a rankme column. It has 'epoch' and 'rankme'"),
+        (
+            "epoch,rankme\n0,5\n",
+            "needs a step or tokens column, or checkpoints such as step1000. It has 'epoch' and 'rankme'",
+        ),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named(tmp_path, content, cause):
@@ -53,7 +64,7 @@ def test_what_is_ambiguous_or_wrong_is_named(tmp_path, content, cause):
 
 def test_scores_keep_every_numeric_column_and_skip_gaps(tmp_path):
     (tmp_path / "a.csv").write_text("tokens,loss,SciQ,who\n2B,3.5,,me\n4B,N/A,65%,me\n")
-    assert [(row.tokens, row.values) for row in read_scores(tmp_path / "a.csv")] == [
+    assert grouped(tmp_path / "a.csv", "tokens") == [
         (2e9, {"loss": 3.5}),
         (4e9, {"sciq": 0.65}),
     ]
@@ -65,8 +76,7 @@ def test_a_trainers_log_gives_losses_without_timings(tmp_path):
         {"step": 20, "loss": float("nan"), "eval_loss": 3.5, "eval_runtime": 2.0},
     ]
     (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": history}))
-    rows = read_scores(tmp_path / "trainer_state.json")
-    assert [(row.step, row.tokens, row.values) for row in rows] == [
+    assert grouped(tmp_path / "trainer_state.json", "step", "tokens") == [
         (10, 640, {"loss": 4}),
         (20, None, {"eval_loss": 3.5}),
     ]
@@ -75,4 +85,39 @@ def test_a_trainers_log_gives_losses_without_timings(tmp_path):
 def test_one_table_has_one_way_to_group_digits(tmp_path):
     assert table(tmp_path, "Step;RankMe\n3.000;1.190\n") == [(3000, {"rankme": 1190})]
     (tmp_path / "b.csv").write_text("tokens;loss\n0,268;4\n20,972;3\n")
-    assert [row.tokens for row in read_scores(tmp_path / "b.csv")] == [0.268, 20.972]
+    assert [tokens for tokens, _ in grouped(tmp_path / "b.csv", "tokens")] == [0.268, 20.972]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step,metric,value\n0,rankme,57.3\n0,alpha,0.93\n1477,rankme,1041.5\n1477,alpha,1.125\n",
+        "checkpoint,rankme,alpha\nstep0,57.3,0.93\nstep1477,1041.5,1.125\n",
+        "Step,RankMe,Alpha\nstep0,57.3,0.93\nstep1477,1041.5,1.125\n",
+        "model,rankme,alpha\nout/checkpoint-0,57.3,0.93\nout/checkpoint-1477,1041.5,1.125\n",
+        "_step,train/global_step,rankme,alpha,_runtime\n1,0,57.3,0.93,4\n2,1477,1041.5,1.125,9\n",
+        "Step,a - rankme,a - rankme__MIN,a - alpha,a - alpha__MIN\n0,57.3,1,0.93,1\n1477,1041.5,1,1.125,1\n",
+    ],
+)
+def test_long_tables_named_checkpoints_and_exports_give_the_same_numbers(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert grouped(tmp_path / "a.csv", "step") == EXPECTED
+
+
+def test_a_frame_or_a_list_of_dicts_is_a_table():
+    rows = [{"Step": step, **values} for step, values in EXPECTED]
+    frame = pandas.DataFrame(rows)
+    for source in (rows, frame, frame.set_index("Step"), frame.to_dict("list"), frame.convert_dtypes()):
+        assert grouped(source, "step") == EXPECTED
+
+
+def test_any_column_that_tells_curves_apart_names_their_runs(tmp_path):
+    rows = "".join(f"{step},{name},{step + len(name)}\n" for step in (1, 2, 3) for name in ("adam", "muon2"))
+    (tmp_path / "a.csv").write_text(f"step,optimizer,loss\n{rows}")
+    found = [(run.rpartition("/")[2], step, values["loss"]) for run, step, values in grouped(tmp_path, "run", "step")]
+    assert found[:3] == [("adam", 1, 5), ("muon2", 1, 6), ("adam", 2, 6)]
+
+
+def test_curves_that_nothing_tells_apart_are_refused(tmp_path):
+    with pytest.raises(PhasetraceError, match="different values of rankme for the same step"):
+        table(tmp_path, "step,rankme\n1,5\n1,6\n2,7\n2,8\n")

@@ -19,6 +19,7 @@ _STEP = re.compile(
     r"(?![a-z\d%]|\.\d|[-_](?:tokens?|epochs?|samples|params|bit|shots?)(?![-_=]?\d|[a-z]))",
     re.IGNORECASE,
 )
+_INSIDE_A_STEP = ("actor", "huggingface", "hf", "hf_model", "merged", "model", "policy", "lora_adapter")
 _STAGE_ORDER = (r"base|pre-?train.*", r"stage\d.*", r"mid-?train.*|anneal.*", r"sft.*", r"dpo.*", r"rl.*|grpo.*|ppo.*")
 
 
@@ -44,3 +45,15 @@ def stage_order(stage: str | None) -> tuple[int, list[Any]]:
     """Return a sort key that puts the usual stages in training order, and any others after them by name."""
     positions = (index for index, pattern in enumerate(_STAGE_ORDER) if re.fullmatch(pattern, stage or "base", re.I))
     return next(positions, len(_STAGE_ORDER)), natural_order(stage or "")
+
+
+def model_and_step(address: str) -> tuple[str, int | None]:
+    """Split a checkpoint's path or hub name into what its training's checkpoints share, and its step if it has one.
+
+    `org/model@step500` gives `org/model`, and `out/global_step_500/actor/huggingface` gives `out`.
+    """
+    parts = re.split(r"[/\\@]", address.rstrip("/\\"))
+    while len(parts) > 1 and parts[-1] in _INSIDE_A_STEP:
+        parts.pop()
+    stage, step = stage_and_step(parts[-1])
+    return (address, None) if step is None else ("/".join([*parts[:-1], *filter(None, [stage])]), step)

@@ -1,0 +1,45 @@
+"""Read the CSV that Weights & Biases exports from a chart, whose columns are named `RUN - metric`.
+
+The export of one run's history is a plain table, which `tables` reads.
+"""
+
+from pathlib import Path
+
+from phasetrace.console import log
+from phasetrace.data.logs.score import ScoreFile
+from phasetrace.data.logs.tables import AXIS_COLUMNS, scores_in_table
+from phasetrace.data.records import Record, column_key, delimited_rows
+
+_SEPARATOR = " - "
+
+
+def is_wandb_export(path: Path) -> bool:
+    """Return whether all of a CSV's columns but its axis are named after a run, with a `__MIN` among them."""
+    _, names = next(delimited_rows(path, AXIS_COLUMNS), (0, []))
+    curves = [name for name in names if name.strip() and column_key(name) not in AXIS_COLUMNS]
+    is_named = bool(curves) and all(_SEPARATOR in name for name in curves)
+    shares_a_metric = len({name.rpartition(_SEPARATOR)[2] for name in curves}) < len(curves)
+    return is_named and (shares_a_metric or any(name.strip().endswith("__MIN") or "/" in name for name in curves))
+
+
+def read_wandb_export(path: Path) -> ScoreFile:
+    """Read each run's curves. The columns `__MIN` and `__MAX` only repeat them, or give their range in a group."""
+    rows = delimited_rows(path, AXIS_COLUMNS)
+    names = [name.strip() for name in next(rows)[1]]
+    axes = {index: column_key(name) for index, name in enumerate(names) if column_key(name) in AXIS_COLUMNS}
+    curves = {
+        index: name.rpartition(_SEPARATOR)[::2]
+        for index, name in enumerate(names)
+        if _SEPARATOR in name and not name.endswith(("__MIN", "__MAX", f"{_SEPARATOR}_step"))
+    }
+    records = []
+    for line, cells in rows:
+        padded = [*cells, *[""] * len(names)]
+        position = {axis: padded[index] for index, axis in axes.items()}
+        for index, (run, metric) in curves.items() if [cell.strip() for cell in cells] != names else ():
+            row = {**position, "run": run, "metric": metric, "value": padded[index]}
+            records.append(Record(str(path), f"line {line}", row))
+    if list(axes.values()) == ["step"]:
+        log.info("%s: W&B's Step counts calls of wandb.log, unless the training gave it step=.", path.name)
+    # With no prefix, so that the exports of a run's several charts come together under its name.
+    return ScoreFile(str(path.resolve()), scores_in_table(records, str(path), ""))

@@ -1,0 +1,50 @@
+"""The chart of imported curves that are on no checkpoints' axis: a panel for each metric, a line for each training."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from phasetrace.analysis.imported_scores import ImportedCurve
+from phasetrace.console import amount, join_and
+from phasetrace.report.charts import vega_lite as vl
+from phasetrace.report.charts.training import counts_axis
+from phasetrace.runs.records import Row
+
+_MOST_PANELS, _MOST_POINTS = 24, 200
+
+
+def imported_charts(curves: Sequence[ImportedCurve]) -> tuple[list[vl.Chart], list[str]]:
+    """Return the chart, if there are curves, and a warning that names the metrics for which it has no room."""
+    panels: dict[tuple[str, str], list[ImportedCurve]] = {}
+    for curve in sorted(curves, key=lambda curve: (not curve.is_metric("rankme"), "loss" not in curve.metric)):
+        panels.setdefault((curve.title, curve.axis), []).append(curve)
+    names = list(dict.fromkeys(curve.name for curve in curves))
+    colours = vl.colour("Curve", names, orient="top", columns=2, symbolType="stroke", symbolStrokeWidth=3)
+    cells = []
+    for (title, axis), members in list(panels.items())[:_MOST_PANELS]:
+        rows, y = [row for curve in members for row in _points(curve)], vl.quantity("value", None)
+        positions = [row["x"] for row in rows]
+        is_log_spaced = len(set(positions)) > 4 and np.median(list(set(positions))) < max(positions) / 8
+        layers = [
+            vl.band(rows, y, color=colours),
+            vl.line(rows, 1.5, color=colours),
+            vl.dots(rows, 18, ("Curve", "At", "Value"), visible=len(rows) < 30 * len(members), color=colours),
+        ]
+        x = counts_axis(positions, "Steps" if axis == "step" else "Tokens", bool(is_log_spaced))
+        heading = {"text": title, "fontSize": 12, "fontWeight": "normal", "offset": 6, "frame": "group"}
+        cells.append({"title": heading, **vl.panel(320, 130, layers, x=x, y=y)})
+    caption = f"As other tools logged them, averaged to at most {_MOST_POINTS} points. Shading is the 95% interval."
+    chart = vl.Chart("imported", "Imported curves", caption, {"concat": cells, "columns": 2, "spacing": 16})
+    rest = [title for title, _ in list(panels)[_MOST_PANELS:]]
+    warnings = [f"{join_and(rest)}: imported but not drawn, past the limit of {_MOST_PANELS} panels."] if rest else []
+    return [chart] if cells else [], warnings
+
+
+def _points(curve: ImportedCurve) -> list[Row]:
+    rows = sorted((row for row in curve.rows if row[curve.axis] is not None), key=lambda row: row[curve.axis])
+    points = []
+    for group in np.array_split(np.arange(len(rows)), min(len(rows), _MOST_POINTS)):
+        x, value = (float(np.mean([rows[index][name] for index in group])) for name in (curve.axis, "value"))
+        row = rows[group[0]] if len(group) == 1 else {"value": value, "low": None, "high": None}
+        points.append(vl.datum(row, x=x, Curve=curve.name, At=f"{curve.axis} {amount(round(x))}"))
+    return points
