@@ -13,7 +13,9 @@ from .errors import PhasetraceWarning as PhasetraceWarning
 from .grading.equivalence import answers_match as answers_match
 from .ingest.grade import grade as grade
 from .ingest.import_results import import_results as import_results
+from .ingest.saved_features import trace_features as trace_features
 from .integrations.callback import MeasureCallback as MeasureCallback
+from .integrations.monitor import Monitor as Monitor
 from .integrations.trl_adapter import ForTRL as ForTRL
 from .integrations.verl_adapter import ForVerl as ForVerl
 from .measures.base import Measure as Measure
@@ -46,6 +48,7 @@ from .stats.geometry.covariance import Covariance as Covariance
 from .stats.geometry.spectrum import Spectrum as Spectrum
 from .stats.geometry.summary import spectrum_rows as spectrum_rows
 from .stats.pass_at_k import pass_at_k as pass_at_k
+from .sweep.follow import follow as follow
 from .sweep.trace import plan_trace as plan_trace
 from .sweep.trace import trace as trace
 from .tasks.builtin.multiplication import Multiplication as Multiplication

@@ -22,6 +22,8 @@ FORECAST = "forecast"
 
 # The measure of the rows that were imported from other tools.
 IMPORTED = "imported"
+# The variant of features that were saved with no name.
+FEATURES = "features"
 # The variant of a row that needs none.
 ALL = "all"
 

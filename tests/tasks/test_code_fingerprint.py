@@ -9,8 +9,8 @@ import pytest
 from phasetrace import GRPO, Accuracy, Geometry, PhasetraceError, Problems, trace, train
 from phasetrace.measures.behaviour import accuracy
 from phasetrace.report import page
-from phasetrace.tasks.code_fingerprint import code_fingerprint
-from phasetrace.tasks.user_imports import import_object
+from phasetrace.user_code.fingerprint import code_fingerprint
+from phasetrace.user_code.imports import import_object
 
 from support import tiny
 from support import training as small
@@ -147,7 +147,7 @@ def test_a_measure_of_ones_own_is_measured_again(code, tmp_path):
 
 
 SCRIPT = """import re
-from phasetrace.tasks.code_fingerprint import code_fingerprint
+from phasetrace.user_code.fingerprint import code_fingerprint
 import helpers
 WORDS, PATTERN, calls, seen = {"a", "b"}, re.compile("a+"), 0, []
 def inner(text): return len(text) > 5
@@ -189,7 +189,7 @@ def test_tables_read_from_files_count_wherever_the_project_lies(tmp_path, use):
     (folder / "t.py").write_text(
         f"import json, pathlib, settings\nown = {reading}\ndef reward(**_):\n    return {use}\n"
     )
-    script = "from phasetrace.tasks.code_fingerprint import code_fingerprint as of; import t; print(of(t.reward))"
+    script = "from phasetrace.user_code.fingerprint import code_fingerprint as of; import t; print(of(t.reward))"
     digests = []
     for value in (0, 1):
         edited = value if "helper" in use else 0

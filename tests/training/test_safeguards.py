@@ -30,8 +30,8 @@ from phasetrace import (
 )
 from phasetrace.models.tokenization.tokens import stop_ids
 from phasetrace.sweep.step_schedule import scheduled_steps
-from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.training.loop import Loop
+from phasetrace.user_code.fingerprint import code_fingerprint
 
 from support import tiny
 from support import training as small

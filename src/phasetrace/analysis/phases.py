@@ -135,7 +135,7 @@ def phases_of_stage(
         [getattr(point.checkpoint, axis) for point in points],
         [row["value"] for row in rows],
         [row["value"] for point in points if same_window and (row := point.row(alpha, variant))],
-        from_init=from_init if from_init is not None and stage is trace.stages[0] else _starts_from_init(trace, stage),
+        from_init=from_init if from_init is not None and stage is trace.stages[0] else starts_from_init(trace, stage),
         uncertainty=float(np.median(errors)) if errors else 0.0,
         first_is_sound=stage.from_init is not None and points[0].checkpoint.step == 0,
     )
@@ -170,10 +170,14 @@ def _is_near_init(positions: list[float], axis: str) -> bool:
     return min(positions) <= surely or min(positions) <= min(at_most, 0.02 * max(positions))
 
 
-def _starts_from_init(trace: Trace, stage: Stage) -> bool:
-    """Infer whether a stage starts near initialisation, from its training's record, its name and its first losses."""
+def starts_from_init(trace: Trace, stage: Stage, *, is_early: bool | None = None) -> bool:
+    """Infer whether a stage starts near initialisation, from its training's record, its name and its first losses.
+
+    `is_early` says whether its first step is early enough for that. By default, that depends on its last step too.
+    """
     first, axis = stage.points[0], "step" if stage.has_axis("step") else "tokens"
-    is_early = _is_near_init([getattr(point.checkpoint, axis) for point in stage.points], axis)
+    if is_early is None:
+        is_early = _is_near_init([getattr(point.checkpoint, axis) for point in stage.points], axis)
     if stage.from_init is not None:
         return stage.from_init and is_early
     if stage.parent or _LATER_STAGE.search(stage.name) or (first.entry.weights and first.entry.weights.adapter):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from phasetrace import keys
+from phasetrace.analysis.collapse import collapse_warnings
 from phasetrace.analysis.shared_probe_size import common_text_count
 from phasetrace.analysis.traces import Point, Trace, read_traces
 from phasetrace.analysis.training.seed_groups import Study
@@ -65,7 +66,7 @@ def geometry_warnings(trace: Trace) -> list[str]:
     """Return the warnings about a geometry: dominant texts, low precision, poor fits, too few texts and the like."""
     points = trace.points
     warnings = merge_notes(((point.name, note) for point in points for note in point.notes), len(points))
-    warnings += _dominant_text_warnings(points)
+    warnings += collapse_warnings(trace) + _dominant_text_warnings(points)
     if trace.series.settings["dtype"] in ("float16", "bfloat16"):
         warnings.append(f"The model ran in {trace.series.settings['dtype']}, which can move RankMe by a few percent.")
     if others := [point.name for point in points if point.details["token_ids"] != points[0].details["token_ids"]]:

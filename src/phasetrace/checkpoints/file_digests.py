@@ -41,10 +41,13 @@ class HubFile:
 
 
 class LocalFile:
-    """A file on this disk. `name` is its path within the model's folder."""
+    """A file on this disk. `name` is its path within the model's folder.
 
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
+    With `is_link`, it is a hard link, whose time of last change also moves when the file's other name is deleted.
+    """
+
+    def __init__(self, path: Path, name: str, *, is_link: bool = False) -> None:
+        self.path, self.name, self._compared = path, name, 3 if is_link else 4
         self.size = path.stat().st_size
         self._metadata = _metadata(path)
 
@@ -55,7 +58,7 @@ class LocalFile:
 
     def has_changed(self) -> bool:
         """Return whether the file was changed or deleted since this object was made."""
-        return not self.path.exists() or _metadata(self.path) != self._metadata
+        return not self.path.exists() or _metadata(self.path)[: self._compared] != self._metadata[: self._compared]
 
     @cached_property
     def digest(self) -> str:

@@ -14,6 +14,7 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.merge_advice import how_to_merge
 from phasetrace.checkpoints.published_series import published_series_of
 from phasetrace.checkpoints.series import one_checkpoint
+from phasetrace.checkpoints.state_files import DCP_METADATA, STATE_SUFFIXES, all_files, state_dict_files
 from phasetrace.console import join_and
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.runs.records import Checkpoint, Weights, digest
@@ -49,15 +50,20 @@ class ModelFiles:
         files: Each file by its path in the folder that transformers is shown. `model/`, `tokenizer/` and `adapter/` are
             loaded. `shards/` has shards that lie beside a single weight file and must equal it. `original/` has the
             base of an adapter that lies beside whole weights, or only a config if it names no other base. `lora/` has
-            the settings of LoRA factors that are saved among the whole weights.
+            the settings of LoRA factors that are saved among the whole weights. `state/` has a bare state dict, or what
+            a user's loader reads.
         notes: Remarks for the user about the choice of files.
         corrected: Whether to use a second fingerprint, because results under the first are from a load that dropped
             some of the tensors.
+        source: The path that a user's loader is given, if there is one.
+        loader_code: The fingerprint of that loader.
     """
 
     files: FilesByName
     notes: list[str] = field(default_factory=list)
     corrected: bool = False
+    source: Path | None = None
+    loader_code: str = ""
 
     @property
     def adapted(self) -> bool:
@@ -66,7 +72,11 @@ class ModelFiles:
 
     def without_weights(self) -> "ModelFiles":
         """Return the same files less the weights, which leaves the configs and the tokenizer."""
-        kept = {path: file for path, file in self.files.items() if not path.endswith(_WEIGHT_SUFFIXES)}
+        kept = {
+            path: file
+            for path, file in self.files.items()
+            if not path.endswith(_WEIGHT_SUFFIXES) and not path.startswith("state/")
+        }
         return replace(self, files=kept)
 
     def hub_files(self) -> list[HubFile]:
@@ -74,26 +84,43 @@ class ModelFiles:
         return list({file.digest: file for file in self.files.values() if isinstance(file, HubFile)}.values())
 
     def weights(self) -> Weights:
-        """Return the fingerprint of all the files, with the digest of each weight file.
+        """Return the fingerprint of all the files and any loader's code, with the digest of each weight file.
 
         This reads every local file whose digest is not cached.
         """
         digests = {path: file.digest for path, file in self.files.items()}
+        digests |= {"loader": self.loader_code} if self.source else {}
         part = "adapter/" if self.adapted else "model/"
         weight_digests = {
             path.removeprefix(part): value
             for path, value in digests.items()
             if path.startswith(part) and path.endswith(_WEIGHT_SUFFIXES)
         }
+        if state := [path for path in digests if path.startswith("state/")]:
+            # By position, since the same weights under another name are still a copy.
+            weights = [path for path in state if path.endswith((*STATE_SUFFIXES, ".distcp"))] or state
+            weight_digests = {f"state/{index}": digests[path] for index, path in enumerate(weights)}
         return Weights(digest([digests] if self.corrected else digests), weight_digests, self.adapted, self.notes)
 
 
-def locate(checkpoint: Checkpoint, options: LoadOptions) -> ModelFiles:
+def locate(checkpoint: Checkpoint, options: LoadOptions, *, needs_tokenizer: bool = True) -> ModelFiles:
     """Choose the files to load for a checkpoint, or raise `CheckpointError` if some are missing.
 
     This downloads no weights, and at most a small JSON file.
     """
-    saved = _list_files(checkpoint)
+    source = Path(checkpoint.source)
+    if options.loader:
+        if not source.is_absolute() and not source.exists():
+            raise CheckpointError("A --loader reads local files, and there is none of this name.")
+        tokenizer = _tokenizer_files(checkpoint, {}, {}, options, False) if options.tokenizer else {}
+        parts = {"state": dict[str, StoredFile](all_files(source)), "tokenizer": tokenizer}
+        return ModelFiles(_in_parts(parts), source=source, loader_code=getattr(options.loader, "fingerprint", ""))
+    saved = {} if source.is_file() else _list_files(checkpoint)
+    is_hugging_face = ("config.json" in saved and _layouts(saved)) or any("adapter_config" in name for name in saved)
+    state = {} if is_hugging_face else state_dict_files(source)
+    # The per-rank files of verl and DeepSpeed hold shards, and are merged by their own tools.
+    if DCP_METADATA in state or (state and not how_to_merge(source)):
+        return _with_architecture(checkpoint, saved, dict(state), options, needs_tokenizer)
     notes: list[str] = []
     adapter_folder = next((prefix for prefix in ("", "lora_adapter/") if f"{prefix}adapter_config.json" in saved), None)
     base, adapter, original = saved, {}, {}
@@ -107,7 +134,7 @@ def locate(checkpoint: Checkpoint, options: LoadOptions) -> ModelFiles:
                 whole = replace(checkpoint, source=str(Path(checkpoint.source) / "huggingface"))
                 if options.base or not (Path(whole.source).is_dir() and _layouts(_list_files(whole))):
                     raise
-                return locate(whole, options)
+                return locate(whole, options, needs_tokenizer=needs_tokenizer)
         elif "config.json" in saved:
             original = _original_files(saved, adapter_folder, options, notes)
     if not _layouts(base) and (advice := how_to_merge(Path(checkpoint.source))):
@@ -118,10 +145,31 @@ def locate(checkpoint: Checkpoint, options: LoadOptions) -> ModelFiles:
     model = {"config.json": base["config.json"], **weights, **_code_files(base, options)}
     # Many chat models declare the token that ends a turn only here.
     model |= _matching({**base, **saved}, _GENERATION)
-    tokenizer = {"config.json": base["config.json"], **_tokenizer_files(checkpoint, saved, base, options)}
+    tokenizer = _tokenizer_files(checkpoint, saved, base, options, needs_tokenizer)
+    tokenizer = {"config.json": base["config.json"], **tokenizer} if tokenizer else {}
     parts = {"model": model, "tokenizer": tokenizer, "adapter": adapter, "shards": shards, "original": original}
     parts["lora"] = {} if adapter else _lora_settings(checkpoint)
-    return ModelFiles({f"{part}/{name}": file for part, files in parts.items() for name, file in files.items()}, notes)
+    return ModelFiles(_in_parts(parts), notes)
+
+
+def _in_parts(parts: Mapping[str, FilesByName]) -> FilesByName:
+    return {f"{part}/{name}": file for part, files in parts.items() for name, file in files.items()}
+
+
+def _with_architecture(
+    checkpoint: Checkpoint, saved: FilesByName, state: FilesByName, options: LoadOptions, needs_tokenizer: bool
+) -> ModelFiles:
+    """Return the files of a bare state dict, with the config of `--base` or else its own."""
+    base = _list_files(one_checkpoint(options.base)) if options.base else saved
+    if "config.json" not in base:
+        raise CheckpointError(
+            "It has weights but no config.json. Name a Hugging Face model of the same architecture with --base, or "
+            "your own function that loads it with --loader model.py:load."
+        )
+    model = {"config.json": base["config.json"], **_matching(base, _GENERATION), **_code_files(base, options)}
+    tokenizer = _tokenizer_files(checkpoint, saved, base, options, needs_tokenizer)
+    tokenizer = {"config.json": base["config.json"], **tokenizer} if tokenizer else {}
+    return ModelFiles(_in_parts({"model": model, "state": state, "tokenizer": tokenizer}))
 
 
 def _list_files(checkpoint: Checkpoint) -> FilesByName:
@@ -274,7 +322,7 @@ def _code_files(listing: FilesByName, options: LoadOptions) -> FilesByName:
 
 
 def _tokenizer_files(
-    checkpoint: Checkpoint, saved: FilesByName, base: FilesByName, options: LoadOptions
+    checkpoint: Checkpoint, saved: FilesByName, base: FilesByName, options: LoadOptions, is_needed: bool
 ) -> FilesByName:
     """Return the files of the first tokenizer found, starting with `--tokenizer` or the checkpoint's own."""
 
@@ -299,4 +347,6 @@ def _tokenizer_files(
             return _matching(listing, _VOCABULARY, _TOKENIZER_SETTINGS) | _code_files(listing, options)
     if options.tokenizer:
         raise CheckpointError(f"{options.tokenizer} has no tokenizer files.")
-    raise CheckpointError("It has no tokenizer files. Name a model or folder that has them with --tokenizer.")
+    if is_needed:
+        raise CheckpointError("It has no tokenizer files. Name a model or folder that has them with --tokenizer.")
+    return {}

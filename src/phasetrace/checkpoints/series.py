@@ -12,8 +12,11 @@ from pathlib import Path
 
 from phasetrace.checkpoints import hub
 from phasetrace.checkpoints.published_series import PublishedSeries, published_series_named, published_series_of
+from phasetrace.checkpoints.state_files import dcp_folder, is_state_file, stage_and_step_of_file
 from phasetrace.checkpoints.trainer_restarts import separate_restarts
 from phasetrace.console import join_and
+from phasetrace.data.formats.file_kinds import BY_EXTENSION
+from phasetrace.data.formats.text_files import file_format
 from phasetrace.data.logs.trainer_state import TRAINER_STATE
 from phasetrace.data.step_names import stage_and_step, stage_order
 from phasetrace.errors import CheckpointError, InputError, warn
@@ -45,9 +48,9 @@ def checkpoints(*models: ModelSource | Iterable[ModelSource], count: int | None 
     """List the checkpoints that some model names stand for, without downloading or loading any.
 
     Args:
-        *models: Each is a model's folder, a folder of checkpoints, a run, a family such as `pythia-1b`, a hub name
-            with an optional `@revision`, `@first,second` or `@pattern*`, a `Checkpoint`, or a list of these. Put
-            `stage=` before a name to set its stage.
+        *models: Each is a model's folder or file, a folder of checkpoints, a run, a family such as `pythia-1b`, a
+            hub name with an optional `@revision`, `@first,second` or `@pattern*`, a `Checkpoint`, or a list of these.
+            Put `stage=` before a name to set its stage.
         count: Keep only this many checkpoints of each series, evenly spaced on a log axis.
 
     Returns:
@@ -70,7 +73,9 @@ def checkpoints(*models: ModelSource | Iterable[ModelSource], count: int | None 
                 warn(f"{checkpoint.address} is named more than once, and is measured once.")
     if not by_address:
         raise InputError("Name at least one model.")
-    return list(by_address.values())
+    named = list(by_address.values())
+    # A shell lists ckpt_1000.pt before ckpt_200.pt.
+    return in_training_order(named) if all(os.path.isfile(checkpoint.source) for checkpoint in named) else named  # noqa: PTH113
 
 
 def one_checkpoint(model: ModelSource) -> Checkpoint:
@@ -180,9 +185,43 @@ def _training_order(series: list[Checkpoint]) -> list[Checkpoint]:
     return sorted(series, key=lambda item: (stage_order(item.stage), math.inf if item.step is None else item.step))
 
 
+def in_training_order(files: list[Checkpoint]) -> list[Checkpoint]:
+    """Return checkpoints with each stage's in the order of their steps. The stages keep the order given."""
+    stages = list(dict.fromkeys(checkpoint.stage for checkpoint in files))
+    return sorted(files, key=lambda checkpoint: (stages.index(checkpoint.stage), checkpoint.step or 0))
+
+
+def file_checkpoint(path: Path) -> Checkpoint:
+    """Return the checkpoint that is one file, with the stage and the step that its name or its folder's gives."""
+    file = _absolute(path)
+    (stage, step), folder = stage_and_step_of_file(file), file.parent
+    if step is None and _names_step(folder) and not folder.name.isdigit():
+        (stage, step), folder = stage_and_step(folder.name), folder.parent
+    if step is None:
+        return Checkpoint(str(file), stage=file.stem)
+    owner = folder.parent if folder.name == "checkpoints" else folder
+    return Checkpoint(str(file), None, stage or owner.name, step, 0 if step == 0 else None)
+
+
+def step_paths(folder: Path) -> list[Path]:
+    """Return the subfolders that have a step in their names, or if there are none such files of weights, by step."""
+    steps = {child: stage_and_step(child.name)[1] for child in _subfolders(folder)}
+    if all(step is None for step in steps.values()):
+        steps = {file: stage_and_step_of_file(file)[1] for file in folder.iterdir() if is_state_file(file)}
+    return sorted((path for path in steps if steps[path] is not None), key=lambda path: steps[path] or 0)
+
+
+def local_checkpoint(path: Path) -> Checkpoint:
+    """Return the one checkpoint that a file or a folder is."""
+    return file_checkpoint(path) if path.is_file() else _local_checkpoint(path)
+
+
 def _expand_path(path: Path) -> list[Checkpoint]:
     if path.is_file():
         if path.name not in _CONFIG_FILES:
+            is_part_of_a_model = _is_model(path.parent) and stage_and_step_of_file(path)[1] is None
+            if not is_part_of_a_model and file_format(path) not in BY_EXTENSION:
+                return [file_checkpoint(path)]
             raise InputError(f"{path} is a file. Name the folder that holds the model, or its config.json.")
         return [_local_checkpoint(path.parent)]
     if is_run(path):
@@ -197,11 +236,15 @@ def _expand_path(path: Path) -> list[Checkpoint]:
             advice = "To add one, name its config.json."
             warn(f"Left out of {path}, having no step of their own: {join_and(left_out)}. {advice}")
         return steps
-    if _is_model(path) or _names_step(path):
+    if not _is_model(path) and (files := [child for child in step_paths(path) if child.is_file()]):
+        return _training_order(list(map(file_checkpoint, files)))
+    if _is_model(path) or _names_step(path) or dcp_folder(path):
         return [_local_checkpoint(path)]
     series = []
     for stage in _subfolders(path):
         series += _step_checkpoints(stage) or ([_local_checkpoint(stage)] if _is_model(stage) else [])
+    if not series and any(map(is_state_file, path.iterdir())):
+        return [_local_checkpoint(path)]
     if not series:
         raise InputError(f"{path} holds no model: no config.json, and no folders such as checkpoint-500 or step500.")
     return _training_order(series)

@@ -28,7 +28,7 @@ def grade(
     from phasetrace.outputs.output_file import OutputFile
     from phasetrace.outputs.tables import table_format, write_table
     from phasetrace.runs.storage.manifest import is_run
-    from phasetrace.tasks.user_imports import load_user_task
+    from phasetrace.tasks.load_task import load_user_task
 
     grader = load_user_task(task, {}, Path()) if task and ".py:" in task else task
     if is_run(Path(source).expanduser()):

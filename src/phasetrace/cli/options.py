@@ -33,8 +33,8 @@ Models = Annotated[
     list[str],
     argument(
         "MODEL...",
-        "A model's folder, a folder of checkpoints, a run, a hub name, name@revision, or a published series such as "
-        "pythia-1b. A prefix, as in sft=MODEL, names its stage of training.",
+        "A model's folder or file, a folder of checkpoints, a run, a hub name, name@revision, or a published series "
+        "such as pythia-1b. A prefix, as in sft=MODEL, names its stage of training.",
     ),
 ]
 RunFolder = Annotated[Path, argument("RUN", "A run's folder, which another command wrote with --out.")]

@@ -3,13 +3,25 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from phasetrace.cli.options import AlphaWindow, Convention, Json, argument, option, parse_alpha_window
 from phasetrace.cli.output import print_json, print_table
-from phasetrace.console import Table, number
+from phasetrace.cli.sweep_output import print_geometry
+from phasetrace.console import Table, log, number
+from phasetrace.errors import InputError
 
 
 def spectrum(
-    features: Annotated[Path, argument("FEATURES", "A .npy, .safetensors, .parquet or .csv file. A row is a sample.")],
+    files: Annotated[
+        list[Path],
+        argument(
+            "FEATURES...", "A .npy, .safetensors, .parquet or .csv file, in which a row is a sample; or a series."
+        ),
+    ],
+    out: Annotated[
+        Path | None, option("--out RUN", "Make a run and a report of a series of files, such as step_*.npy.")
+    ] = None,
     key: Annotated[str | None, option("--key NAME", "The tensor or list column to read, if there are several.")] = None,
     convention: Convention = None,
     alpha_window: AlphaWindow = None,
@@ -20,7 +32,17 @@ def spectrum(
     from phasetrace.runs.records import COLUMNS
     from phasetrace.stats.geometry.summary import spectrum_rows
 
-    window = parse_alpha_window(alpha_window)
+    window, features = parse_alpha_window(alpha_window), files[0]
+    if out:
+        from phasetrace.ingest.saved_features import feature_checkpoints, trace_features
+
+        run = trace_features(files, out, key=key, convention=convention or "default", alpha_window=window)
+        addresses = {checkpoint.address for checkpoint in feature_checkpoints(files)}
+        print_geometry(run, addresses - run.failures().keys(), ["geometry"], json)
+        log.info("Report: %s", run.path / "report.html")
+        raise typer.Exit(int(bool(addresses & run.failures().keys())))
+    if len(files) > 1 or features.is_dir():
+        raise InputError("A series of files makes a run. Name its folder with --out.")
     rows = spectrum_rows(read_features(features, key=key), convention=convention or "default", alpha_window=window)
     if json:
         labels = {"checkpoint": str(features), "measure": "geometry", "variant": key or "features"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +13,20 @@ from phasetrace.cli.output import mirror_to_trackers
 from phasetrace.cli.sweep_output import print_behaviour, print_plan, print_previews
 from phasetrace.console import log
 from phasetrace.distributed import process_group
+from phasetrace.errors import InputError
 
 # The fields of `SweepOptions` that are not keywords of `LM.load`.
-_NOT_FOR_LOADING = ("count", "keep_downloads", "download_dir", "scores", "mirror", "dry_run", "json")
+_NOT_FOR_LOADING = (
+    "count",
+    "keep_downloads",
+    "download_dir",
+    "scores",
+    "mirror",
+    "follow",
+    "stop_after",
+    "dry_run",
+    "json",
+)
 
 
 @dataclass(kw_only=True)
@@ -36,7 +48,16 @@ class SweepOptions:
         str | None, model_option("--memory SIZE", "A budget such as 20GB. Weights and features past it stay on disk.")
     ] = None
     tokenizer: Annotated[str | None, model_option("--tokenizer MODEL", "Use this model's tokenizer instead.")] = None
-    base: Annotated[str | None, model_option("--base MODEL", "The base model that LoRA adapters apply to.")] = None
+    base: Annotated[
+        str | None, model_option("--base MODEL", "The base of LoRA adapters, or a bare state dict's architecture.")
+    ] = None
+    loader: Annotated[
+        str | None, model_option("--loader FILE.py:NAME", "Your function from a checkpoint's path to a torch module.")
+    ] = None
+    lm_head: Annotated[str | None, model_option("--lm-head NAME", "That module's output head, if it is not found.")] = (
+        None
+    )
+    blocks: Annotated[str | None, model_option("--blocks NAME", "Its list of blocks, if that is not found.")] = None
     weights: Annotated[
         str | None,
         model_option("--weights LAYOUT", "The files to load: safetensors, safetensors-sharded, bin or bin-sharded."),
@@ -47,6 +68,12 @@ class SweepOptions:
     download_dir: Annotated[Path | None, model_option("--download-dir DIR", "Where to put temporary downloads.")] = None
     scores: Scores = None
     mirror: Trackers = None
+    follow: Annotated[bool, option("--follow", "Measure each checkpoint that a running trainer saves in MODEL.")] = (
+        False
+    )
+    stop_after: Annotated[
+        float | None, option("--stop-after SECONDS", "With --follow, stop after so long with no new checkpoint.")
+    ] = None
     dry_run: Annotated[bool, option("--dry-run", "Only show the plan, disk and memory, and any task's prompt.")] = False
     json: Json = False
 
@@ -71,6 +98,12 @@ class SweepOptions:
             print_results: Prints what was measured. It takes the arguments of `print_behaviour`.
             previews: Whether a dry run also shows each measure's first prompt as the model would get it.
         """
+        loading = {name: value for name, value in asdict(self).items() if name not in _NOT_FOR_LOADING}
+        settings = {**loading, "keep_downloads": self.keep_downloads, "server": server}
+        if self.follow:
+            self._follow(models, out, cache(make_measures), settings, print_results)
+        if self.stop_after is not None:
+            raise InputError("--stop-after says when --follow ends. Give that too.")
 
         from phasetrace import checkpoints
 
@@ -80,8 +113,6 @@ class SweepOptions:
         from phasetrace.sweep.prompt_preview import previews_of_plan
         from phasetrace.sweep.setup import existing_run, parse_load_options
 
-        loading = {name: value for name, value in asdict(self).items() if name not in _NOT_FOR_LOADING}
-        settings = {**loading, "keep_downloads": self.keep_downloads, "server": server}
         if self.dry_run:
             if not process_group().is_main:
                 return
@@ -96,8 +127,27 @@ class SweepOptions:
             measures = make_measures()
             run = trace(series, measures, out, scores=self.scores or (), download_dir=self.download_dir, **settings)
         if process_group().is_main:
-            addresses = {checkpoint.address for checkpoint in series}
-            failed = addresses & run.failures().keys()
-            print_results(run, addresses - failed, [measure.name for measure in measures], self.json)
-            log.info("Report: %s", run.path / "report.html")
-            raise typer.Exit(int(bool(failed)))
+            self._finish(run, {checkpoint.address for checkpoint in series}, measures, print_results)
+
+    def _follow(
+        self,
+        models: Sequence[str],
+        out: Path,
+        make_measures: Callable[[], list[Any]],
+        settings: dict[str, Any],
+        print_results: Callable[..., None],
+    ) -> None:
+        from phasetrace.sweep.follow import follow_with
+
+        if len(models) > 1 or self.count or self.dry_run:
+            raise InputError("--follow takes one folder, and neither --checkpoints nor --dry-run.")
+        with mirror_to_trackers(out, self.mirror):
+            settings = settings | {"download_dir": self.download_dir}
+            run = follow_with(models[0], make_measures, out, self.stop_after, self.scores or (), settings)
+        self._finish(run, {checkpoint.address for checkpoint in run.checkpoints()}, make_measures(), print_results)
+
+    def _finish(self, run: Any, addresses: set[str], measures: list[Any], print_results: Callable[..., None]) -> None:
+        failed = addresses & run.failures().keys()
+        print_results(run, addresses - failed, [measure.name for measure in measures], self.json)
+        log.info("Report: %s", run.path / "report.html")
+        raise typer.Exit(int(bool(failed)))

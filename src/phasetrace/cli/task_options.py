@@ -54,7 +54,7 @@ class TaskOptions:
 
         Only the options that were given are passed on, so that a task which does not take one can say so.
         """
-        from phasetrace.tasks.user_imports import load_user_task
+        from phasetrace.tasks.load_task import load_user_task
 
         settings: dict[str, Any] = {"limit": self.limit, "shots": self.shots, "train": self.train, "chat": self.chat}
         settings["prompt"] = self.prompt and unescape_newlines(self.prompt)

@@ -19,8 +19,8 @@ class GeometryOptions:
         probe_option(
             "--texts SOURCE",
             "The texts whose hidden states are measured: a file, a folder, owner/name:config:split on the hub, or "
-            "builtin. Default: the run's; or the texts and settings of the training that saved the checkpoints; or "
-            "FineWeb.",
+            "builtin; or token ids in a .bin or .npy file. Default: the run's; or the texts and settings of the "
+            "training that saved the checkpoints; or FineWeb.",
         ),
     ] = None
     limit: Annotated[int | None, probe_option("--limit N", "Sample N of the texts. Default: 15,000.")] = None
@@ -28,6 +28,9 @@ class GeometryOptions:
     max_tokens: Annotated[
         int | None,
         probe_option("--max-tokens N", "Truncate each text to N tokens, at a whole character. Default: 512."),
+    ] = None
+    token_dtype: Annotated[
+        str | None, probe_option("--token-dtype NAME", "The type of the ids in a .bin file. Default: uint16.")
     ] = None
     other_texts: Annotated[
         list[str] | None, probe_option("--other-texts SOURCE", "Other texts to compare results on. May be repeated.")

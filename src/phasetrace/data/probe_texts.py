@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
+from typing import Any
 
 from phasetrace.console import join_and, plural
 from phasetrace.data.builtin_texts import BUILTIN
@@ -19,18 +21,20 @@ from phasetrace.errors import InputError
 
 FINEWEB = "HuggingFaceFW/fineweb:sample-10BT"
 PAPER_TEXTS = 15_000
+_IDS_COLUMN = "input_ids"
 
 
 @dataclass(frozen=True)
 class Probe:
     """A sample of texts from `source`, in a seeded random order, so that its start is what a smaller limit gives.
 
+    Each text is a string, or in a probe of token ids a tuple of them.
     Only the texts of a stream are in the order found. `places` says where each text was, `column` which column they
     came from, and `dropped` how many empty texts were skipped.
     """
 
     source: str
-    texts: tuple[str, ...]
+    texts: tuple[Any, ...]
     places: tuple[str, ...]
     dropped: int = 0
     column: str | None = None
@@ -39,6 +43,11 @@ class Probe:
     def digest(self) -> str:
         """A hash of the texts, which identifies the probe in a run."""
         return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:16]
+
+    @property
+    def has_token_ids(self) -> bool:
+        """Whether its texts are token ids already, and so need no tokenizer."""
+        return not isinstance(self.texts[0], str)
 
     def first(self, count: int | None) -> "Probe":
         """Return the probe of the first `count` texts."""
@@ -58,23 +67,24 @@ class Probe:
     def from_jsonl(cls, content: bytes, source: str, dropped: int, column: str | None) -> "Probe":
         """Rebuild a probe from what `to_jsonl` returned, and its other fields."""
         rows = [json.loads(line) for line in content.splitlines()]
-        return cls(source, tuple(row["text"] for row in rows), tuple(row["place"] for row in rows), dropped, column)
+        texts = tuple(row["text"] if isinstance(row["text"], str) else tuple(row["text"]) for row in rows)
+        return cls(source, texts, tuple(row["place"] for row in rows), dropped, column)
 
 
 def read_probe(source: str, *, limit: int | None = PAPER_TEXTS, column: str | None = None) -> Probe:
     """Sample `limit` non-empty texts from a file, a folder or `builtin`. A hub data set gives its first texts."""
-    wanted = wanted_columns(column)
+    wanted = wanted_columns(column) + ([] if column else [_IDS_COLUMN])
     if not (files := source_files(source, wanted, "corpus")):
         return _collect(source, source_records(source, files, wanted), limit, None if source == BUILTIN else column)
     if limit is not None and (large := LargeSource.of(files, wanted)):
         if files[0].kind == JSON:
             # A list without texts fails here, and not after a pass through all of it.
-            next(texts_in(records_in(files[:1], wanted), column), None)
+            next(texts_in(records_in(files[:1], wanted), column, allow_ids=True), None)
         return _collect(source, large.in_random_order(), limit, column)
     return _sampled(source, records_in(files, wanted), limit, column)
 
 
-def probe_of(texts: Iterable[str], *, limit: int | None = None, column: str | None = None) -> Probe:
+def probe_of(texts: Iterable[Any], *, limit: int | None = None, column: str | None = None) -> Probe:
     """Sample `limit` non-empty texts from those given. An iterable with no length gives its first."""
     source = "the given texts"
     if limit is not None and is_long(texts):
@@ -89,19 +99,54 @@ def wanted_columns(column: str | None) -> list[str]:
     return [column_key(column)] if column else list(TEXT_COLUMNS)
 
 
-def texts_in(records: Iterable[Record], column: str | None) -> Iterator[tuple[Record, str | None]]:
-    """Yield each record with its text as its value, and the column that the texts come from."""
+def texts_in(
+    records: Iterable[Record], column: str | None, *, allow_ids: bool = False
+) -> Iterator[tuple[Record, str | None]]:
+    """Yield each record with its text as its value, and the column that the texts come from.
+
+    With `allow_ids`, a text may be a tuple of token ids. Padding that an `attention_mask` marks is left out of it.
+    """
     key = column_key(column) if column else None
     for record in records:
-        text = record.value
+        text, mask = record.value, None
         if isinstance(text, dict):
+            if allow_ids and not key and _IDS_COLUMN in text and text.keys().isdisjoint(TEXT_COLUMNS):
+                key = _IDS_COLUMN
+            mask = text.get("attention_mask")
             key = key or _text_column(record)
             if (text := cell_at(row := text, key)) is ABSENT:
                 raise InputError(f"{record.where}: no column {key!r}. It has {join_and(list(row), 12) or 'none'}.")
+        if allow_ids and (isinstance(text, list | tuple) or getattr(text, "ndim", None) or key == _IDS_COLUMN):
+            yield Record(record.source, record.place, as_token_ids(text, record.where, mask), record.file), key
+            continue
         if not isinstance(text, str):
             shown = "null" if text is None else f"of type {type(text).__name__}"
             raise InputError(f"{record.where}: the text is {shown}, not a string. Mend or remove it.")
         yield Record(record.source, record.place, replace_surrogates(text), record.file), key
+
+
+def as_token_ids(row: Any, where: str, mask: Any = None) -> tuple[int, ...]:
+    """Return a list, an array or a table's cell as token ids, without those that are 0 in `mask`."""
+    ids, mask = (_as_list(value) for value in (row, mask))
+    if not isinstance(ids, list) or not all(type(token) is int for token in ids):
+        raise InputError(f"{where}: the text is neither a string nor a list of token ids, but {row!r:.40}.")
+    if mask is not None:
+        if not isinstance(mask, list) or len(mask) != len(ids):
+            raise InputError(f"{where}: its attention_mask is not a list as long as its ids.")
+        ids = list(compress(ids, mask))
+    if min(ids, default=0) < 0:
+        raise InputError(f"{where}: {min(ids)} is no token id. Give the inputs, without padding or masked labels.")
+    return tuple(ids)
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        # As pandas and spreadsheets write a list into one cell.
+        words = re.split(r"[\s,;]+", value.strip(" []()\n")) if value.strip(" []()\n") else []
+        return list(map(int, words)) if all(re.fullmatch(r"-?\d{1,12}", word) for word in words) else value
+    if isinstance(value, list | tuple):
+        return [item.item() if hasattr(item, "ndim") and not item.ndim else item for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _sampled(source: str, records: Iterable[Record], limit: int | None, column: str | None) -> Probe:
@@ -119,10 +164,12 @@ def _check_limit(limit: int | None) -> None:
 def _collect(source: str, records: Iterable[Record], limit: int | None, column: str | None) -> Probe:
     """Return a probe of the first `limit` non-empty texts."""
     _check_limit(limit)
-    texts, places, dropped, key = [], [], 0, None
-    for record, used in texts_in(records, column):
+    texts, places, dropped, key = list[Any](), [], 0, None
+    for record, used in texts_in(records, column, allow_ids=True):
         key = used
-        if record.value.strip():
+        if texts and type(record.value) is not type(texts[0]):
+            raise InputError(f"{record.where}: a probe holds texts or token ids, and this one has both.")
+        if record.value.strip() if isinstance(record.value, str) else record.value:
             texts.append(record.value)
             places.append(record.place)
         else:

@@ -16,12 +16,12 @@ from phasetrace.runs.run import Run, every_series, finished_keys, latest_series,
 from phasetrace.runs.storage.results import read_details, read_samples
 from phasetrace.runs.storage.samples import SampleFile
 from phasetrace.tasks.builtin.questions import Mathematics, Questions
-from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.tasks.load_task import grader_class, load_task
 from phasetrace.tasks.problem import Problem
 from phasetrace.tasks.scores import grade_sample, score_samples
 from phasetrace.tasks.stored_tasks import describe_task
 from phasetrace.tasks.task import Task
+from phasetrace.user_code.fingerprint import code_fingerprint
 
 
 def regrade_run(run: Run, grader: str | Task | None) -> list[Row]:

@@ -1,22 +1,16 @@
 """A callback that measures the model in transformers' Trainer, and so in TRL's trainers."""
 
 import os
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from transformers import TrainerCallback
 
 from phasetrace.data.logs.trainer_state import BOOKKEEPING
-from phasetrace.errors import InputError, warn
-from phasetrace.integrations.trainer_model import TrainerModel
+from phasetrace.integrations.monitor import Monitor, check_monitor_options
 from phasetrace.measures.base import Measure
-from phasetrace.runs.run import Run, open_or_create
-from phasetrace.runs.storage.inputs import Inputs
-from phasetrace.runs.storage.manifest import read_entries, training_of
-from phasetrace.sweep.recorder import Recorder
-from phasetrace.sweep.setup import dtype_in_training, existing_run, prepare_measures
-from phasetrace.sweep.step_schedule import scheduled_steps
+from phasetrace.runs.records import Row
+from phasetrace.runs.run import Run
 
 
 class MeasureCallback(TrainerCallback):  # type: ignore[misc]
@@ -24,7 +18,8 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
 
     Args:
         measures: What to measure: one measure or several. A plain function of an `LM` will do.
-        every: When to measure: every so many steps, `"linear:N"`, `"log:N"`, or a list of steps.
+        every: When to measure: every so many steps, `"linear:N"`, `"log:N"`, or a list of steps. With None, as
+            often as fits into 2% of the time.
         out: The folder of the run to create or continue.
         tokenizer: The model's tokenizer. It is needed only if the trainer has none.
         stage: The label of the rows.
@@ -34,22 +29,18 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(
         self,
         measures: Measure | Sequence[Measure],
-        every: int | str | Sequence[int] = 100,
+        every: int | str | Sequence[int] | None = 100,
         *,
         out: str | os.PathLike[str],
         tokenizer: Any = None,
         stage: str = "training",
         forward_to: Any = None,
     ) -> None:
-        # A mistake in the schedule should show now, and not once the trainer has started.
-        scheduled_steps(every, 1, "every")
-        if (run := existing_run(out)) and read_entries(run) and not training_of(run).get("callback"):
-            raise InputError(f"{out} holds a run that no callback wrote. Name a new one.")
+        check_monitor_options(every, out)
         self._measures, self._every, self._out = measures, every, out
         self._tokenizer, self._stage, self._trainer = tokenizer, stage, forward_to
-        # Only the main process has one, and only while the trainer trains.
-        self._recorder: Recorder | None = None
-        self._last_measured_step: int | None = None
+        # There is one only while the trainer trains.
+        self._monitor: Monitor | None = None
         self._is_forwarding = False
 
     @property
@@ -59,73 +50,55 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """Open the run, and measure the model if its first step is due. The trainer calls this and the other events."""
-        if (tokenizer := self._tokenizer or parts.get("processing_class")) is None:
-            raise InputError("The trainer has no tokenizer. Give one as MeasureCallback(..., tokenizer=tokenizer).")
-        # A multimodal processor holds its tokenizer.
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        self._model = TrainerModel(parts["model"], tokenizer, args.device, parts.get("optimizer"))
-        self._measured_steps, self._last_measured_step = scheduled_steps(self._every, state.max_steps, "every"), None
-        if state.is_world_process_zero:
-            self._open_run(args, state)
-        self.on_step_end(args, state, control)
+        tokenizer = self._tokenizer or parts.get("processing_class")
+        self._monitor = Monitor(
+            parts["model"],
+            self._measures,
+            self._every,
+            out=self._out,
+            # A multimodal processor holds its tokenizer.
+            tokenizer=getattr(tokenizer, "tokenizer", tokenizer),
+            start=state.global_step,
+            steps=state.max_steps,
+            optimizer=parts.get("optimizer"),
+            stage=self._stage,
+            settings={"seed": args.seed, "learning_rate": args.learning_rate},
+        ).__enter__()
+        self._forward(self._monitor.first_rows, args, state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Measure the model if this step is due."""
-        if state.global_step in self._measured_steps:
-            self._measure(args, state, control)
+        self._measure(args, state, control, only_if_due=state.global_step != state.max_steps)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Measure the last step. By the end of training, the trainer may have loaded its best weights instead."""
         if control.should_training_stop:
-            self._measure(args, state, control)
+            self._measure(args, state, control, only_if_due=False)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
         """Copy the trainer's logged numbers into the run, without its timings and its closing summary."""
-        if not (self._recorder and logs) or self._is_forwarding or "train_runtime" in logs:
+        if not (self._monitor and logs) or self._is_forwarding or "train_runtime" in logs:
             return
         names = [name for name in logs if name == "learning_rate" or not name.endswith(BOOKKEEPING)]
-        if numbers := {name: float(logs[name]) for name in names if isinstance(logs[name], int | float)}:
+        if numbers := {name: logs[name] for name in names if isinstance(logs[name], int | float)}:
             numbers.pop("num_input_tokens_seen", None)
-            self._recorder.log({**numbers, "step": state.global_step, "tokens": _tokens_seen(state)})
-            self._recorder.flush()
+            self._monitor.log(state.global_step, {**numbers, "tokens": _tokens_seen(state)})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Finish the run and write its report."""
-        if self._recorder:
-            self._recorder.end()
-            self._recorder = None
+        if self._monitor:
+            self._monitor.__exit__(None)
+            self._monitor = None
 
-    def _open_run(self, args: Any, state: Any) -> None:
-        inputs = Inputs(earlier := existing_run(self._out))
-        measures = prepare_measures(self._measures, inputs, dtype_in_training("auto", self._model, earlier))
-        run = open_or_create(self._out)
-        if state.global_step == 0 and any(entry.checkpoint.step for entry in read_entries(run)):
-            warn(
-                f"{self._out} holds an earlier training, and this one starts at step 0. The earlier curve and log are "
-                "kept, and `export --all-series` gives them."
-            )
-        inputs.save(run)
-        record = {
-            "id": training_of(run).get("id") if state.global_step else uuid.uuid4().hex[:16],
-            "stage": self._stage,
-            "callback": True,
-            "settings": {"seed": args.seed, "steps": state.max_steps, "learning_rate": args.learning_rate},
-        }
-        self._recorder = Recorder(run, measures)
-        self._recorder.begin(record, None, state.global_step or None)
+    def _measure(self, args: Any, state: Any, control: Any, *, only_if_due: bool) -> None:
+        if self._monitor:
+            rows = self._monitor.measure(state.global_step, _tokens_seen(state), only_if_due=only_if_due)
+            self._forward(rows, args, state, control)
 
-    def _measure(self, args: Any, state: Any, control: Any) -> None:
-        """Measure the model once for this step. Every process calls this, since each may hold a shard of it."""
-        if self._last_measured_step == (step := state.global_step):
-            return
-        self._last_measured_step = step
-        with self._model.as_lm(needs_model=self._recorder is not None) as lm:
-            if not (lm and self._recorder):
-                return
-            rows = self._recorder.measure(lm, self._recorder.enter(lm, step, None, _tokens_seen(state), saved=False))
+    def _forward(self, rows: list[Row], args: Any, state: Any, control: Any) -> None:
         if self._trainer is not None and rows:
             logs = {f"{row['measure']}/{row['variant']}/{row['metric']}": row["value"] for row in rows}
-            state.log_history.append({**logs, "step": step})
+            state.log_history.append({**logs, "step": state.global_step})
             self._is_forwarding = True
             try:
                 # Not trainer.log, which would make the trainer skip its own log of this step.
@@ -136,4 +109,4 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
 
 def _tokens_seen(state: Any) -> int | None:
     """Return how many tokens the trainer has read, or None if it has not been asked to count them."""
-    return int(state.num_input_tokens_seen) or (None if state.global_step else 0)
+    return int(state.num_input_tokens_seen) or None

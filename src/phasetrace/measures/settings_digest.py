@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from phasetrace.runs.records import digest
-from phasetrace.tasks.code_fingerprint import is_user_file
+from phasetrace.user_code.fingerprint import is_user_file
 
 
 def digest_held_values(measure: Any) -> str:

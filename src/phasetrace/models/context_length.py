@@ -3,7 +3,7 @@
 from typing import Any
 
 # Where a config has several, the first is the one that the model goes by.
-_CONFIG_KEYS = (
+CONTEXT_NAMES = (
     "max_position_embeddings",
     "n_positions",
     "max_seq_len",
@@ -24,7 +24,7 @@ _SCALED_ROPE = ("linear", "dynamic", "yarn")
 def context_length(config: Any) -> int | None:
     """Return the most tokens that a model can read at once, or None if its config sets no limit."""
     config = config.get_text_config()
-    lengths = (getattr(config, name, None) for name in _CONFIG_KEYS)
+    lengths = (getattr(config, name, None) for name in CONTEXT_NAMES)
     length = next((value for value in lengths if type(value) is int and value > 0), None)
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
     if length and isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in _SCALED_ROPE:

@@ -12,6 +12,7 @@ from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.errors import CheckpointError
 from phasetrace.models.loading import loader
 from phasetrace.models.loading.device_map import is_offloaded
+from phasetrace.models.loading.user_loader import load_with_loader
 
 
 def read_model(
@@ -27,7 +28,11 @@ def read_model(
         def scratch_folder() -> Path:
             return folders.enter_context(downloads.scratch())
 
-        model, tokenizer, notes = loader.load_model(folder, scratch_folder, options, to_train=to_train)
+        if files.source:
+            model, tokenizer = load_with_loader(files, folder, options), loader.load_tokenizer(folder, options)
+            notes: list[str] = []
+        else:
+            model, tokenizer, notes = loader.load_model(folder, scratch_folder, options, to_train=to_train)
         require_unchanged(files)
         if is_offloaded(model):
             weakref.finalize(model, folders.pop_all().close)

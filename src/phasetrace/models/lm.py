@@ -12,6 +12,7 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
 from phasetrace.checkpoints.series import ModelSource, one_checkpoint
 from phasetrace.data.chat_messages import Prompt, text_or_messages
+from phasetrace.data.probe_texts import as_token_ids
 from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError, warn
@@ -21,9 +22,12 @@ from phasetrace.models.features.extractor import Extractor
 from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec, check_pooling
 from phasetrace.models.from_files import read_model, require_unchanged
 from phasetrace.models.generation.sampler import Completion, Sampler, SampleRequest, SamplingBackend, SamplingParams
-from phasetrace.models.loading import device_map, loader
+from phasetrace.models.loading import device_map
 from phasetrace.models.loading.device_map import OVERHEAD_BYTES, ModelShape, is_offloaded, spare_memory
+from phasetrace.models.loading.loader import load_weightless
+from phasetrace.models.loading.user_loader import with_imported_loader
 from phasetrace.models.long_inputs import LongInputs
+from phasetrace.models.plain.adapter import as_language_model
 from phasetrace.models.precision import default_dtype, require_dtype, use_compute_dtype
 from phasetrace.models.scoring.lm_head import NON_FINITE_LOGITS
 from phasetrace.models.scoring.prefix_sharing import token_starts
@@ -46,8 +50,9 @@ class LM:
     `features`, `sample` and `logprobs` take text. Measures and training use the other methods, which work on token ids.
 
     Args:
-        model: A Hugging Face causal language model, with or without a PEFT adapter. It is used in place, not copied.
-        tokenizer: Its Hugging Face tokenizer.
+        model: A Hugging Face causal language model, with or without a PEFT adapter, or any module from token ids to
+            logits. It is used in place, not copied.
+        tokenizer: Its Hugging Face tokenizer. Without one, it takes only token ids.
         batch_tokens: The most tokens in one forward pass, padding included. The default depends on the device.
 
     Attributes:
@@ -58,10 +63,10 @@ class LM:
         offloaded_files: The files that an offloaded model reads at every forward pass.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, *, batch_tokens: int | None = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, *, batch_tokens: int | None = None) -> None:
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise InputError("Prompt-learning adapters change the input, not the weights, and are not read.")
-        self.tokenizer, self._batch_tokens = tokenizer, batch_tokens
+        self._tokenizer, self._batch_tokens = tokenizer, batch_tokens
         self._shared_tokenizer: Any = None
         self._shares_template = False
         self.shared_context_length: int | None = None
@@ -69,7 +74,22 @@ class LM:
         self.compute_dtype: str | None = None
         self.memory_limit: int | None = None
         self.offloaded_files: ModelFiles | None = None
-        self.replace_model(model)
+        self.replace_model(as_language_model(model))
+
+    @property
+    def tokenizer(self) -> Any:
+        """Its Hugging Face tokenizer. If it has none, this raises an `InputError`."""
+        if self._tokenizer is None:
+            raise InputError(
+                "The model has no tokenizer, so it cannot read text. Give token ids, or name a Hugging Face tokenizer "
+                "with tokenizer= or --tokenizer."
+            )
+        return self._tokenizer
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The number of token ids that it has embeddings for."""
+        return len(self.model.get_input_embeddings().weight)
 
     @classmethod
     def load(
@@ -85,6 +105,9 @@ class LM:
         allow_pickle: bool = False,
         batch_tokens: int | None = None,
         memory: int | str | None = None,
+        loader: Any = None,
+        lm_head: str | None = None,
+        blocks: str | None = None,
     ) -> "LM":
         """Load one model or adapter. What is downloaded stays in the hub's cache. docs/checkpoints.md has the details.
 
@@ -94,22 +117,26 @@ class LM:
             dtype: What to compute in: "float32", "tf32", "bfloat16", "float16" or "float64". "auto" is "tf32" on a GPU
                 that has it, and otherwise "float32".
             tokenizer: A folder or hub name to take the tokenizer from, instead of the checkpoint's own.
-            base: For an adapter, the model to put it on, instead of the one that its config names.
+            base: For an adapter, the model to put it on, instead of the one that its config names. For a bare state
+                dict, a model of the same architecture.
             weights: Which copy of the weights to read if they differ, such as "safetensors" or "safetensors-sharded".
             trust_remote_code: Whether to run Python code that comes with the checkpoint.
             allow_pickle: Whether to read a pickle that holds more than tensors, and so can run code.
             batch_tokens: The most tokens in one forward pass, padding included. The default depends on the device.
             memory: The host memory to use, in bytes or as text such as "8GB". Layers that do not fit are offloaded.
+            loader: For a model of your own, a function from the path to a torch module, or `file.py:name` for one.
+            lm_head: The name of that module's output head, if it is not found by structure.
+            blocks: The name of its list of blocks, likewise.
         """
         options = (device, dtype, tokenizer, base, weights, trust_remote_code, allow_pickle, batch_tokens, memory)
         require_dtype(dtype, main_device := device_map.choose_device(device))
-        lm = load_checkpoint(source, LoadOptions(*options))
+        lm = load_checkpoint(source, with_imported_loader(LoadOptions(*options, loader, lm_head, blocks)))
         lm.compute_dtype = default_dtype(main_device) if dtype == "auto" else dtype
         return lm
 
     def features(
         self,
-        texts: Sequence[str],
+        texts: Sequence[Any],
         max_tokens: int = 512,
         *,
         layer: int | str = "last",
@@ -119,7 +146,7 @@ class LM:
         """Return the texts' hidden states, as an array of shape (texts, width) in the order given.
 
         Args:
-            texts: The texts.
+            texts: The texts, or the token ids of each.
             max_tokens: Each text is cut at its last whole character within this many tokens, or the context length.
             layer: 0 is the embeddings, i is the output of block i, and "last" or -1 is the output head's input.
             pooling: "last" takes each text's last token, and "mean" the mean over its tokens. "tokens" gives one row
@@ -281,19 +308,23 @@ class LM:
     # Tokenizing, within the context length.
 
     def encode_texts(
-        self, texts: Sequence[str], max_tokens: int, *, shorter_limits: Sequence[int] = (), raw_cut: bool = False
+        self, texts: Sequence[Any], max_tokens: int, *, shorter_limits: Sequence[int] = (), raw_cut: bool = False
     ) -> list[list[int]]:
         """Return each text's token ids, for `extract_features`.
 
         Args:
-            texts: The texts. None may be empty.
+            texts: The texts, or their ids if they have them already. None may be empty.
             max_tokens: Each text is cut at its last whole character within `shared_token_limit(max_tokens)`.
             shorter_limits: Further limits at which the texts will be read, as the `cut` of a `FeatureSpec`.
             raw_cut: Whether to cut at exactly the limit, even inside a character.
         """
-        if isinstance(texts, str) or not (texts := list(texts)) or not all(isinstance(text, str) for text in texts):
-            raise InputError("The texts must be a list of strings, with at least one in it.")
-        if raw_cut:
+        texts = [] if isinstance(texts, str) else list(texts)
+        if len({isinstance(text, str) for text in texts}) != 1:
+            raise InputError("The texts must be a list of strings or of token ids' lists, with at least one in it.")
+        if not isinstance(texts[0], str):
+            rows = (as_token_ids(row, f"Text {number}") for number, row in enumerate(texts, 1))
+            encoded = [list(row[: self.shared_token_limit(max_tokens)]) for row in rows]
+        elif raw_cut:
             encoded = tokens.encode(self.text_tokenizer, texts, self.shared_token_limit(max_tokens))
         else:
             encoded = encode_truncated(self.text_tokenizer, texts, self.shared_token_limit(max_tokens), shorter_limits)
@@ -389,7 +420,10 @@ class LM:
     def num_layers(self) -> int:
         """Return the number of transformer blocks."""
         if self.extractor.blocks is None:
-            raise InputError("This model's list of blocks was not found, so only its last layer can be read.")
+            raise InputError(
+                "This model's list of blocks was not found, so only its last layer can be read. Name the list with "
+                "blocks= or --blocks."
+            )
         return len(self.extractor.blocks)
 
     def resolve_layer(self, layer: int | str, final_norm: bool) -> int:
@@ -475,7 +509,7 @@ def load_from_files(
     lm = LM(model, tokenizer, batch_tokens=options.batch_tokens)
     lm.memory_limit, lm.offloaded_files = options.memory_bytes, files if is_offloaded(model) else None
     # So that the sampler knows of the memory limit.
-    lm.replace_model(model)
+    lm.replace_model(lm.model)
     return lm, notes
 
 
@@ -483,4 +517,4 @@ def load_without_weights(files: ModelFiles, options: LoadOptions, downloads: Dow
     """Load only a checkpoint's tokenizer and config. The result can encode text, but not run."""
     downloads.fetch(small_files := files.without_weights())
     with downloads.linked_folder(small_files) as folder:
-        return LM(*loader.load_weightless(folder, options))
+        return LM(*load_weightless(folder, options))

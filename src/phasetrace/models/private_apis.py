@@ -43,6 +43,14 @@ def has_forward_hooks(model: nn.Module) -> bool:
     return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
+def remove_distributed_hooks(model: nn.Module) -> None:
+    """Take off the hooks with which FSDP 2 and tensor parallelism gather and split. The caller must restore them."""
+    for hooks in (hooks for module in model.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)):
+        for key, hook in list(hooks.items()):
+            if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed."):
+                del hooks[key]
+
+
 def onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """Apply a float32 linear layer with oneDNN's CPU kernel, which supports no gradients."""
     outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")

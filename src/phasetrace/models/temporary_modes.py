@@ -1,11 +1,14 @@
 """Context managers that change how a model runs, and put everything back afterwards."""
 
+import random
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -31,6 +34,36 @@ def plain_inference(model: Any) -> Iterator[None]:
 
 
 @contextmanager
+def restored_afterwards(model: Any) -> Iterator[None]:
+    """Undo what is done to a model's modules inside the block, except changes to the values of its weights.
+
+    A forward pass may fill a rotary table or count an expert's tokens, and a training would then go on differently.
+    """
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    # These hold a module's weights, buffers and hooks, and any cache of its own.
+    inner = [(value, dict(value)) for _, saved in attributes for value in saved.values() if isinstance(value, dict)]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if type(buffer) is torch.Tensor]
+    try:
+        yield
+    finally:
+        for current, saved in [*attributes, *inner]:
+            if current.keys() != saved.keys() or any(current[key] is not saved[key] for key in saved):
+                current.clear()
+                current.update(saved)
+        for buffer, values in buffers:
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
+
+
+@contextmanager
+def without_compilation() -> Iterator[None]:
+    """Run compiled modules as they are written. A compiled graph would skip the hooks that read hidden states."""
+    # Nothing is compiled unless torch's compiler has been imported, which takes seconds.
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        yield
+
+
+@contextmanager
 def patch_forwards(forwards: dict[Any, Any]) -> Iterator[None]:
     """Replace the `forward` of each module in the dictionary with the function that it maps to."""
     with ExitStack() as stack:
@@ -45,6 +78,18 @@ def checkpoint_activations(blocks: Sequence[Any]) -> AbstractContextManager[None
     transformers' own activation checkpointing works in training mode only, which would turn dropout on.
     """
     return patch_forwards({block: partial(checkpoint, block.forward, use_reentrant=False) for block in blocks})
+
+
+@contextmanager
+def restored_random_state(device: torch.device) -> Iterator[None]:
+    """Restore the global random generators of Python, NumPy and torch afterwards."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with fork_random_state(device):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 @contextmanager

@@ -22,6 +22,12 @@ BY_TURN = {"by_turn": True}
 # A measure adds this if it prompts chat models through their templates, and other models in plain text.
 BY_MODEL = {"chat": "by model"}
 
+# A measure adds this if it is given token ids, and so needs no tokenizer.
+TOKEN_IDS = {"token_ids": True}
+
+# The probe of a geometry whose features another program computed.
+SAVED_FEATURES = "saved features"
+
 # One value of one metric, under the keys in `COLUMNS`.
 Row = dict[str, Any]
 # One completion, with its prompt and its grade.
@@ -78,7 +84,12 @@ class Checkpoint:
     @property
     def origin(self) -> str:
         """The name that one training's checkpoints share: their repository, or their path without its step."""
-        return self.source if self.revision or self.step is None else re.sub(r"\d+(?=\D*$)", "", self.source)
+        if self.revision or self.step is None:
+            return self.source
+        # A file's name may count more than the step, as Lightning's `epoch=3-step=500-val_loss=2.41.ckpt` does.
+        if re.search(r"\.(pt|pth|ckpt|bin|safetensors)$", self.source):
+            return re.sub(r"[\d.]+(?=[^/\\]*$)", "", self.source)
+        return re.sub(r"\d+(?=\D*$)", "", self.source)
 
     def is_deleted(self) -> bool:
         """Return whether it is a local checkpoint whose path no longer exists."""

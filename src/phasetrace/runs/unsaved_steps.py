@@ -34,7 +34,7 @@ def copy_unsaved_steps(run: Run, traced: Sequence[Checkpoint], all_series: Seque
                     copied[entry.checkpoint.step] = entry
                     assert entry.weights
                     if series.key(entry.checkpoint, entry.weights) not in finished_keys(run):
-                        measurement = _read_measurement(training, key, rows)
+                        measurement = read_measurement(training, key, rows)
                         store_measurement(run, series, entry.checkpoint, entry.weights, measurement)
         if copied or not is_whole:
             _set_entries(run, origin, [*here, *copied.values()], keep_unsaved=is_whole)
@@ -43,8 +43,10 @@ def copy_unsaved_steps(run: Run, traced: Sequence[Checkpoint], all_series: Seque
             log.info("%s: %s taken from the training's own measurements.", checkpoint.stage, count)
 
 
-def _read_measurement(run: Run, key: str, rows: list[Row]) -> Measurement:
-    return Measurement(rows, read_arrays(run, key), *read_details(run, key), SampleFile(read_samples(run, key)))
+def read_measurement(run: Run, key: str, rows: list[Row]) -> Measurement:
+    """Return the whole of a stored measurement, given its key and its rows."""
+    arrays = read_arrays(run, key) if (run.path / "arrays" / f"{key}.safetensors").exists() else {}
+    return Measurement(rows, arrays, *read_details(run, key), SampleFile(read_samples(run, key)))
 
 
 def _renamed_like(entry: Entry, neighbour: Checkpoint) -> Entry:

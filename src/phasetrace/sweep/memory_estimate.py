@@ -18,7 +18,7 @@ _ARCHITECTURE_FILES = re.compile(r"model/(config\.json|.*\.py)")
 
 def with_memory_estimate(plan: Plan, measures: Sequence[Measure], options: LoadOptions) -> Plan:
     """Return the plan with the needs of its largest pending model, or as it is if no config can be read."""
-    models = [item.files for item in plan.items if item.pending and item.files]
+    models = [item.files for item in plan.items if item.pending and item.files and not item.files.source]
     estimates = []
     for files in {model.files["model/config.json"].digest: model for model in models}.values():
         config = ModelFiles({path: file for path, file in files.files.items() if _ARCHITECTURE_FILES.fullmatch(path)})

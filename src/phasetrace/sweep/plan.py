@@ -1,6 +1,6 @@
 """What a sweep will measure and download, worked out from metadata before it starts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -16,7 +16,7 @@ from phasetrace.console import byte_size, join_and, plural
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError
 from phasetrace.measures.base import Measure, requested_reference
 from phasetrace.runs.duplicate_weights import find_copies
-from phasetrace.runs.records import Checkpoint, Entry, Series, Weights, digest
+from phasetrace.runs.records import TOKEN_IDS, Checkpoint, Entry, Series, Weights, digest
 from phasetrace.runs.run import Run, every_series, finished_keys
 from phasetrace.runs.stage_starts import stage_starts_of
 from phasetrace.runs.storage.manifest import read_entries
@@ -136,12 +136,24 @@ def make_plan(
     tokenizers: RunTokenizers | None,
     keep_downloads: bool,
     served: bool = False,
+    held: Mapping[Checkpoint, ModelFiles] | None = None,
 ) -> Plan:
-    """Locate each checkpoint's files, choose its references, and find out which measurements the run lacks."""
+    """Locate each checkpoint's files, choose its references, and find out which measurements the run lacks.
+
+    `held` has the files of the checkpoints that have been located already.
+    """
     wanted = [requested_reference(measure) for _, measure in measures]
     # A reference's weights are part of a series, so they are read now.
     compared = checkpoints if "previous" in wanted else checkpoints[:1] if "first" in wanted else []
-    items = _locate_all(checkpoints, run, options, read_now=compared)
+    needs_tokenizer = not any(TOKEN_IDS.items() <= series.settings.items() for series, _ in measures)
+
+    def find(checkpoint: Checkpoint) -> ModelFiles:
+        if files := (held or {}).get(checkpoint):
+            # The watcher located them before the loader was imported.
+            return replace(files, loader_code=getattr(options.loader, "fingerprint", ""))
+        return locate(checkpoint, options, needs_tokenizer=needs_tokenizer)
+
+    items = _locate_all(checkpoints, run, find, read_now=compared)
     formats = (
         tokenizers.shared_formats({item.checkpoint: item.files for item in items if item.files}) if tokenizers else {}
     )
@@ -150,7 +162,7 @@ def make_plan(
     all_series, references = [], {}
     for series, measure in measures:
         if requested_reference(measure) is not None:
-            chosen = _choose_references(measure, items, options)
+            chosen = _choose_references(measure, items, find)
             fingerprints = {address: model.weights and model.weights.fingerprint for address, model in chosen.items()}
             # With one reference for all, a checkpoint that is added later joins the same series.
             is_chain = requested_reference(measure) == "previous"
@@ -162,7 +174,10 @@ def make_plan(
 
 
 def _locate_all(
-    checkpoints: Sequence[Checkpoint], run: Run | None, options: LoadOptions, read_now: Sequence[Checkpoint]
+    checkpoints: Sequence[Checkpoint],
+    run: Run | None,
+    find: Callable[[Checkpoint], ModelFiles],
+    read_now: Sequence[Checkpoint],
 ) -> list[PlannedCheckpoint]:
     finished = set(finished_keys(run)) if run else set()
     known = {entry.checkpoint.address for entry in read_entries(run) if entry.weights} if run else set()
@@ -171,7 +186,7 @@ def _locate_all(
 
     def locate_one(checkpoint: Checkpoint) -> PlannedCheckpoint:
         try:
-            files = locate(checkpoint, options)
+            files = find(checkpoint)
             if run and checkpoint.address in known:
                 files = refingerprint_if_outdated(files, checkpoint, run, stored_series, finished)
             on_hub = all(isinstance(file, HubFile) for file in files.files.values())
@@ -197,7 +212,7 @@ def _locate_all(
 
 
 def _choose_references(
-    measure: Measure, items: list[PlannedCheckpoint], options: LoadOptions
+    measure: Measure, items: list[PlannedCheckpoint], find: Callable[[Checkpoint], ModelFiles]
 ) -> dict[str, PlannedCheckpoint]:
     """Return the model that a measure compares each checkpoint with, by the address of the checkpoint."""
     wanted, reference = requested_reference(measure), items[0]
@@ -207,7 +222,7 @@ def _choose_references(
         return {item.checkpoint.address: previous for previous, item in pairwise(items)}
     if wanted not in ("first", None):
         checkpoint = one_checkpoint(wanted)
-        (reference,) = _locate_all([checkpoint], None, options, read_now=[checkpoint])
+        (reference,) = _locate_all([checkpoint], None, find, read_now=[checkpoint])
         if reference.error:
             raise InputError(f"The reference {checkpoint.address} cannot be used. {reference.error}")
     return {item.checkpoint.address: reference for item in items}

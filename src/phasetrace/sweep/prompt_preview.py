@@ -64,7 +64,7 @@ def previews_of_plan(plan: Plan, measures: Sequence[Measure], run: Run | None, o
 
 
 def _preview_of_measure(lm: LM, measure: Measure, stage: str | None) -> Preview | None:
-    if not isinstance(measure, Loss | answers.TaskMeasure):
+    if not isinstance(measure, Loss | answers.TaskMeasure) or (isinstance(measure, Loss) and not measure.rows):
         return None
     title = f"{measure.name}, as {stage} gets it"
     if isinstance(measure, Loss):

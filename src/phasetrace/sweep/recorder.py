@@ -1,15 +1,12 @@
-"""Recording a training in a run: its log, its checkpoints and their measurements. The loop and the callback use it."""
+"""Recording a training in a run: its log, its checkpoints and their measurements. `train` and `Monitor` use it."""
 
 import math
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import compress
 from typing import Any
-
-import numpy as np
 
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import locate
@@ -19,12 +16,12 @@ from phasetrace.ingest.regrade import regrade_unloadable
 from phasetrace.measures.base import Measure, measured_task, requested_features
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.lm import LM
-from phasetrace.models.temporary_modes import fork_random_state, plain_inference
+from phasetrace.models.temporary_modes import plain_inference, restored_random_state
 from phasetrace.models.weight_fingerprint import fingerprint_weights
 from phasetrace.report.page import write_report
 from phasetrace.runs import manifest_updates
-from phasetrace.runs.records import Checkpoint, Entry, Row, Series, Weights
-from phasetrace.runs.run import Run, finished_keys
+from phasetrace.runs.records import Checkpoint, Entry, Measurement, Row, Series, Weights
+from phasetrace.runs.run import Run, finished_keys, store_measurement
 from phasetrace.runs.storage.manifest import edit_manifest, read_entries, training_of
 from phasetrace.runs.storage.step_log import Step, append_steps, rewind_steps
 from phasetrace.sweep.runner import failure_reason
@@ -35,31 +32,46 @@ class Recorder:
     """Writes a training into a run. `measures` are what `prepare_measures` returns.
 
     In a process group, every process calls `log` and `measure`, and only the main one calls the other methods.
+    Without `durable_log`, writing the log does not wait for the disk: it survives a kill, but not a power cut.
     """
 
-    def __init__(self, run: Run, measures: Sequence[tuple[Series, Measure]]) -> None:
-        self.run, self._measures = run, measures
+    def __init__(self, run: Run, measures: Sequence[tuple[Series, Measure]], *, durable_log: bool = True) -> None:
+        self.run, self._measures, self._durable_log = run, measures, durable_log
         self._steps: list[Step] = []
 
-    def begin(self, training: Mapping[str, Any], parent: Mapping[str, Any] | None, step: int | None) -> None:
+    def begin(
+        self, training: Mapping[str, Any], parent: Mapping[str, Any] | None, step: int | None, *, rewind: bool = True
+    ) -> None:
         """Start or resume the training.
 
         Args:
             training: Its record for the run's manifest: id, stage and settings.
             parent: The record of the checkpoint that it branched from, if any.
-            step: The step that it resumes from, if any. What the run has from after that becomes an earlier curve.
+            step: The step that it resumes from, if any.
+            rewind: Whether to call `rewind` with that step.
         """
-        last = -1 if step is None else step
         with edit_manifest(self.run) as content:
             # Rows are keyed by address, so a run that has been moved goes on under its first one.
             home = content.get("training", {}).get("home", str(self.run.path.resolve()))
             content["training"] = {**training, "home": home, "inputs": content["inputs"]}
             content["parent"] = parent if step is None else content["parent"]
-            content["checkpoints"] = [row for row in content["checkpoints"] if (row["checkpoint"]["step"] or 0) <= last]
-        rewind_steps(self.run.path, last)
+        if rewind:
+            self.rewind(step)
         manifest_updates.begin_command(self.run, [], [series for series, _ in self._measures], {"from_step": step})
         tasks = [(series, measured_task(measure)) for series, measure in self._measures]
         regrade_unloadable(self.run, tasks, in_training=True)
+
+    def rewind(self, step: int | None) -> None:
+        """Make what the run has from after this step an earlier curve. With None, that is all of it."""
+        last = -1 if step is None else step
+        with edit_manifest(self.run) as content:
+            content["checkpoints"] = [row for row in content["checkpoints"] if (row["checkpoint"]["step"] or 0) <= last]
+        rewind_steps(self.run.path, last)
+
+    def forget(self, step: int) -> None:
+        """Take one step's measurements off the curve."""
+        with edit_manifest(self.run) as content:
+            content["checkpoints"] = [row for row in content["checkpoints"] if row["checkpoint"]["step"] != step]
 
     def log(self, step: Step) -> None:
         """Buffer one step's log until `flush`. Values that are NaN or infinite are left out."""
@@ -69,20 +81,29 @@ class Recorder:
 
     def flush(self) -> None:
         """Write the buffered steps to the run."""
-        append_steps(self.run.path, self._steps)
-        self._steps = []
+        steps, self._steps = self._steps, []
+        append_steps(self.run.path, steps, durable=self._durable_log)
 
     def enter(self, lm: LM, step: int, sequences: int | None, tokens: int | None, *, saved: bool) -> Entry:
         """Add the model as it now is to the run's checkpoints, and return its entry.
 
         `sequences` and `tokens` count what it has been trained on, and `saved` says whether its files are in the run.
         """
-        training = training_of(self.run)
-        checkpoint = Checkpoint(f"{training['home']}/checkpoints/step-{step}", None, training["stage"], step, tokens)
+        address = self._checkpoint(step, tokens).address
         for known in read_entries(self.run):
-            if known.checkpoint.address == checkpoint.address and known.saved and known.weights:
+            if known.checkpoint.address == address and known.saved and known.weights:
                 return known
-        entry = Entry(checkpoint, self._weights(lm, step, saved), None, sequences, saved)
+        return self.enter_weights(self._weights(lm, step, saved), step, sequences, tokens, saved=saved)
+
+    def _checkpoint(self, step: int, tokens: int | None) -> Checkpoint:
+        training = training_of(self.run)
+        return Checkpoint(f"{training['home']}/checkpoints/step-{step}", None, training["stage"], step, tokens)
+
+    def enter_weights(
+        self, weights: Weights, step: int, sequences: int | None, tokens: int | None, *, saved: bool
+    ) -> Entry:
+        """Do what `enter` does, for weights whose fingerprint is known."""
+        entry = Entry(checkpoint := self._checkpoint(step, tokens), weights, None, sequences, saved)
         with edit_manifest(self.run) as content:
             others = [row for row in content["checkpoints"] if row["checkpoint"]["source"] != checkpoint.source]
             content["checkpoints"] = [*others, asdict(entry)]
@@ -98,7 +119,7 @@ class Recorder:
         features = SharedFeatures(lm, [requested_features(measure) for _, measure in missing])
         for series, measure in missing:
             try:
-                with _isolate_from_training(lm):
+                with restored_random_state(lm.model.device), plain_inference(lm.model):
                     measure_and_store(
                         self.run, series, measure, LoadedCheckpoint(entry.checkpoint, entry.weights, lm, features)
                     )
@@ -108,6 +129,12 @@ class Recorder:
                 errors[entry.checkpoint.address] = f"{series.measure}: {reason}"
                 warn(f"Step {entry.checkpoint.step:,} lacks {series.measure}: {reason}")
         return processes.on_main_process("the rows", partial(self._rows, entry, keys, errors))
+
+    def store(self, series: Series, entry: Entry, measurement: Measurement) -> None:
+        """Store a measurement of an entry's weights that was taken earlier, unless the run has it."""
+        assert entry.weights
+        if series.key(entry.checkpoint, entry.weights) not in finished_keys(self.run):
+            store_measurement(self.run, series, entry.checkpoint, entry.weights, measurement)
 
     def _rows(self, entry: Entry, keys: list[str], errors: dict[str, str]) -> list[Row]:
         if errors or entry.error:
@@ -138,15 +165,3 @@ def mark_interrupted(run: Run) -> None:
     with suppress(PhasetraceError):
         manifest_updates.end_command(run, "interrupted")
         write_report(run)
-
-
-@contextmanager
-def _isolate_from_training(lm: LM) -> Iterator[None]:
-    """Restore the model's modes and all random generators afterwards, so that measuring cannot change the training."""
-    states = random.getstate(), np.random.get_state()
-    try:
-        with fork_random_state(lm.model.device), plain_inference(lm.model):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

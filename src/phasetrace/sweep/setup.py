@@ -12,7 +12,7 @@ from typing import Any
 from filelock import Timeout
 
 from phasetrace import keys
-from phasetrace.checkpoints.load_options import DTYPES, LoadOptions
+from phasetrace.checkpoints.load_options import DTYPES, LoadOptions, load_options_from
 from phasetrace.checkpoints.series import one_checkpoint
 from phasetrace.console import log
 from phasetrace.credentials import without_credentials
@@ -22,24 +22,27 @@ from phasetrace.folder_kinds import check_output_folder
 from phasetrace.measures import base
 from phasetrace.measures.settings_digest import digest_held_values
 from phasetrace.models.loading.device_map import choose_device
+from phasetrace.models.loading.user_loader import with_imported_loader
 from phasetrace.models.precision import default_dtype, has_tf32, require_dtype
 from phasetrace.runs.records import Series
 from phasetrace.runs.run import Run, every_series
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.manifest import is_run, lock, read_manifest
-from phasetrace.settings import build
-from phasetrace.tasks.code_fingerprint import code_fingerprint
+from phasetrace.user_code.fingerprint import code_fingerprint
 
 
 def parse_load_options(values: Mapping[str, Any]) -> LoadOptions:
     """Check the keywords that a user gave for loading models, including that the device and named models exist."""
-    paths = {name: os.fspath(value) for name, value in values.items() if isinstance(value, os.PathLike)}
-    options = build(LoadOptions, {**values, **paths}, "Loading")
+    return checked_load_options(load_options_from(values))
+
+
+def checked_load_options(options: LoadOptions) -> LoadOptions:
+    """Check that the device and the named models exist, and import a loader that is given by its name."""
     choose_device(options.device)
     for name in filter(None, (options.tokenizer, options.base)):
         if not Path(name).expanduser().is_dir():
             one_checkpoint(name)
-    return options
+    return with_imported_loader(options)
 
 
 def existing_run(out: str | os.PathLike[str]) -> Run | None:

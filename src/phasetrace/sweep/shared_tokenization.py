@@ -113,7 +113,7 @@ class RunTokenizers:
     def _read(self, address: str, files: ModelFiles) -> None:
         small = files.without_weights()
         key = digest({path: file.digest for path, file in small.files.items() if not path.startswith("adapter/")})
-        if key not in self._formats and self._downloads:
+        if key not in self._formats and self._downloads and "tokenizer/config.json" in small.files:
             # A checkpoint that cannot be read here fails by name when its turn comes.
             with suppress(CheckpointError, InputError):
                 self._formats[key] = asdict(

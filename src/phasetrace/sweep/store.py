@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, SupportsFloat
@@ -17,7 +17,8 @@ from phasetrace.models.precision import use_compute_dtype
 from phasetrace.models.tokenization.chat_detection import needs_chat_template
 from phasetrace.runs.records import BY_MODEL, Checkpoint, Measurement, Series, Weights
 from phasetrace.runs.run import Run, every_series, finished_keys, read_measurements, store_measurement
-from phasetrace.runs.storage.results import read_arrays, read_details, read_samples
+from phasetrace.runs.storage.results import read_details, read_samples
+from phasetrace.runs.unsaved_steps import read_measurement
 
 # In a series' settings, a digest of all of its references. In a measurement's details, the fingerprint of its own.
 _REFERENCE_WEIGHTS = "reference_weights"
@@ -163,8 +164,4 @@ def find_same_comparison(
 
 def copy_measurement(run: Run, key: str, series: Series, checkpoint: Checkpoint, weights: Weights) -> None:
     """Store the run's measurement with this key in another series too."""
-    result = Measurement(finished_keys(run)[key], {}, *read_details(run, key), list(read_samples(run, key)))
-    # A measurement need not have any arrays.
-    with suppress(InputError):
-        result.arrays = read_arrays(run, key)
-    store_measurement(run, series, checkpoint, weights, result)
+    store_measurement(run, series, checkpoint, weights, read_measurement(run, key, finished_keys(run)[key]))

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from phasetrace.analysis.traces import read_behaviour
 from phasetrace.analysis.warnings import behaviour_warnings, run_warnings
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.hub import is_hub_outage
-from phasetrace.checkpoints.load_options import LoadOptions
+from phasetrace.checkpoints.load_options import LoadOptions, load_options_from
+from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.checkpoints.series import ModelSource, checkpoints
 from phasetrace.console import join_and, log
 from phasetrace.credentials import public_url
@@ -31,7 +32,7 @@ from phasetrace.models.remote.server_command import ServerCommand
 from phasetrace.report.page import write_report
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.earlier_curves import restore_unchanged
-from phasetrace.runs.records import Series
+from phasetrace.runs.records import Checkpoint, Series
 from phasetrace.runs.run import Run, open_or_create, pin_series
 from phasetrace.runs.stage_starts import record_stage_starts
 from phasetrace.runs.storage.inputs import Inputs, NotStreamed
@@ -80,9 +81,28 @@ def trace(
     Returns:
         The run.
     """
-    downloads = Downloads(Path(download_dir).expanduser() if download_dir else None, keep=keep_downloads)
-    with join_process_group(distributed) as processes, downloads:
-        given_options, prepared = setup.parse_load_options(load_options), list[tuple[Series, Measure]]()
+    options = load_options_from(load_options)
+    with join_process_group(distributed):
+        run, messages = run_sweep(models, measures, out, scores, options, keep_downloads, download_dir, server)
+    _warn_caller(messages)
+    return run
+
+
+def run_sweep(
+    models: ModelSource | Iterable[ModelSource],
+    measures: Measure | Sequence[Measure],
+    out: PathLike,
+    scores: ScoreSources,
+    given_options: LoadOptions,
+    keep_downloads: bool = False,
+    download_dir: PathLike | None = None,
+    server: AnyServer = None,
+    held: Mapping[Checkpoint, ModelFiles] | None = None,
+) -> tuple[Run, list[str]]:
+    """Do what `trace` does, and return the run with its closing warnings. `held` is as in `make_plan`."""
+    processes, prepared = process_group(), list[tuple[Series, Measure]]()
+    with Downloads(Path(download_dir).expanduser() if download_dir else None, keep=keep_downloads) as downloads:
+        given_options = setup.checked_load_options(given_options)
 
         def begin() -> tuple[Plan, str]:
             named, tables, earlier = checkpoints(models), read_scores(scores), setup.existing_run(out)
@@ -90,7 +110,8 @@ def trace(
             options = _with_dtype(given_options, earlier, inputs)
             tokenizers = RunTokenizers(earlier, options, downloads)
             prepared.extend(_prepare(measures, inputs, options, server))
-            plan = make_plan(named, prepared, earlier, options, tokenizers, keep_downloads, isinstance(server, Server))
+            is_served = isinstance(server, Server)
+            plan = make_plan(named, prepared, earlier, options, tokenizers, keep_downloads, is_served, held)
             pending = [item.checkpoint for item in plan.items if item.pending]
             if isinstance(server, Server):
                 server.check_models(pending, len(named))
@@ -118,7 +139,7 @@ def trace(
         processes.require_same("measures", [series.id for series, _ in prepared])
         pin_series(run, plan.series)
         early_warnings = plan.list_warnings() if processes.is_main else []
-        _warn_caller(early_warnings)
+        _warn_caller(early_warnings, depth=4)
         try:
             Sweep(run, plan, [measure for _, measure in prepared], options, downloads, server).run()
         except BaseException:
@@ -126,9 +147,7 @@ def trace(
                 mark_interrupted(run)
             raise
         processes.on_main_process("the report", partial(_finish, run, plan))
-    if processes.is_main:
-        _warn_caller([message for message in _final_warnings(run) if message not in early_warnings])
-    return run
+    return run, [text for text in _final_warnings(run) if text not in early_warnings] if processes.is_main else []
 
 
 def plan_trace(
@@ -198,7 +217,7 @@ def _prepare(
 def _record_plan(run: Run, plan: Plan, options: LoadOptions, server: AnyServer) -> None:
     """Write the command and its checkpoints into the run, and copy the comparisons that need not be made again."""
     named, items = [item.checkpoint for item in plan.items], {item.checkpoint.address: item for item in plan.items}
-    command = {**asdict(options), "checkpoints": list(items)}
+    command = {**vars(options), "loader": options.loader and options.loader.fingerprint, "checkpoints": list(items)}
     if server:
         command["server"] = public_url(server.url) if isinstance(server, Server) else server.label
         _warn_of_other_servers(run, plan.series, command)
@@ -254,6 +273,6 @@ def _final_warnings(run: Run) -> list[str]:
     return messages
 
 
-def _warn_caller(messages: list[str]) -> None:
+def _warn_caller(messages: list[str], depth: int = 3) -> None:
     for message in messages:
-        warnings.warn(message, PhasetraceWarning, stacklevel=3)
+        warnings.warn(message, PhasetraceWarning, stacklevel=depth)

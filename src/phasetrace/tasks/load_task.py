@@ -1,5 +1,7 @@
-"""Loading a built-in task, or its grader, by name. The table of names is in `builtin/registry.py`."""
+"""Loading a task, or its grader, by name. The table of built-in names is in `builtin/registry.py`."""
 
+import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,6 +11,7 @@ from phasetrace.settings import build
 from phasetrace.tasks.builtin.questions import Questions, QuestionSettings
 from phasetrace.tasks.builtin.registry import BUILTIN_TASKS, GeneratedTask, QuestionTask, import_task_class
 from phasetrace.tasks.task import Task
+from phasetrace.user_code.imports import import_object
 
 
 def load_task(name: str, data: Any = None, **settings: Any) -> Task:
@@ -48,3 +51,11 @@ def grader_class(name: str) -> type[Questions]:
     if name.lower() not in graders:
         raise InputError(f"There is no grader {name!r:.60}. Choose one of: {', '.join(graders)}.")
     return cast(type[Questions], import_task_class(graders[name.lower()]))
+
+
+def load_user_task(reference: str, settings: Mapping[str, Any], folder: Path) -> Task:
+    """Make a user's task from a reference such as `file.py:Class`, with these settings as its arguments."""
+    task_class = import_object(reference, folder)
+    if not (inspect.isclass(task_class) and issubclass(task_class, Task)):
+        raise InputError(f"{reference} is not a subclass of Task.")
+    return build(task_class, settings, reference)

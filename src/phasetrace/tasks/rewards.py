@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phasetrace.errors import InputError, PhasetraceError, first_line
-from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.tasks.problem import Grade, Problem, grade_completion
 from phasetrace.tasks.task import Task
+from phasetrace.user_code.fingerprint import code_fingerprint
 
 Reward = str | Callable[..., Any]
 BUILT_IN = ("answer", "trace")

@@ -12,9 +12,9 @@ from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.tasks.builtin.problem_file import Problems
 from phasetrace.tasks.builtin.questions import Questions
 from phasetrace.tasks.builtin.registry import BUILTIN_TASKS, GeneratedTask, import_task_class
-from phasetrace.tasks.code_fingerprint import code_fingerprint, has_changed
 from phasetrace.tasks.problem import Problem
 from phasetrace.tasks.task import Task
+from phasetrace.user_code.fingerprint import code_fingerprint, has_changed
 
 
 def describe_task(task: Task, *, training: bool) -> dict[str, Any]:

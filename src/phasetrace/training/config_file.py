@@ -18,10 +18,9 @@ from phasetrace.sweep.setup import existing_run
 from phasetrace.tasks.builtin.problem_file import Problems
 from phasetrace.tasks.builtin.registry import BUILTIN_TASKS
 from phasetrace.tasks.demonstrations import Demonstrations
-from phasetrace.tasks.load_task import load_task
+from phasetrace.tasks.load_task import load_task, load_user_task
 from phasetrace.tasks.seen_prompts import SeenPrompts
 from phasetrace.tasks.task import Task
-from phasetrace.tasks.user_imports import import_object, load_user_task, resolve_in_folder
 from phasetrace.training.config_measures import Table, build_measures, default_measures, measure_choices, require_table
 from phasetrace.training.job import SETTINGS, TrainingJob
 from phasetrace.training.objectives.rank_penalty import RankPenalty
@@ -31,6 +30,7 @@ from phasetrace.training.setup.dry_run import preview_job
 from phasetrace.training.setup.inheritance import may_inherit
 from phasetrace.training.setup.initial_model import ancestors_of
 from phasetrace.training.train import run_job
+from phasetrace.user_code.imports import import_object, resolve_in_folder
 
 _TABLES = ("model", "objective", "task", "data", "measures")
 # The keys whose values may be a list of paths, and all whose values may be a path.

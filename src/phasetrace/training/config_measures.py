@@ -23,8 +23,8 @@ from phasetrace.tasks.builtin.registry import BUILTIN_TASKS
 from phasetrace.tasks.load_task import load_task
 from phasetrace.tasks.splits import is_same_task
 from phasetrace.tasks.task import Task
-from phasetrace.tasks.user_imports import import_object
 from phasetrace.training.job import MeasureChoices
+from phasetrace.user_code.imports import import_object
 
 Table = dict[str, Any]
 

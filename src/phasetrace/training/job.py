@@ -16,7 +16,9 @@ from phasetrace.training.objectives.base import Objective
 from phasetrace.training.objectives.training_data import TrainingData
 from phasetrace.training.options import TrainingOptions
 
-SETTINGS = [setting.name for setting in (*fields(TrainingOptions), *fields(LoadOptions))]
+# `train` saves Hugging Face models, and so takes no loader.
+_OF_A_LOADER = ("loader", "lm_head", "blocks")
+SETTINGS = [field.name for field in (*fields(TrainingOptions), *fields(LoadOptions)) if field.name not in _OF_A_LOADER]
 # What a settings file did to a measure whose examples it left to the defaults.
 MeasureChoices = dict[str, Literal["default", "adjusted", "off"]]
 

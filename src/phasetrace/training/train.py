@@ -22,7 +22,6 @@ from phasetrace.runs.storage.manifest import read_entries, training_of
 from phasetrace.settings import plain_values
 from phasetrace.sweep.setup import existing_run
 from phasetrace.sweep.step_schedule import scheduled_steps
-from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.training.job import TrainingJob
 from phasetrace.training.objectives.base import Objective, TrainingContext
 from phasetrace.training.objectives.reference_model import ReferenceModel
@@ -33,6 +32,7 @@ from phasetrace.training.resume_state import REFERENCE_FILE
 from phasetrace.training.runner import TrainingRunner
 from phasetrace.training.setup import inheritance
 from phasetrace.training.setup.initial_model import InitialModel, load_initial_model
+from phasetrace.user_code.fingerprint import code_fingerprint
 
 _SMALL_MODEL_WEIGHTS = 10_000_000
 

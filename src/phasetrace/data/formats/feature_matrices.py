@@ -20,6 +20,7 @@ from phasetrace.data.records import column_key
 from phasetrace.errors import InputError, first_line, warn
 from phasetrace.settings import MAX_WIDTH
 
+FEATURE_SUFFIXES = (".npy", ".safetensors", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
 _LABELS = {"id", "idx", "index", "row", "label", "unnamed:_0", "__index_level_0__", "#", "no.", "no"}
 _MAX_LABELS = 64
 _TENSOR_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1"}

@@ -19,13 +19,13 @@ from phasetrace.runs.records import BY_MODEL, BY_TURN, Sample
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, Seed, ValidatedSettings
 from phasetrace.tasks.builtin.questions import Questions
-from phasetrace.tasks.code_fingerprint import code_fingerprint
 from phasetrace.tasks.demonstrations import every_demonstration
 from phasetrace.tasks.problem import FORMATS, Problem, grade_completion
 from phasetrace.tasks.scores import choice_sample, grade_sample, prompt_and_answer
 from phasetrace.tasks.splits import task_for_measuring
 from phasetrace.tasks.stored_tasks import describe_task
 from phasetrace.tasks.task import Task
+from phasetrace.user_code.fingerprint import code_fingerprint
 
 # The default numbers of new tokens: for a task with no demonstrations, a chat model's sentence, and its reasoning.
 _DEFAULT_TOKENS, _SENTENCE_TOKENS, _REASONING_TOKENS = 256, 128, 4096

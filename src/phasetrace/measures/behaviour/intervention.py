@@ -61,7 +61,9 @@ class EditedAccuracy(answers.TaskMeasure, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._texts = None if self.texts is None else source_or_probe(self.texts, self.probe_limit, None)
+        self._texts = (
+            None if self.texts is None else source_or_probe(self.texts, self.probe_limit, None, self.max_tokens)
+        )
         self._edit_settings = self._check_edit_settings()
         self.feature_request: FeatureRequest | None = None
 
@@ -78,7 +80,7 @@ class EditedAccuracy(answers.TaskMeasure, ABC):
         settings = {**super().prepare(inputs), **self._edit_settings, **METHOD}
         # With no texts of its own, it shares the probe that the run's geometry has.
         owner = inputs if self._texts is not None else inputs.of("geometry")
-        probe = prepare_probe(owner, "probe", self._texts, self.probe_limit, None)
+        probe = prepare_probe(owner, "probe", self._texts, self.probe_limit, None, self.max_tokens)
         self.feature_request = FeatureRequest(probe, max_tokens=self.max_tokens, layers=self.layer)
         settings |= {"probe": probe.digest, "texts": len(probe.texts), "max_tokens": self.max_tokens}
         return settings | {"layer": self.layer, "controls": self.controls}

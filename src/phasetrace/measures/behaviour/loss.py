@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -10,11 +11,15 @@ import numpy as np
 
 from phasetrace import keys
 from phasetrace.data.examples import digest_of, held_out_examples
+from phasetrace.data.probe_texts import PAPER_TEXTS, Probe
+from phasetrace.data.token_probes import holds_token_ids, probe_of_ids, read_any_probe
+from phasetrace.data.training_rows import Example
 from phasetrace.errors import CheckpointError, InputError
+from phasetrace.measures.feature_request import checked_token_ids
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
-from phasetrace.models.tokenization.renderer import truncate_examples
-from phasetrace.runs.records import BY_TURN, METHOD, Measurement, digest
+from phasetrace.models.tokenization.renderer import RenderedExample, truncate_examples
+from phasetrace.runs.records import BY_TURN, METHOD, TOKEN_IDS, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, ValidatedSettings
 from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
@@ -30,9 +35,11 @@ class Loss(ValidatedSettings):
     log p(chosen) − log p(rejected), and `preferred`, which is how often that is positive.
 
     Args:
-        data: Anything that `Examples` takes, or a task's `demonstrations()`, which stand for its test problems.
+        data: Anything that `Examples` takes, or a task's `demonstrations()`, which stand for its test problems; or
+            token ids, as `Geometry` takes them, of which all but each row's first are scored.
         limit: The most examples to take.
         max_tokens: Each example is cut to this many tokens.
+        token_dtype: The type of the ids in a .bin file, `"uint16"` by default.
         name: What its rows are called in a run.
     """
 
@@ -40,13 +47,18 @@ class Loss(ValidatedSettings):
     _: KW_ONLY
     limit: Count | None = None
     max_tokens: Count = 1024
+    token_dtype: str | None = None
     name: str = "loss"
 
     runs_on_every_process = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.unused_columns = list[str]()
+        self.unused_columns, self.rows, self.is_paired = list[str](), list[Example](), False
+        self._encoded_for: object = None
+        self._token_probe = self._read_token_ids()
+        if self._token_probe:
+            return
         if isinstance(self.data, Demonstrations):
             self._source, self.rows = "the test problems", self.data.held_out()[: self.limit]
         else:
@@ -56,10 +68,20 @@ class Loss(ValidatedSettings):
         if not self.rows:
             raise InputError("A held-out loss needs a task with test problems: set its test_size.")
         self.is_paired = all(row.rejected is not None for row in self.rows)
-        self._encoded_for: object = None
+
+    def _read_token_ids(self) -> Probe | None:
+        limit = self.limit or PAPER_TEXTS
+        if not isinstance(self.data, str | os.PathLike):
+            return None if isinstance(self.data, Demonstrations) else probe_of_ids(self.data, limit, self.max_tokens)
+        source = os.fspath(self.data)
+        return (
+            read_any_probe(source, limit, None, self.max_tokens, self.token_dtype) if holds_token_ids(source) else None
+        )
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""
+        if probe := self._token_probe:
+            return {"data": probe.digest, "rows": len(probe.texts), "max_tokens": self.max_tokens} | METHOD | TOKEN_IDS
         if isinstance(self.data, Demonstrations):
             demonstrations = copy.copy(self.data)
             demonstrations.task = task_for_measuring(self.data.task, inputs)
@@ -93,6 +115,13 @@ class Loss(ValidatedSettings):
 
     def _encode(self, lm: LM) -> None:
         """Tokenise the rows that have tokens to score, unless the last checkpoint had the same tokenizer."""
+        if self._token_probe:
+            # The last token is scored but not read.
+            id_rows = checked_token_ids(self._token_probe, lm, min(self.max_tokens, lm.shared_token_limit(2**31) + 1))
+            scored = {index: tokens.Tokens(ids, range(1, len(ids))) for index, ids in enumerate(id_rows) if ids[1:]}
+            self._encoded = {index: RenderedExample([sequence]) for index, sequence in scored.items()}
+            self._sizes, self._ids_digest = [0] * len(scored), digest(id_rows)
+            return
         limit, stops = lm.shared_token_limit(self.max_tokens), tokens.stop_ids(lm.model, lm.tokenizer)
         tokenizers = {tokens.tokenizer_digest(tokenizer) or object() for tokenizer in {lm.tokenizer, lm.text_tokenizer}}
         if self._encoded_for != (cache_key := (tokenizers, lm.tokenizer.chat_template, stops, limit)):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,9 @@ from phasetrace.measures.geometry.probe_features import borrow_idle_cores, row_s
 from phasetrace.measures.stored_probe import Texts, prepare_probe, source_or_probe
 from phasetrace.models.features.hidden_states import FeatureSpec, check_pooling
 from phasetrace.models.lm import LM
-from phasetrace.runs.records import METHOD, Measurement, digest
+from phasetrace.runs.records import METHOD, TOKEN_IDS, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
+from phasetrace.runs.storage.spectra import add_spectrum
 from phasetrace.stats.geometry.conventions import get_convention
 from phasetrace.stats.geometry.feature_samples import FeatureSample
 from phasetrace.stats.geometry.powerlaw import Window, check_window
@@ -35,8 +36,6 @@ GEOMETRY_SETTINGS: dict[str, Any] = {
     "convention": "default",
     "alpha_window": None,
 }
-_MAX_DOMINANT_TEXTS = 20
-_EXCERPT_LENGTH = 120
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,9 @@ class Geometry:
     the other settings that are left out are also that training's.
 
     Args:
-        texts: The probe: a list of strings, a file, a folder, a hub data set, or `"builtin"`. By default it is the
-            probe that the run already has, or that of the checkpoints' training, or else FineWeb.
+        texts: The probe: a list of strings, a file, a folder, a hub data set, or `"builtin"`; or token ids, as an
+            array, as lists or in a file. By default it is the probe that the run already has, or that of the
+            checkpoints' training, or else FineWeb.
         limit: The most texts to take. A file or data set gives 15,000 by default, and a list all of its texts.
         column: The column that holds the texts.
         max_tokens: Each text is cut to this many tokens, 512 by default.
@@ -79,6 +79,7 @@ class Geometry:
         alpha_window: The first and last rank of the eigenvalues to which alpha is fitted.
         robustness: Whether to also measure three inner layers, three shorter cuts of the texts, and a second probe.
         other_texts: Further probes, each measured at the deepest requested layer.
+        token_dtype: The type of the ids in a .bin file, `"uint16"` by default.
         name: What its rows are called in a run.
     """
 
@@ -98,6 +99,7 @@ class Geometry:
         alpha_window: Window | None = None,
         robustness: bool = False,
         other_texts: Sequence[Texts] = (),
+        token_dtype: str | None = None,
         name: str = "geometry",
     ) -> None:
         given = {"max_tokens": max_tokens, "layers": layers, "pooling": pooling, "final_norm": final_norm}
@@ -107,12 +109,12 @@ class Geometry:
         if limit is not None and limit < 2:
             raise InputError(f"A spectrum needs a limit of at least 2 texts, not {limit}.")
         others = [other_texts] if isinstance(other_texts, str | os.PathLike) else list(other_texts)
-        if robustness and not others and not (isinstance(texts, str) and texts == BUILTIN):
-            others = [BUILTIN]
+        self._adds_builtin = robustness and not others and not (isinstance(texts, str) and texts == BUILTIN)
         self.name, self._robustness = name, robustness
         self._limit, self._column = None if limit is None else int(limit), column
-        self._texts = None if texts is None else source_or_probe(texts, limit, column)
-        self._other_texts = [source_or_probe(other, limit or PAPER_TEXTS, None) for other in others]
+        self._token_dtype, window = token_dtype, self._settings["max_tokens"]
+        self._texts = None if texts is None else source_or_probe(texts, limit, column, window)
+        self._other_texts = [source_or_probe(other, limit or PAPER_TEXTS, None, window) for other in others]
         self._probes: list[Probe] = []
         self.feature_request: FeatureRequest | None = None
 
@@ -120,10 +122,13 @@ class Geometry:
         """Read the probes, and return the settings of the series. `inputs` is the run's store for its probes."""
         trained = inputs.settings_in_training() if self._texts is None else {}
         settings = self._settings = _checked({**GEOMETRY_SETTINGS, **trained, **self._given})
-        main = prepare_probe(inputs, "probe", self._texts, self._limit, self._column)
+        stream = settings["max_tokens"], self._token_dtype
+        main = prepare_probe(inputs, "probe", self._texts, self._limit, self._column, *stream)
+        # A model that is given token ids may have no tokenizer for the built-in texts.
+        other_texts = [BUILTIN] if self._adds_builtin and not main.has_token_ids else self._other_texts
         others = [
-            prepare_probe(inputs, f"probe {number}", texts, len(main.texts), None)
-            for number, texts in enumerate(self._other_texts, start=2)
+            prepare_probe(inputs, f"probe {number}", texts, len(main.texts), None, *stream)
+            for number, texts in enumerate(other_texts, start=2)
         ]
         options = {name: settings[name] for name in ("max_tokens", "layers", "pooling", "final_norm")}
         options["raw_cut"] = get_convention(settings["convention"]).raw_cut
@@ -138,6 +143,7 @@ class Geometry:
             "robustness": self._robustness,
             "other_probes": [probe.digest for probe in others],
             **METHOD,
+            **(TOKEN_IDS if main.has_token_ids else {}),
         }
 
     def estimate_memory(self, width: int, blocks: int, spare_bytes: int, forward_bytes: int) -> tuple[int, int]:
@@ -201,7 +207,7 @@ class Geometry:
             "probe": self._probes[0].source,
             "probe_tokens": sum(map(len, token_ids)),
             "token_ids": digest(token_ids),
-            "vocabulary": len(lm.model.get_input_embeddings().weight),
+            "vocabulary": lm.vocabulary_size,
             "cut": limit,
             "device": lm.model.device.type,
             "variants": {},
@@ -230,25 +236,9 @@ class Geometry:
     def _add(self, result: Measurement, variant: _Variant, summary: Summary, width: int) -> None:
         """Add one variant's rows, arrays, notes and details to `result`."""
         probe = self._probes[variant.probe]
-        result.rows += [{"variant": variant.name, **asdict(estimate)} for estimate in summary.estimates]
-        result.notes += [note for note in summary.notes if note not in result.notes]
-        result.arrays[f"{variant.name}/eigenvalues"] = summary.spectrum.eigenvalues
-        for metric, spread in summary.spreads.items():
-            result.arrays[f"{variant.name}/{metric}_errors"] = spread.errors
-        result.details["variants"][variant.name] = {
-            "varies": "probe" if variant.probe else "length" if variant.spec.cut else "layer",
-            "probe": probe.source,
-            "cut": variant.spec.cut,
-            "width": width,
-            "fit": asdict(summary.fit) if summary.fit else None,
-            "freedom": next((spread.freedom for spread in summary.spreads.values()), None),
-            "dominant_count": len(summary.dominant),
-            "dominant_share": sum(summary.dominant.values()),
-            "dominant": [
-                {"index": row, "place": probe.places[row], "share": share, "text": probe.texts[row][:_EXCERPT_LENGTH]}
-                for row, share in list(summary.dominant.items())[:_MAX_DOMINANT_TEXTS]
-            ],
-        }
+        varies = "probe" if variant.probe else "length" if variant.spec.cut else "layer"
+        about = {"varies": varies, "probe": probe.source, "cut": variant.spec.cut, "width": width}
+        add_spectrum(result, variant.name, summary, lambda row: (probe.places[row], probe.texts[row]), **about)
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,6 +55,9 @@ def find_blocks(model: Any) -> nn.ModuleList | None:
     Of several such lists it takes the one nearest to the token embeddings, and then the largest. A vision tower may be
     as deep as the text model, and larger.
     """
+    # A `PlainModel` has found its own.
+    if hasattr(model, "plain_blocks"):
+        return model.plain_blocks  # type: ignore[no-any-return]
     depth, modules = getattr(model.config.get_text_config(), "num_hidden_layers", None), dict(model.named_modules())
     embeddings = next((name for name, module in modules.items() if module is model.get_input_embeddings()), "")
 

@@ -21,8 +21,9 @@ from phasetrace.models.loading.dequantize import dequantize
 from phasetrace.models.loading.device_map import choose_device, placement_of
 from phasetrace.models.loading.merged_adapters import includes_adapter
 from phasetrace.models.loading.peft_wrapped_weights import lora_factor_names, split_wrapped_weights
+from phasetrace.models.loading.state_dicts import read_state_dict
 from phasetrace.models.loading.weight_checks import check_loaded_weights, require_named_once, require_same_weights
-from phasetrace.models.loading.weight_files import StoredTensors
+from phasetrace.models.loading.weight_files import StoredTensors, save_model_copy
 from phasetrace.models.private_apis import without_hub_kernels
 
 
@@ -38,7 +39,13 @@ def load_model(
     device = choose_device(options.device)
     with _loading(folder, options):
         empty = empty_model(folder / "model", options)
-        stored, adapter, notes = _weights_and_adapter(folder, empty.base_model_prefix, options, to_train)
+        if (folder / "state").is_dir():
+            # As a Hugging Face model's files, so that it is loaded, checked and offloaded as those are.
+            tensors = read_state_dict(folder / "state", empty, options.allow_pickle)
+            save_model_copy(folder / "model", converted := scratch() / "model", tensors)
+            stored, adapter, notes = StoredTensors(converted), None, list[str]()
+        else:
+            stored, adapter, notes = _weights_and_adapter(folder, empty.base_model_prefix, options, to_train)
         if is_wrapped := bool(lora_factor_names(stored)):
             stored, adapter = split_wrapped_weights(stored, folder / "lora" / "settings.json", scratch())
         device_map: Any = None if device.type == "cpu" else {"": device}
@@ -50,7 +57,7 @@ def load_model(
         if is_wrapped and to_train:
             # Its base is in no folder that a new adapter could name.
             model = merge_adapter(model).requires_grad_(True)
-        return model.eval(), _load_tokenizer(folder, options), notes + weight_notes + adapter_notes
+        return model.eval(), load_tokenizer(folder, options), notes + weight_notes + adapter_notes
 
 
 def load_reward_model(folder: Path, scratch: Callable[[], Path], options: LoadOptions) -> tuple[Any, Any]:
@@ -62,7 +69,7 @@ def load_reward_model(folder: Path, scratch: Callable[[], Path], options: LoadOp
         model, _ = _load_weights(stored, prefix, scratch, options, None, in_reward_adapter=in_adapter)
         if adapter:
             model, _ = apply_adapter(model, adapter, to_train=False)
-        return model.to(choose_device(options.device)).eval(), _load_tokenizer(folder, options)
+        return model.to(choose_device(options.device)).eval(), load_tokenizer(folder, options)
 
 
 def _weights_and_adapter(
@@ -89,7 +96,7 @@ def load_weightless(folder: Path, options: LoadOptions) -> tuple[Any, Any]:
         model = empty_model(folder / "model", options)
         if (folder / "model" / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder / "model")
-        return model, _load_tokenizer(folder, options)
+        return model, load_tokenizer(folder, options)
 
 
 def empty_model(folder: Path, options: LoadOptions, auto_class: Any = AutoModelForCausalLM) -> Any:
@@ -104,8 +111,12 @@ def _load_config(folder: Path, options: LoadOptions) -> Any:
     return AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code, attn_implementation=None)
 
 
-def _load_tokenizer(folder: Path, options: LoadOptions) -> Any:
-    return AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=options.trust_remote_code)
+def load_tokenizer(folder: Path, options: LoadOptions) -> Any:
+    """Return the tokenizer among a checkpoint's linked files, or None if it has none."""
+    if not (folder / "tokenizer").is_dir():
+        return None
+    with _loading(folder, options):
+        return AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=options.trust_remote_code)
 
 
 @contextmanager

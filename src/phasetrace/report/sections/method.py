@@ -3,6 +3,7 @@
 from phasetrace import keys
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import join_and
+from phasetrace.runs.records import SAVED_FEATURES
 from phasetrace.runs.storage.manifest import read_manifest
 
 _POOLING = {
@@ -26,12 +27,17 @@ def method_sentences(trace: Trace) -> list[str]:
     """Return sentences on a geometry's probe, features and formulas, and on the libraries that measured it."""
     settings, last = trace.series.settings, trace.points[-1]
     devices = join_and(sorted({point.details["device"] for point in trace.points}))
-    sentences = [
-        f"The probe is {settings['texts']:,} texts from {last.details['probe']}, cut at {settings['max_tokens']} "
-        "tokens, with no EOS or chat template added.",
-        f"The feature is {_SITES.get(last.headline, f'the hidden state at {last.headline}')}, "
-        f"{_POOLING[settings['pooling']]}, computed in {settings['dtype']} on {devices}. Its covariance is centred, "
-        "divided by the sample count, and in float64.",
+    if settings["probe"] == SAVED_FEATURES:
+        sentences = [f"The features are {settings['texts']:,} rows that another program saved for each checkpoint."]
+    else:
+        sentences = [
+            f"The probe is {settings['texts']:,} {'rows of token ids' if settings.get('token_ids') else 'texts'} from "
+            f"{last.details['probe']}, cut at {settings['max_tokens']} tokens, with no EOS or chat template added.",
+            f"The feature is {_SITES.get(last.headline, f'the hidden state at {last.headline}')}, "
+            f"{_POOLING[settings['pooling']]}, computed in {settings['dtype']} on {devices}.",
+        ]
+    sentences += [
+        "The covariance is centred, divided by the sample count, and in float64.",
         f"RankMe is exp of the entropy of {_RANKME[settings['convention']]}.",
     ]
     if ranks := join_and(

@@ -102,8 +102,11 @@ def unique_log_path(folder: Path) -> Path:
     return folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:6]}.jsonl"
 
 
-def append_lines(path: Path, values: list[Any]) -> None:
-    """Append values as JSON lines to a file that has no other writer. If that fails, none of them stays."""
+def append_lines(path: Path, values: list[Any], *, durable: bool = True) -> None:
+    """Append values as JSON lines to a file that has no other writer. If that fails, none of them stays.
+
+    If `durable`, it waits until they are on the disk.
+    """
     content = "".join(json.dumps(value, allow_nan=False) + "\n" for value in values).encode()
     with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +115,8 @@ def append_lines(path: Path, values: list[Any]) -> None:
             try:
                 while content:
                     content = content[stream.write(content) :]
-                os.fsync(stream.fileno())
+                if durable:
+                    os.fsync(stream.fileno())
             except BaseException:
                 with suppress(OSError):
                     stream.truncate(size)

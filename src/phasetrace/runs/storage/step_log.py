@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,34 @@ AXES = ("step", "sequences", "tokens")
 _FILE, _EARLIER = "steps.jsonl", "earlier"
 
 
-def append_steps(run: Path, steps: list[Step]) -> None:
-    """Add steps to the log in this run folder."""
+def append_steps(run: Path, steps: list[Step], *, durable: bool = True) -> None:
+    """Add steps to the log in this run folder. `durable` is as in `append_lines`."""
     if steps:
-        append_lines(run / _FILE, steps)
+        append_lines(run / _FILE, steps, durable=durable)
 
 
 def read_steps(run: Path) -> list[Step]:
     """Return the steps in the log, or none if the run is no training."""
     return _steps_in(run / _FILE)
+
+
+def read_new_steps(run: Path, offset: int) -> tuple[list[Step], int]:
+    """Return the steps whose lines are whole from this byte of the log on, and the byte at which those end."""
+    steps = []
+    with suppress(FileNotFoundError), (run / _FILE).open("rb") as lines:
+        lines.seek(offset)
+        for line in takewhile(lambda line: line.endswith(b"\n"), lines):
+            offset += len(line)
+            with suppress(ValueError):
+                steps.append(json.loads(line))
+    return [step for step in steps if isinstance(step, dict) and "step" in step], offset
+
+
+def log_identity(run: Path) -> tuple[int, int] | None:
+    """Return what changes whenever the log is written anew. An offset into the log holds while this stays the same."""
+    with suppress(FileNotFoundError):
+        return (run / _FILE).stat().st_ino, len(list((run / _EARLIER).glob("steps-*.jsonl")))
+    return None
 
 
 def read_earlier_steps(run: Path) -> list[list[Step]]:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from phasetrace.errors import InputError
-from phasetrace.tasks.user_imports import import_object
 from phasetrace.training.objectives.base import Objective
+from phasetrace.user_code.imports import import_object
 
 OBJECTIVES = {
     "ntp": "phasetrace.training.objectives.ntp:NTP",

@@ -8,8 +8,8 @@ from phasetrace.console import join_and
 from phasetrace.credentials import without_credentials
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import digest
-from phasetrace.tasks.code_fingerprint import has_changed
 from phasetrace.training.lr_schedules import learning_rate_at
+from phasetrace.user_code.fingerprint import has_changed
 
 # These say how long to train, how the work is divided and what is kept of it, so they may differ on resuming.
 _COMPUTE_SETTINGS = ("micro_batch_size", "activation_checkpointing", "distributed")

@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-import inspect
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -12,9 +10,7 @@ from typing import Any
 
 from phasetrace.errors import InputError, first_line
 from phasetrace.runs.records import digest
-from phasetrace.settings import build
-from phasetrace.tasks.code_fingerprint import imported_files, parse_file
-from phasetrace.tasks.task import Task
+from phasetrace.user_code.fingerprint import imported_files, parse_file
 
 # The folders of the files that have been loaded.
 _folders: list[str] = []
@@ -33,14 +29,6 @@ def import_object(reference: str, folder: Path) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{location} has nothing named {name!r}.")
     return getattr(module, name)
-
-
-def load_user_task(reference: str, settings: Mapping[str, Any], folder: Path) -> Task:
-    """Make a user's task from a reference such as `file.py:Class`, with these settings as its arguments."""
-    task_class = import_object(reference, folder)
-    if not (inspect.isclass(task_class) and issubclass(task_class, Task)):
-        raise InputError(f"{reference} is not a subclass of Task.")
-    return build(task_class, settings, reference)
 
 
 def resolve_in_folder(name: Any, folder: Path) -> Any:

@@ -1,0 +1,51 @@
+"""Work out at which step a monitored training began, since a loop does not say whether it has resumed.
+
+The weights at the start are step 0 only if the loop's first step is the first of its training. That shows only when
+the loop reports that step, and by then the weights have changed.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from phasetrace.measures.base import Measure
+from phasetrace.models.lm import LM
+from phasetrace.runs.records import Row, Series
+from phasetrace.runs.run import Run, finished_keys, open_or_create
+from phasetrace.runs.storage.manifest import read_entries
+from phasetrace.runs.unsaved_steps import read_measurement
+from phasetrace.sweep.recorder import Recorder
+
+
+class UnplacedMeasurement:
+    """The measurements of a model whose step is not known yet. They wait in a temporary run."""
+
+    def __init__(self, lm: LM, measures: Sequence[tuple[Series, Measure]]) -> None:
+        self._folder, self._series = tempfile.TemporaryDirectory(), [series for series, _ in measures]
+        self._recorder = Recorder(open_or_create(Path(self._folder.name)), measures)
+        self._recorder.begin({"stage": ""}, None, None)
+        self._entry = self._recorder.enter(lm, 0, None, None, saved=False)
+        self._recorder.measure(lm, self._entry)
+
+    def place(self, recorder: Recorder, step: int, tokens: int | None) -> None:
+        """Store them in the recorder's run, as those of this step."""
+        assert self._entry.weights
+        scratch, entry = (
+            self._recorder.run,
+            recorder.enter_weights(self._entry.weights, step, None, tokens, saved=False),
+        )
+        for series in self._series:
+            key = series.key(self._entry.checkpoint, self._entry.weights)
+            rows: list[Row] | None = finished_keys(scratch).get(key)
+            if rows:
+                recorder.store(series, entry, read_measurement(scratch, key, rows))
+
+    def discard(self) -> None:
+        """Delete the temporary run."""
+        self._folder.cleanup()
+
+
+def step_before(run: Run, step: int) -> int:
+    """Return the last step before this one that the run has logged or measured, or 0 if it has none."""
+    known = [*(logged["step"] for logged in run.steps()), *(entry.checkpoint.step or 0 for entry in read_entries(run))]
+    return int(max((earlier for earlier in known if earlier < step), default=0))

@@ -1,0 +1,1 @@
+"""Importing and fingerprinting the functions and classes that users name."""
