@@ -31,7 +31,7 @@ demo-control: demo-pretrain
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
-test-slow: $(VENV)/.installed-dev
+test-slow: $(VENV)/.installed-slow
 	$(BIN)/pytest -m slow
 
 test-oldest:
@@ -62,4 +62,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) lm-eval
 	$(PIP) --no-warn-conflicts --editable '.[dev]'
 	$(PIP) --no-deps reptrix
+	touch $@
+
+# litgpt holds huggingface_hub below what phasetrace needs, and its model does not use it.
+$(VENV)/.installed-slow: $(VENV)/.installed-dev
+	$(PIP) lightning
+	$(PIP) --no-deps litgpt
 	touch $@

@@ -31,7 +31,7 @@ def test_every_form_of_the_same_ids_is_the_same_probe(tmp_path):
     header = np.array([20240520, 1, len(stream), *[0] * 253], np.int32)
     (tmp_path / "llmc.bin").write_bytes(header.tobytes() + stream.astype(np.uint16).tobytes())
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    (tmp_path / "lists.jsonl").write_text("\n".join(map(json.dumps, IDS.tolist())))
+    (tmp_path / "lists.json").write_text(json.dumps(IDS.tolist()))
     pandas.DataFrame(ROWS).to_parquet(tmp_path / "rows.parquet")
     pandas.DataFrame(ROWS).to_csv(tmp_path / "rows.csv")
     files = list(tmp_path.iterdir())

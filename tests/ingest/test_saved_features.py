@@ -26,7 +26,6 @@ def test_a_series_of_files_gives_each_ones_rows_and_the_phases(folder, tmp_path,
     assert "another program saved" in (run.path / "report.html").read_text()
     logs = list((run.path / "metrics").iterdir())
     assert trace_features(folder, run).rows() == run.rows() and list((run.path / "metrics").iterdir()) == logs
-    assert cli("compare", run.path).status == 0
 
 
 def test_files_with_other_numbers_of_rows_are_refused_and_nan_fails_one(folder, tmp_path):

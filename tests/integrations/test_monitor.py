@@ -76,7 +76,7 @@ def test_the_training_is_left_bit_for_bit_and_the_rows_are_a_sweeps(tmp_path, se
     assert last["value"] == pytest.approx(plain.rankme(plain.head_inputs(model)[:, -1]), rel=1e-5)
 
 
-@pytest.mark.parametrize(("saved", "killed"), [(0, 3), (2, 5), (3, 3), (3, 6), (4, 4), (7, 7)])
+@pytest.mark.parametrize(("saved", "killed"), [(0, 3), (2, 5), (3, 3), (3, 6), (4, 4), (6, 7)])
 def test_a_resumed_loop_gives_the_rows_and_the_log_of_an_unbroken_one(tmp_path, saved, killed):
     whole = monitored(plain.model(), tmp_path / "whole", range(1, 8))
     # Never left, as after a kill.
@@ -129,12 +129,12 @@ def test_nothing_that_fails_ends_the_training(tmp_path, monkeypatch):
     def full_disk(*_, **__):
         raise OSError("No space left on device")
 
-    with pytest.warns(PhasetraceWarning) as caught:
-        with Monitor(plain.model(), [lambda lm: 1 / 0, Geometry(plain.IDS)], 1, out=tmp_path / "run") as monitor:
-            monitor.step(1, loss=torch.ones(3), note="text", norm=float("nan"), rate=np.float32(0.5))
-            for name in ("append_steps", "edit_manifest", "write_report"):
-                monkeypatch.setattr(f"phasetrace.sweep.recorder.{name}", full_disk)
-            monitor.step(2, loss=1.0)
+    monitor = Monitor(plain.model(), [lambda lm: 1 / 0, Geometry(plain.IDS)], 1, out=tmp_path / "run")
+    with pytest.warns(PhasetraceWarning) as caught, monitor:
+        monitor.step(1, loss=torch.ones(3), note="text", norm=float("nan"), rate=np.float32(0.5))
+        for name in ("append_steps", "edit_manifest", "write_report"):
+            monkeypatch.setattr(f"phasetrace.sweep.recorder.{name}", full_disk)
+        monitor.step(2, loss=1.0)
     messages = " ".join(str(warning.message) for warning in caught)
     assert all(part in messages for part in ("ZeroDivisionError", "loss is not one number", "Step 2 was not measured"))
     assert list(plain.curve(monitor.run)) == [0, 1] and monitor.run.steps() == [
@@ -147,6 +147,15 @@ def test_a_wrong_probe_or_call_shows_before_the_first_step(tmp_path):
         monitored(plain.model(), tmp_path / "run", [], Geometry(plain.IDS + 5))
     with pytest.raises(PhasetraceError, match="steps="):
         Monitor(plain.model(), Geometry(plain.IDS), "log:5", out=tmp_path / "other")
+
+
+def test_weights_of_mixed_types_that_need_autocast_are_measured_in_float32(tmp_path):
+    model = plain.model()
+    model.embed.bfloat16()
+    with Monitor(model, Geometry(plain.IDS), out=tmp_path / "run") as monitor:
+        assert model.embed.weight.dtype == torch.bfloat16
+    expected = plain.rankme(plain.head_inputs(model.float())[:, -1])
+    assert plain.curve(monitor.run) == pytest.approx({0: expected}, rel=1e-5)
 
 
 def test_a_collapse_is_announced_at_its_step(tmp_path):

@@ -32,7 +32,9 @@ class Block(nn.Module):
         # As a mixture of experts counts its load, and a rotary table is kept from the first call on.
         self.calls += 1
         if self.table is None:
-            self.table = torch.ones(1, 1, SIZE, device=x.device) + (0.01 if torch.is_autocast_enabled("cpu") else 0)
+            self.table = torch.ones(1, 1, SIZE, device=x.device, dtype=x.dtype) + (
+                0.01 if torch.is_autocast_enabled("cpu") else 0
+            )
         q, k, v = self.qkv(self.norm(x)).unsqueeze(1).chunk(3, -1)
         return self.mlp(x + functional.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0] * self.table) + x
 

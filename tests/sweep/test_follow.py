@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments, default_data_collator
 
 from phasetrace import Geometry, PhasetraceWarning, follow, trace
 from phasetrace.checkpoints import watcher as watcher_module
@@ -49,7 +49,13 @@ def test_beside_a_trainer_that_keeps_two_the_rows_are_those_of_all_its_checkpoin
 
     arguments = TrainingArguments(out, max_steps=6, save_steps=1, save_total_limit=2, learning_rate=0.01, use_cpu=True)
     rows = [{"input_ids": row, "labels": row} for row in plain.IDS.tolist()]
-    trainer = Trainer(tiny.model(), arguments, train_dataset=rows, processing_class=tiny.tokenizer())
+    trainer = Trainer(
+        tiny.model(),
+        arguments,
+        train_dataset=rows,
+        processing_class=tiny.tokenizer(),
+        data_collator=default_data_collator,
+    )
     trainer.add_callback(KeepCopies())
     (thread := threading.Thread(target=train)).start()
     run = follow(out, Slow(TEXTS), tmp_path / "run", stop_after=60)

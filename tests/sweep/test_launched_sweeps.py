@@ -99,7 +99,7 @@ def test_two_processes_give_the_rows_of_one(tmp_path):
     assert_same_rows(split.rows(), [row for row in alone.rows() if row["step"] == 30])
     assert split.samples(str(folders[1])) == alone.samples(str(folders[1]))
     assert 100 <= first_read <= 102 and 100 <= second_read <= 102
-    assert first_failures == second_failures == ["ZeroDivisionError: division by zero"]
+    assert first_failures == second_failures == ["geometry: ZeroDivisionError: division by zero"]
 
 
 def test_accelerate_launches_a_command_that_fetches_and_speaks_once(hub, tmp_path):

@@ -74,8 +74,7 @@ class LiveModel:
                 return
             # accelerate wraps the forward pass in autocast, and a sweep of the same weights would not.
             with restored_afterwards(self._model), patch_forwards(forwards_without_autocast(self._model)):
-                if self.is_sharded:
-                    self._use_whole_weights(weights)
+                self._replace_weights(weights)
                 self._lm = self._lm or LM(as_language_model(self._model, *self._parts), self._tokenizer)
                 try:
                     yield self._lm
@@ -100,11 +99,18 @@ class LiveModel:
             weights |= {id(weight): whole.cpu()} if needs_model else {}
         return weights
 
-    def _use_whole_weights(self, weights: dict[int, torch.Tensor]) -> None:
-        device = self.device
+    def _replace_weights(self, weights: dict[int, torch.Tensor]) -> None:
+        """Put the gathered weights in place of their shards, until the caller restores the model."""
+        device, own = self.device, list(self._model.parameters())
+        # Matrices of several types can be multiplied only under autocast, which measuring does without.
+        types = {weight.dtype for weight in own if weight.ndim > 1}
+        if torch.float32 in types and not is_hugging_face(self._model):
+            halves = (weight for weight in own if weight.dtype in (torch.float16, torch.bfloat16))
+            weights |= {id(weight): weights.get(id(weight), weight).detach().float() for weight in halves}
         whole = {key: torch.nn.Parameter(weights.pop(key).to(device), requires_grad=False) for key in list(weights)}
-        remove_distributed_hooks(self._model)
-        for module in self._model.modules():
+        if self.is_sharded:
+            remove_distributed_hooks(self._model)
+        for module in self._model.modules() if whole else ():
             for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, whole.get(id(weight), weight))
 

@@ -250,7 +250,7 @@ class Monitor:
             before = step_before(recorder.run, step)
             self._rewind(recorder, before or None)
             self._began_at = before if self._unplaced else None
-            if self._unplaced and (before == 0 or (before == step - 1 and self._is_scheduled(before))):
+            if self._unplaced and (before == 0 or self._is_scheduled(before)):
                 logged = (row.get("tokens") for row in reversed(recorder.run.steps()) if row["step"] == before)
                 self._unplaced.place(recorder, before, next(logged, None) if before else 0)
         elif len(reported) == 1 and self._start is None and self._began_at == 0 < step - reported[0] < reported[0]:

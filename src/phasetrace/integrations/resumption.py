@@ -46,6 +46,9 @@ class UnplacedMeasurement:
 
 
 def step_before(run: Run, step: int) -> int:
-    """Return the last step before this one that the run has logged or measured, or 0 if it has none."""
-    known = [*(logged["step"] for logged in run.steps()), *(entry.checkpoint.step or 0 for entry in read_entries(run))]
-    return int(max((earlier for earlier in known if earlier < step), default=0))
+    """Return the step that a loop was at before it reported this one, judged by how often it has reported before."""
+    logged = sorted({0, *(int(row["step"]) for row in run.steps() if row["step"] < step)})
+    measured = [earlier for entry in read_entries(run) if (earlier := entry.checkpoint.step or 0) < step]
+    # A kill may have cost the log its last steps.
+    usual = step - (logged[-1] - logged[-2]) if logged[1:] else 0
+    return max(logged[-1], usual, *measured)

@@ -19,6 +19,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 _PREFIX = "v2-"
+_LARGE_LIBRARIES = ("torch", "transformers")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 # The text of each constant list, dict or set when it was first seen, by its id. The object is kept too, so that its id
 # is not given to another.
@@ -122,7 +123,7 @@ def _imported_paths(name: str, level: int, importer: Path, packages: frozenset[s
 def is_user_file(file: Path) -> bool:
     """Whether a file is the user's: not installed, in the standard library, or in a checkout of a large library."""
     is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-    checkouts = (folder for folder in file.parents if folder.name in ("torch", "transformers"))
+    checkouts = (folder for folder in file.parents if folder.name in _LARGE_LIBRARIES)
     is_library = is_installed or any((folder / "__init__.py").exists() for folder in checkouts)
     return not is_library and not file.resolve().is_relative_to(_STANDARD_LIBRARY)
 
@@ -148,7 +149,10 @@ class _Fingerprint:
     def __init__(self, packages: set[str]) -> None:
         self.texts: list[str] = []
         self.files: set[Path] = set()
-        self._packages, self._seen = frozenset(packages - sys.stdlib_module_names), dict[int, Any]()
+        self._packages, self._seen = (
+            frozenset(packages - {*sys.stdlib_module_names, *_LARGE_LIBRARIES}),
+            dict[int, Any](),
+        )
 
     def add(self, thing: Any, name: str = "", *, is_constant: bool = False) -> None:
         """Take in an object that goes by `name`, and all of the user's code and values that it refers to."""
@@ -229,12 +233,13 @@ class _Fingerprint:
                 self.files |= imported_files(file, self._packages)
 
     def _add_attributes(self, module: ModuleType, names: Iterable[str], entered: set[str]) -> None:
-        """Take in what a function may read as `module.name`, for these names. `entered` stops cycles of modules."""
+        """Take in what a function may read as `module.name`, for these names. Each module is `entered` once."""
         if module.__name__ in entered or not self._is_user_code(module):
             return
+        entered.add(module.__name__)
         for name, value in [(name, vars(module)[name]) for name in names if name in vars(module)]:
             if isinstance(value, ModuleType):
-                self._add_attributes(value, names, entered | {module.__name__})
+                self._add_attributes(value, names, entered)
             elif not _is_changed_in(name, vars(module)):
                 self._add_referenced(name, value, vars(module))
 
