@@ -108,6 +108,7 @@ def main():
             if step % args.every == 0:
                 save(step)
     if distributed.is_initialized():
+        distributed.barrier()
         distributed.destroy_process_group()
 
 

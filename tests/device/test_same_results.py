@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from phasetrace import LM, Ablation, Accuracy, Geometry, LoRA, Loss, MeasureCallback, load_task, trace, train
+from phasetrace import LM, Ablation, Accuracy, Geometry, LoRA, Loss, MeasureCallback, Monitor, load_task, trace, train
 
-from support import tiny
+from support import plain, tiny
 from support import training as small
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
@@ -132,6 +132,24 @@ def test_the_callback(tmp_path, device):
     assert kind == device and torch.backends.cuda.matmul.fp32_precision == "tf32"
     # A trainer on a GPU is measured in TF32.
     assert_same(ours, trained("cpu", use_cpu=True)[0], 2e-2)
+
+
+@pytest.mark.slow
+def test_a_monitor_and_a_loader_on_a_plain_model(tmp_path, device):
+    def watched(name, place):
+        model = plain.model("last only").to(place)
+        with Monitor(model, [Geometry(plain.IDS, layers="all"), Loss(plain.IDS)], 1, out=tmp_path / name) as monitor:
+            model.norm.weight.data[0] = 2
+            monitor.step(1, loss=model.norm.weight[0])
+        assert monitor.run.steps()[0]["loss"] == 2
+        return monitor.run, model.norm.weight.device.type
+
+    ours, kind = watched("ours", device)
+    assert kind == device
+    assert_same(ours, watched("cpu", "cpu")[0], 2e-2)
+    torch.save(plain.model().state_dict(), tmp_path / "ckpt.pt")
+    on_device, on_cpu = (LM.load(tmp_path / "ckpt.pt", loader=plain.load, device=place) for place in (device, "cpu"))
+    np.testing.assert_allclose(on_device.features(plain.IDS), on_cpu.features(plain.IDS), atol=2e-2)
 
 
 @pytest.mark.slow

@@ -96,10 +96,11 @@ def sharded_trainings(folder):
             for module in [*model.layers.values(), model]:
                 fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
             torch.manual_seed(distributed.get_rank())
+            shards = list(model.parameters())
             measures = [Geometry(plain.IDS, layers="all"), Loss(plain.IDS)]
             with Monitor(model, measures, every, out=folder / name) if is_watched else nullcontext() as monitor:
                 for step in range(1, 5):
-                    plain.train(model, [step])
+                    plain.train(model, [step], weights=shards)
                     # An evaluation leaves the outermost weights gathered.
                     with torch.no_grad():
                         model(torch.as_tensor(plain.IDS[:2]))

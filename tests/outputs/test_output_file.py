@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ FILE_WRITERS = {
     "grade": ["grade", "data"],
     "report": ["report", "run"],
     "overlay": ["report", "run", "other"],
+    "report of a log": ["report", "logs/loss.csv"],
 }
 FOLDER_WRITERS = {
     "trace": ["trace", "model", "--texts", "probe.jsonl"],
@@ -32,6 +34,9 @@ FOLDER_WRITERS = {
     "align": ["align", "model", "--index", "index", "--data", "probe.jsonl"],
     "winrate": ["winrate", "model", "--against", "model", "--judge", "model", "--data", "data/a.jsonl"],
     "train": ["train", "train.toml", "--from", "model"],
+    "import": ["import", "logs/loss.csv"],
+    "spectrum": ["spectrum", "logs/step_1.npy"],
+    "follow": ["trace", "logs", "--follow", "--stop-after", 0, "--texts", "probe.jsonl"],
     "reproduce": ["reproduce", "toy-phases"],
     "index": ["index", "probe.jsonl", "--tokenizer", "model"],
 }
@@ -58,8 +63,10 @@ def template(tmp_path_factory):
         for name in ("run", "other"):
             trace("model", Geometry("probe.jsonl"), name)
         build_index("probe.jsonl", "model", "index")
-    for name in ("data", "notes", "foreign-index"):
+    for name in ("data", "notes", "logs", "foreign-index"):
         (home / name).mkdir()
+    (home / "logs/loss.csv").write_text("step,loss\n1,2\n2,1\n")
+    np.save(home / "logs/step_1.npy", np.eye(3))
     (home / "data/a.jsonl").write_text(json.dumps({"question": "w1", "answer": "1", "completion": "1"}) + "\n")
     (home / "train.toml").write_text(TOML)
     for name in [*(other for other in OTHERS if "link" not in other), "foreign-index/phasetrace.json"]:

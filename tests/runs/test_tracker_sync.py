@@ -2,12 +2,15 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from phasetrace import Geometry, Mirror, PhasetraceError, PhasetraceWarning, trace, train
 from phasetrace.runs import tracker_sync, trackers
+from phasetrace.runs.run import open_or_create
+from phasetrace.runs.storage.step_log import append_steps, rewind_steps
 
 from support import tiny
 from support import training as small
@@ -107,3 +110,18 @@ def test_the_frame_holds_the_rows_with_whole_steps(training, tmp_path):
     assert frame.astype(object).where(frame.notna(), None).to_dict("records") == training.rows()
     assert (str(frame["step"].dtype), str(frame["low"].dtype)) == ("Int64", "float64")
     assert trace(tiny.save(tmp_path / "model"), Geometry(tiny.texts()), tmp_path / "one").frame()["step"].isna().all()
+
+
+def test_a_live_copy_reads_only_the_steps_that_are_new(tmp_path, monkeypatch):
+    run, parsed, loads = open_or_create(tmp_path / "run"), [], json.loads
+    written = []
+    tracker = SimpleNamespace(in_order=True, start=written.clear, write=written.extend, close=lambda: None)
+    session = tracker_sync._TrackerSession(tracker, "list")
+    monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or loads(text))
+    for start in (0, 50):
+        append_steps(run.path, [{"step": step, "loss": 1.0} for step in range(start, start + 50)])
+        session.update(run)
+    assert [point.step for point in written] == list(range(100)) and sum(b'"loss"' in text for text in parsed) == 100
+    rewind_steps(run.path, 9)
+    session.update(run)
+    assert [point.step for point in written] == list(range(10))

@@ -102,9 +102,9 @@ def curve(run, metric="rankme", **options):
     return {row["step"]: row["value"] for row in run.rows(**options) if row["metric"] == metric and row["low"]}
 
 
-def train(trained, steps, after=lambda step, loss: None, autocast=False):
+def train(trained, steps, after=lambda step, loss: None, autocast=False, weights=None):
     """Takes plain SGD steps, with dropout and batches from the global generator."""
-    optimizer = torch.optim.SGD(trained.parameters(), lr=0.3)
+    optimizer = torch.optim.SGD(weights or trained.parameters(), lr=0.3)
     for step in steps:
         batch = torch.randint(SIZE // 2, (4, 9))
         with torch.autocast("cpu", enabled=autocast):
