@@ -1,12 +1,9 @@
 """What each CPU-only shortcut gains: the same work with it and without it, in the order with, without, without, with.
 
-python benchmarks/cpu_shortcuts.py C4 [--parts features sampling index demo]
+python benchmarks/cpu_shortcuts.py C4 [--parts features sampling index]
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import nullcontext
@@ -19,14 +16,12 @@ from source_corpus import write_corpus
 from phasetrace import LM, build_index
 from phasetrace.data.probe_texts import read_probe
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 TEXTS = {"EleutherAI/pythia-70m": 64, "HuggingFaceTB/SmolLM2-135M": 16}
 # What to replace, and with what, to turn each shortcut off.
 SWITCHES = {
     "two batches at once": ("phasetrace.models.features.extractor.batches_at_once", lambda model: 1),
     "oneDNN": ("phasetrace.models.generation.cpu_decoding._has_onednn", lambda: False),
     "the word cache": ("phasetrace.ngram.word_cache._splits_at_words", lambda pipeline: False),
-    "the replayed step": ("phasetrace.models.generation.sampler.can_replay", lambda model: False),
 }
 
 
@@ -69,31 +64,8 @@ def index(source):
         compare("the word cache", "an index of 30M characters, GPT-2's tokens", build)
 
 
-def demo(source):
-    """The two sides run at the same time, a core each, so that the machine's drift affects both alike."""
-    commands = [[sys.executable, "-c", f"import cpu_shortcuts as b; b.train_demo({is_on})"] for is_on in (True, False)]
-    settings = {"cwd": Path(__file__).parent, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "stdout": subprocess.PIPE}
-    sides = [subprocess.Popen(command, **settings) for command in commands]
-    seconds = [[float(word) for word in side.communicate()[0].split()[-2:]] for side in sides]
-    for title, with_it, without in zip(("the demo's GRPO", "the demo's four trainings"), *seconds, strict=True):
-        show("the replayed step", title, with_it, without)
-
-
-def train_demo(is_on):
-    from phasetrace.cli import app
-
-    seconds = {}
-    with tempfile.TemporaryDirectory() as out, nullcontext() if is_on else patch(*SWITCHES["the replayed step"]):
-        for name in ("english", "parity-pretrain", "parity-rl", "parity-more-pretraining"):
-            start = ["--from", f"{out}/parity-pretrain"] if name in ("parity-rl", "parity-more-pretraining") else []
-            started = time.process_time()
-            app(["train", str(EXAMPLES / f"{name}.toml"), "--out", f"{out}/{name}", *start], standalone_mode=False)
-            seconds[name] = time.process_time() - started
-    print(seconds["parity-rl"], sum(seconds.values()))
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (features, sampling, index, demo)}
+    parts = {part.__name__: part for part in (features, sampling, index)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", help="web text, such as the first 1,000 documents of C4")
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))

@@ -61,14 +61,6 @@ def test_the_forward_from_before_accelerates_autocast_is_found():
     assert torch.equal(private_apis.forwards_without_autocast(layer)[layer](inputs), exact)
 
 
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_a_hook_on_an_inner_module_is_noticed(register):
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    with getattr(model[0], register)(lambda *_: None):
-        assert private_apis.has_forward_hooks(model)
-    assert not private_apis.has_forward_hooks(model)
-
-
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="oneDNN only stands in for MKL")
 @pytest.mark.parametrize("bias", [True, False])
 def test_onednn_gives_the_linear_layers_result(bias):
@@ -121,3 +113,17 @@ def test_transformers_reads_no_input_to_choose_a_mask_but_in_other_threads(name,
     ):
         assert torch.equal(logits(), expected) and not reads_input.called
         assert torch.equal(pool.submit(logits).result(), expected) and reads_input.called
+
+
+def test_only_the_hooks_of_torchs_distributed_package_are_removed():
+    def sharding(*_):
+        raise AssertionError
+
+    layer, calls = torch.nn.Linear(2, 2), []
+    sharding.__module__ = "torch.distributed.fsdp"
+    layer.register_forward_pre_hook(sharding)
+    layer.register_forward_hook(sharding)
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    private_apis.remove_distributed_hooks(layer)
+    layer(torch.ones(2))
+    assert calls == [1]

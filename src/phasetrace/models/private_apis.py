@@ -38,11 +38,6 @@ def forwards_without_autocast(model: nn.Module) -> dict[nn.Module, Any]:
     return {module: module._original_forward for module in model.modules() if "_original_forward" in vars(module)}
 
 
-def has_forward_hooks(model: nn.Module) -> bool:
-    """Return whether any of the model's modules has a hook that runs before or after its `forward`."""
-    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-
-
 def remove_distributed_hooks(model: nn.Module) -> None:
     """Take off the hooks with which FSDP 2 and tensor parallelism gather and split. The caller must restore them."""
     for hooks in (hooks for module in model.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)):

@@ -55,21 +55,6 @@ def test_greedy_output_is_generates_and_log_probabilities_are_the_trainers(archi
     assert (lm.self_checks.outcomes["shared prompts"] == "used") == (architecture not in ("bloom", "mamba"))
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "mistral"])
-def test_replayed_steps_skip_the_models_python_and_change_nothing(architecture, monkeypatch):
-    lm = LM(
-        tiny.model(architecture, **({"sliding_window": None} if architecture == "mistral" else {})), tiny.tokenizer()
-    )
-    calls, run = [], ModelCacheDecoder._forward
-    monkeypatch.setattr(ModelCacheDecoder, "_forward", lambda *arguments: calls.append(1) or run(*arguments))
-    replayed = lm.sample(["w1 w2", "w3 w4"], n=3, max_new_tokens=60)
-    assert len(calls) < 40 and max(text.length for group in replayed for text in group) == 60
-    lm.sampler.decoder = PreallocatedDecoder
-    assert [[text.logprobs for text in group] for group in lm.sample(["w1 w2", "w3 w4"], n=3, max_new_tokens=60)] == [
-        [text.logprobs for text in group] for group in replayed
-    ]
-
-
 def test_large_layers_decode_as_the_plain_forward_pass_does():
     lm = LM(tiny.model("llama", intermediate_size=4000, mlp_bias=True, initializer_range=0.05), tiny.tokenizer())
     ((text,),) = lm.sample(["w1 w2"], n=1, max_new_tokens=20)

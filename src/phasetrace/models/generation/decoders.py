@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
 from transformers.cache_utils import Cache, DynamicLayer
 
 from phasetrace.models.device_memory import to_device
@@ -172,9 +171,6 @@ class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
         self._buffers: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        # So that a recorded step holds the update as one call, and not the places that it wrote to this time.
-        if has_torch_function((keys,)):
-            return handle_torch_function(self.update, (keys,), keys, values)
         if self._buffers:
             used, (all_keys, all_values) = self.keys.shape[2], self._buffers
             all_keys.narrow(2, used, 1).copy_(keys)
@@ -184,10 +180,6 @@ class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
         self.values: Tensor = values
         self.is_initialized = True
         return keys, values
-
-    def undo_step(self) -> None:
-        """Forget the last token."""
-        self.keys, self.values = self.keys[:, :, :-1], self.values[:, :, :-1]
 
     def select(self, rows: Tensor, changed: Tensor, sources: Tensor) -> None:
         """Keep these rows. The first call allocates the buffers, and later ones only copy `sources` to `changed`."""

@@ -21,7 +21,6 @@ from phasetrace.models.generation import decoders
 from phasetrace.models.generation.cpu_decoding import tuned_for_cpu
 from phasetrace.models.generation.decoders import Decoder, NoCacheDecoder
 from phasetrace.models.generation.kv_cache_size import KVCacheBudget
-from phasetrace.models.generation.step_replay import ReplayDecoder, can_replay
 from phasetrace.models.long_inputs import LongInputs
 from phasetrace.models.precision import precast_weights
 from phasetrace.models.private_apis import without_mask_syncs
@@ -128,10 +127,10 @@ class Sampler:
     def decoder(self) -> Callable[[Any], Decoder]:
         """The fastest class of decoder that matches the plain forward pass as rows are padded, copied and dropped."""
         trial = partial(self._trial, prompts=trial_ids(self._vocabulary, [2, 5]), steps=[[0, 0, 1], [2, 1]])
-        fastest = ReplayDecoder if can_replay(self._model) else decoders.PreallocatedDecoder
+        kinds = {decoders.PreallocatedDecoder: "a preallocated cache", decoders.ModelCacheDecoder: "its own cache"}
         with self._checks.full_precision():
             expected = trial(NoCacheDecoder)
-            for kind, name in ((fastest, "a preallocated cache"), (decoders.ModelCacheDecoder, "its own cache")):
+            for kind, name in kinds.items():
                 if self._checks.check(name, partial(trial, kind), expected):
                     return kind
         return NoCacheDecoder
