@@ -36,6 +36,7 @@ def specs_of(page):
     return json.loads(re.search(r'id="specs">(.*?)</script>', page.read_text(), re.S)[1])
 
 
+@pytest.mark.slow
 def test_a_series_names_its_earliest_ready_checkpoint_and_star_bears_it_out(pretrained, cli, tmp_path):
     result = cli("forecast", pretrained.path, "--task", "parity:8", "--samples", 64, "--out", tmp_path / "told")
     *earlier, last = readiness(tmp_path / "told")

@@ -36,6 +36,7 @@ def accuracies(run, variant="sampled"):
     return {row["step"]: row["value"] for row in found if row["metric"] == "accuracy"}
 
 
+@pytest.mark.slow
 def test_trls_grpo_solves_parity_with_the_callback_and_its_checkpoints_are_a_series(cli, tmp_path):
     task = Parity(8, test_size=64)
     pretraining = NTP(task.demonstrations(p_long=0.25))

@@ -65,6 +65,7 @@ def tiny_run(name, out, settings, scale="paper", **options):
     return claims
 
 
+@pytest.mark.slow
 def test_parity_resumes_and_workers_change_nothing(tmp_path):
     settings = PARITY | {"early_steps": [2]}
     first = tiny_run("parity", tmp_path / "a", settings)
@@ -157,6 +158,7 @@ def test_pretraining_phases_on_published_series(tmp_path, publish, data):
     assert all((claim.measured is None) == any(part in claim.claim for part in unmeasured) for claim in claims)
 
 
+@pytest.mark.slow
 def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
     sizes = {"probe_texts": 60, "steps": 8, "narrow": 16, "wide": 32, "checkpoints": 4}
     claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data)

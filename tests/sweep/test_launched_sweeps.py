@@ -102,6 +102,7 @@ def test_two_processes_give_the_rows_of_one(tmp_path):
     assert first_failures == second_failures == ["geometry: ZeroDivisionError: division by zero"]
 
 
+@pytest.mark.slow
 def test_accelerate_launches_a_command_that_fetches_and_speaks_once(hub, tmp_path):
     """With its settings for FSDP, under which transformers loads weights in the first process alone."""
     hub.publish("lab/model", "main", tiny.save(tmp_path / "model"))

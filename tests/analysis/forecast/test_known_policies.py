@@ -42,6 +42,7 @@ def test_the_threshold_is_the_likeliest_short_opening_and_not_all_of_them(openin
     assert found["parting_word"] == 1
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth():
     truth, names = ideal_shares(0.05, 3)[3], ("round:3 share_long", "round:3 accuracy", "forecast lead")
     runs = [forecast(parity(0.05), 100, 8, seed=seed, round_samples=10**9) for seed in range(40)]

@@ -27,6 +27,8 @@ _TASK_COLUMNS = ("task", "benchmark", "dataset", "split", "mode", "measure", "va
 _METRIC_COLUMNS = ("metric", "tag", "key", "variable", "name")
 _VALUE_COLUMNS = ("value", "score")
 _BESIDE_A_VALUE = ("low", "high", "n")
+# Weights & Biases writes these beside each curve.
+_RANGES = ("__min", "__max")
 _CLOCKS = ("wall_time", "_timestamp", "timestamp", "_runtime")
 _ALIASES = {"rank_me": "rankme", **dict.fromkeys(("alpha_req", "alphareq", "α", "α_req"), "alpha")}
 _GEOMETRY = ("rankme", "alpha", *_ALIASES)
@@ -125,7 +127,11 @@ def _layout_of(records: Sequence[Record], source: str, geometry_only: bool) -> _
     labels = [*found.values(), *filter(None, [checkpoint, metric]), "stage", *tasks]
     runs += _separating_columns(records, [*labels, *runs], [name for name in texts if name not in labels + runs])
     ignored = {*AXIS_COLUMNS, *_CLOCKS, *labels, *runs, *(_BESIDE_A_VALUE if value else ())}
-    values = [value] if metric and value else [name for name in numeric if name not in ignored]
+    values = (
+        [value]
+        if metric and value
+        else [name for name in numeric if name not in ignored and not name.endswith(_RANGES)]
+    )
     if geometry_only and not metric:
         values = [name for name in values if name.rpartition("/")[2] in (*_GEOMETRY, *_VALUE_COLUMNS)]
         if not values:

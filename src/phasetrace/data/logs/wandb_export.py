@@ -5,21 +5,23 @@ The export of one run's history is a plain table, which `tables` reads.
 
 from pathlib import Path
 
-from phasetrace.console import log
+from phasetrace.console import join_and, log
 from phasetrace.data.logs.score import ScoreFile
 from phasetrace.data.logs.tables import AXIS_COLUMNS, scores_in_table
 from phasetrace.data.records import Record, column_key, delimited_rows
+from phasetrace.errors import warn
 
 _SEPARATOR = " - "
 
 
 def is_wandb_export(path: Path) -> bool:
-    """Return whether all of a CSV's columns but its axis are named after a run, with a `__MIN` among them."""
+    """Return whether a CSV's columns are named after runs: some with a `__MIN` beside them, or all of them."""
     _, names = next(delimited_rows(path, AXIS_COLUMNS), (0, []))
-    curves = [name for name in names if name.strip() and column_key(name) not in AXIS_COLUMNS]
-    is_named = bool(curves) and all(_SEPARATOR in name for name in curves)
-    shares_a_metric = len({name.rpartition(_SEPARATOR)[2] for name in curves}) < len(curves)
-    return is_named and (shares_a_metric or any(name.strip().endswith("__MIN") or "/" in name for name in curves))
+    curves = [name.strip() for name in names if name.strip() and column_key(name) not in AXIS_COLUMNS]
+    metrics = [name.rpartition(_SEPARATOR)[2] for name in curves if _SEPARATOR in name]
+    has_ranges = any(metric.upper().endswith("__MIN") for metric in metrics)
+    is_like_logs = len(set(metrics)) < len(metrics) or any("/" in metric for metric in metrics)
+    return has_ranges or (len(metrics) == len(curves) and is_like_logs)
 
 
 def read_wandb_export(path: Path) -> ScoreFile:
@@ -30,8 +32,10 @@ def read_wandb_export(path: Path) -> ScoreFile:
     curves = {
         index: name.rpartition(_SEPARATOR)[::2]
         for index, name in enumerate(names)
-        if _SEPARATOR in name and not name.endswith(("__MIN", "__MAX", f"{_SEPARATOR}_step"))
+        if _SEPARATOR in name and not name.lower().endswith(("__min", "__max", f"{_SEPARATOR}_step"))
     }
+    if others := [name for name in names if name and _SEPARATOR not in name and column_key(name) not in AXIS_COLUMNS]:
+        warn(f"{path}: left out as naming no run: {join_and(others)}.")
     records = []
     for line, cells in rows:
         padded = [*cells, *[""] * len(names)]

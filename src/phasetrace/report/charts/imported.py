@@ -11,6 +11,7 @@ from phasetrace.report.charts.training import counts_axis
 from phasetrace.runs.records import Row
 
 _MOST_PANELS, _MOST_POINTS = 24, 200
+_DASHES = ([1, 0], [5, 3], [1, 2], [8, 2, 1, 2])
 
 
 def imported_charts(curves: Sequence[ImportedCurve]) -> tuple[list[vl.Chart], list[str]]:
@@ -20,14 +21,16 @@ def imported_charts(curves: Sequence[ImportedCurve]) -> tuple[list[vl.Chart], li
         panels.setdefault((curve.title, curve.axis), []).append(curve)
     names = list(dict.fromkeys(curve.name for curve in curves))
     colours = vl.colour("Curve", names, orient="top", columns=2, symbolType="stroke", symbolStrokeWidth=3)
-    cells = []
+    # The colours repeat after eight lines.
+    patterns = [_DASHES[index // 8 % len(_DASHES)] for index in range(len(names))]
+    cells, dashes = [], colours | {"scale": {"domain": names, "range": patterns}}
     for (title, axis), members in list(panels.items())[:_MOST_PANELS]:
         rows, y = [row for curve in members for row in _points(curve)], vl.quantity("value", None)
         positions = [row["x"] for row in rows]
         is_log_spaced = len(set(positions)) > 4 and np.median(list(set(positions))) < max(positions) / 8
         layers = [
             vl.band(rows, y, color=colours),
-            vl.line(rows, 1.5, color=colours),
+            vl.line(rows, 1.5, color=colours, strokeDash=dashes),
             vl.dots(rows, 18, ("Curve", "At", "Value"), visible=len(rows) < 30 * len(members), color=colours),
         ]
         x = counts_axis(positions, "Steps" if axis == "step" else "Tokens", bool(is_log_spaced))
