@@ -62,7 +62,7 @@ def test_a_dry_run_shows_the_plan(traced):
         (["--checkpoints", "0"], "at least 1"),
         (["--alpha-window", "9"], "two ranks"),
         (["--alpha-window", "9,3"], "cannot be fitted"),
-        (["--scores", "gone.csv"], "no file gone.csv"),
+        (["--scores", "gone.csv"], "no file or folder gone.csv"),
         (["--column", "prompt"], "no column 'prompt'"),
     ],
 )

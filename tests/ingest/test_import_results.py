@@ -10,6 +10,7 @@ from phasetrace import (
     Checkpoint,
     PhasetraceError,
     PhasetraceWarning,
+    Run,
     correlate,
     export_rows,
     find_phases,
@@ -71,7 +72,7 @@ def test_importing_again_or_a_copy_or_a_bad_file_changes_nothing(run, tmp_path, 
 
 
 def test_a_restart_keeps_the_last_values_across_event_files(tmp_path):
-    for name, steps, offset in [("b", range(1, 6), 0), ("a", range(4, 8), 100)]:
+    for name, steps, offset in [("b", range(1, 7), 0), ("a", range(4, 6), 100)]:
         with SummaryWriter(tmp_path / "scratch" / name) as writer:
             writer.add_text("config", "lr=1")
             for step in steps:
@@ -79,14 +80,14 @@ def test_a_restart_keeps_the_last_values_across_event_files(tmp_path):
         (tmp_path / "tb").mkdir(exist_ok=True)
         # Named against their order in time.
         shutil.move(next((tmp_path / "scratch" / name).iterdir()), tmp_path / "tb" / f"events.out.tfevents.{name}")
-    with pytest.warns(PhasetraceWarning, match=r"2 steps more than once \(step 4 to 5\)"):
+    with pytest.warns(PhasetraceWarning, match=r"more than once \(step 4 to 6\)"):
         run = import_results(tmp_path / "tb", tmp_path / "run")
-    assert imported(run, "value") == [(value,) for value in (1, 2, 3, 104, 105, 106, 107)]
-    assert imported(run, "series", "value", all_series=True)[:2] == [("imported-earlier", 4), ("imported-earlier", 5)]
+    assert imported(run, "value") == [(value,) for value in (1, 2, 3, 104, 105)]
+    assert imported(run, "series", "value", all_series=True)[:3] == [("imported-earlier", step) for step in (4, 5, 6)]
     events = tmp_path / "tb" / "events.out.tfevents.b"
     events.write_bytes(events.read_bytes()[:-5])
     with pytest.warns(PhasetraceWarning, match="damaged or still being written"):
-        assert len(import_results(events, tmp_path / "cut").rows()) == 4
+        assert len(import_results(events, tmp_path / "cut").rows()) == 5
     events.write_bytes(b"not events" * 9)
     with pytest.raises(PhasetraceError, match="not a TensorBoard event file"):
         import_results(events, tmp_path / "none")
@@ -108,6 +109,15 @@ def test_the_step_of_an_evaluation_is_found_where_people_put_it(tmp_path, name, 
     assert imported(run, "step", "variant", "metric", "low", "n") == [
         (step, "gsm8k", "exact_match,strict", 0.4804, 1319)
     ]
+
+
+def test_a_path_that_is_used_for_each_checkpoint_in_turn_keeps_them_all(tmp_path):
+    for step in (1, 2):
+        import_results(lm_eval_file(tmp_path / "results.json", "pretrained=org/a", step), tmp_path / "a", step=step)
+        import_results(
+            lm_eval_file(tmp_path / "results.json", f"pretrained=b/step{step}/lit.pth", step), tmp_path / "b"
+        )
+    assert [imported(Run.open(tmp_path / name), "step", "value") for name in "ab"] == [[(1, 1), (2, 2)]] * 2
 
 
 def test_evaluations_with_other_shots_never_share_a_curve(tmp_path):

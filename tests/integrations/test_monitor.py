@@ -63,6 +63,7 @@ def test_the_training_is_left_bit_for_bit_and_the_rows_are_a_sweeps(tmp_path, se
             trained, range(1, 6), lambda *args: (save(*args), found.extend(map(torch.clone, state(model)))), **options
         )
     assert len(found) == len(expected) and all(map(torch.equal, found, expected)) and model.training
+    assert model.layers["0"].loads == [4] * 5
     assert [step["step"] for step in monitor.run.steps() if step["loss"] > 0] == [1, 2, 3, 4, 5]
     live = [row for row in monitor.run.rows() if row["measure"] in ("geometry", "loss")]
     assert {row["step"] for row in live} == {0, 2, 4, 5} and monitor.run.status == "finished"
@@ -115,9 +116,18 @@ def test_another_training_in_the_same_folder_starts_a_curve_of_its_own(tmp_path)
 
 def test_a_model_that_was_not_at_step_0_is_never_stored_as_that(tmp_path):
     with pytest.warns(PhasetraceWarning, match="start="):
-        assert list(plain.curve(monitored(plain.model(), tmp_path / "a", [501, 502]))) == [502]
+        assert list(plain.curve(monitored(plain.model(), tmp_path / "a", [501, 501, 502]))) == [502]
     assert list(plain.curve(monitored(plain.model(), tmp_path / "b", [501, 502], start=500))) == [500, 502]
     assert list(plain.curve(monitored(plain.model(), tmp_path / "c", [10, 20]))) == [0, 10, 20]
+
+
+def test_weights_are_never_stored_under_a_step_that_they_have_left(tmp_path):
+    monitor = Monitor(model := plain.model(), Geometry(plain.IDS), 100, out=tmp_path / "run")
+    with pytest.warns(PhasetraceWarning, match="changed since step 4"), monitor:
+        plain.train(model, range(1, 6), lambda step, _: step % 2 or monitor.step(step))
+    assert list(plain.curve(monitor.run)) == [0]
+    with pytest.warns(PhasetraceWarning, match="Count from 1"):
+        monitored(plain.model(), tmp_path / "other", [0, 1])
 
 
 def test_a_loop_that_goes_back_replaces_the_later_steps(tmp_path):
@@ -134,7 +144,7 @@ def test_nothing_that_fails_ends_the_training(tmp_path, monkeypatch):
         monitor.step(1, loss=torch.ones(3), note="text", norm=float("nan"), rate=np.float32(0.5))
         for name in ("append_steps", "edit_manifest", "write_report"):
             monkeypatch.setattr(f"phasetrace.sweep.recorder.{name}", full_disk)
-        monitor.step(2, loss=1.0)
+        monitor.step(2, loss=1.0, tokens=float("nan"))
     messages = " ".join(str(warning.message) for warning in caught)
     assert all(part in messages for part in ("ZeroDivisionError", "loss is not one number", "Step 2 was not measured"))
     assert list(plain.curve(monitor.run)) == [0, 1] and monitor.run.steps() == [
@@ -170,9 +180,10 @@ def test_a_collapse_is_announced_at_its_step(tmp_path):
 
 
 @pytest.mark.parametrize("cost", [0.05, 2.0, 30.0])
-def test_the_pace_keeps_under_two_percent_and_uses_its_share(cost):
+@pytest.mark.parametrize("steps", [None, 20_000])
+def test_the_pace_keeps_under_two_percent_and_uses_its_share(cost, steps):
     now, generator, measured = [0.0], np.random.default_rng(0), []
-    pacer = Pacer(lambda: now[0])
+    pacer = Pacer(steps, lambda: now[0])
     for step in range(20_001):
         now[0] += 0.5 if step else 0
         if step in (0, 20_000) or pacer.is_due(step):
@@ -180,12 +191,14 @@ def test_the_pace_keeps_under_two_percent_and_uses_its_share(cost):
                 now[0] += cost * generator.uniform(0.8, 1.3)
             measured.append(step)
     assert pacer.share < 0.02 and (pacer.share > 0.012 or len(measured) > 400)
+    if steps and cost == 2:
+        assert measured[1] < 20
 
 
 def test_with_no_every_it_paces_itself_and_reports_its_share(tmp_path, monkeypatch, capsys):
     # Each step is made to count for a minute, and the measurements for what they take.
     skipped = [0.0]
-    monkeypatch.setattr(monitor_module, "Pacer", lambda: Pacer(lambda: time.monotonic() + skipped[0]))
+    monkeypatch.setattr(monitor_module, "Pacer", lambda steps: Pacer(steps, lambda: time.monotonic() + skipped[0]))
     model = plain.model()
     with Monitor(model, Geometry(plain.IDS), out=tmp_path / "run") as monitor:
         monitor.step(1)

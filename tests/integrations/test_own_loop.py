@@ -186,4 +186,6 @@ def test_the_manuals_lightning_callback_works_and_resumes(tmp_path):
     whole, resumed = (plain.curve(Run.open(tmp_path / name)) for name in ("whole", "resumed"))
     assert list(whole) == [0, 2, 4, 6] and list(resumed) == [0, 2, 3, 4, 6]
     assert whole[6] == pytest.approx(plain.rankme(plain.head_inputs(watched.model)[:, -1]), rel=1e-5)
+    log = Run.open(tmp_path / "whole").steps()
+    assert [step["step"] for step in log] == [1, 2, 3, 4, 5, 6] and log[0]["loss"] == pytest.approx(np.log(24), abs=0.6)
     assert resumed[6] == pytest.approx(whole[6], rel=0.01)

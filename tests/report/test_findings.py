@@ -87,7 +87,10 @@ def test_a_table_is_read_in_any_order_in_the_units_of_its_axis(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("step,rankme\n1,5\n1,6\n", "line 2 and line 3 give different values"), ("step,rankme\n1,0\n", "always positive")],
+    [
+        ("step,rankme\n1,5\n1,6\n", "different values of rankme for the same step"),
+        ("step,rankme\n1,0\n", "always positive"),
+    ],
 )
 def test_a_table_that_is_no_curve_is_refused(tmp_path, content, cause):
     (tmp_path / "curve.csv").write_text(content)

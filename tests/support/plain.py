@@ -11,7 +11,18 @@ from torch.nn import functional
 # The vocabulary is as large as the width, so that nothing tells the head by its shape.
 SIZE, CONTEXT = 24, 12
 IDS = np.random.default_rng(0).integers(0, SIZE, (60, 10))
-STYLES = ["plain", "last only", "norm after indexing", "tied", "cast", "flat", "capped", "record", "value head"]
+STYLES = [
+    "plain",
+    "last only",
+    "norm after indexing",
+    "tied",
+    "cast",
+    "flat",
+    "capped",
+    "record",
+    "value head",
+    "einsum",
+]
 
 
 @dataclass
@@ -26,11 +37,12 @@ class Block(nn.Module):
         self.norm, self.qkv = nn.LayerNorm(SIZE), nn.Linear(SIZE, 3 * SIZE)
         self.mlp = nn.Sequential(nn.Linear(SIZE, SIZE), nn.GELU(), nn.Dropout(0.1), nn.Linear(SIZE, SIZE))
         self.register_buffer("calls", torch.zeros(()))
-        self.table = None
+        self.table, self.loads = None, []
 
     def forward(self, x):
         # As a mixture of experts counts its load, and a rotary table is kept from the first call on.
         self.calls += 1
+        self.loads.append(len(x))
         if self.table is None:
             self.table = torch.ones(1, 1, SIZE, device=x.device, dtype=x.dtype) + (
                 0.01 if torch.is_autocast_enabled("cpu") else 0
@@ -69,6 +81,8 @@ class Model(nn.Module):
         x = self.norm(x)
         if self.style == "cast":
             return functional.linear(x, self.head.weight.clone().type_as(x))
+        if self.style == "einsum":
+            return torch.einsum("btw,vw->btv", x, self.head.weight)
         if self.style == "flat":
             return self.head(x.flatten(0, 1)).view(*ids.shape, -1)
         if self.style == "value head":

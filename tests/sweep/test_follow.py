@@ -101,7 +101,7 @@ def test_a_loops_own_files_are_followed_and_a_collapse_is_announced(tmp_path, cl
         return plain.load(path)
 
     with pytest.warns(PhasetraceWarning, match="RankMe has collapsed at step 400"):
-        run = follow(out, Geometry(plain.IDS), tmp_path / "run", stop_after=0, loader=deleting)
+        run = follow(out, Geometry(plain.IDS), tmp_path / "run", stop_after=0, loader=deleting, scores=out / "log.csv")
     assert list(plain.curve(run)) == [100, 200, 300, 400] and not run.failures()
     tiny.save_series(tmp_path / "series", [1, 2])
     result = cli(

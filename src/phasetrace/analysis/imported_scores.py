@@ -70,7 +70,7 @@ def runs_and_others(sources: ScoreSources) -> tuple[list[Run], list[Any]]:
 
 def imported_in(run: Run | None, added: Sequence[ScoreFile] = ()) -> ImportedRows:
     """Return the scores that a run has imported, as they would be with the `added` ones, which are not stored."""
-    files = {file.source: file for file in [*(read_imported(run) if run else ()), *added]}
+    files = {(file.source, file.part): file for file in [*(read_imported(run) if run else ()), *added]}
     return imported_rows(list(files.values()), [entry.checkpoint for entry in read_entries(run)] if run else [])
 
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from phasetrace.checkpoints import hub
 from phasetrace.checkpoints.published_series import PublishedSeries, published_series_named, published_series_of
-from phasetrace.checkpoints.state_files import dcp_folder, is_state_file, stage_and_step_of_file
+from phasetrace.checkpoints.state_files import dcp_folder, is_state_file
 from phasetrace.checkpoints.trainer_restarts import separate_restarts
 from phasetrace.console import join_and
 from phasetrace.data.formats.file_kinds import BY_EXTENSION
 from phasetrace.data.formats.text_files import file_format
 from phasetrace.data.logs.trainer_state import TRAINER_STATE
-from phasetrace.data.step_names import stage_and_step, stage_order
+from phasetrace.data.step_names import stage_and_step, stage_and_step_of_file, stage_order
 from phasetrace.errors import CheckpointError, InputError, warn
 from phasetrace.runs.lineage import PROGRESS_FILE
 from phasetrace.runs.records import Checkpoint

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from phasetrace.checkpoints.file_digests import LocalFile
-from phasetrace.data.step_names import stage_and_step
 from phasetrace.errors import CheckpointError
 
 STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -14,14 +13,7 @@ DCP_METADATA = ".metadata"
 _NOT_WEIGHTS = re.compile(
     r"optim|sched|rng|scaler|training_args|(^|_)(meta|train|val|test)(_|\d|$)|extra_state|^data", re.I
 )
-_NUMBERED = re.compile(r"(?:model|weights|state|params|snapshot|features|feats|hidden|acts|activations)[-_]?(\d{1,12})")
 _DCP_INSIDE_A_STEP = ("", "model", "pytorch_model_fsdp_0", "model_and_optim", "dcp")
-
-
-def stage_and_step_of_file(path: Path) -> tuple[str | None, int | None]:
-    """Return the stage and the step in a file's name, as in `ckpt_500.pt`, `sft-step500.pt` or `model_000500.pt`."""
-    stem = re.sub(r"(\.[a-z]\w*)+$", "", path.name)
-    return (None, int(match[1])) if (match := _NUMBERED.fullmatch(stem)) else stage_and_step(stem)
 
 
 def is_state_file(path: Path) -> bool:

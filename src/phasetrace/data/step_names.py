@@ -1,6 +1,7 @@
 """Read the training stage and step from the name of a checkpoint's folder or revision."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from phasetrace.data.folder_files import natural_order
@@ -19,6 +20,8 @@ _STEP = re.compile(
     r"(?![a-z\d%]|\.\d|[-_](?:tokens?|epochs?|samples|params|bit|shots?)(?![-_=]?\d|[a-z]))",
     re.IGNORECASE,
 )
+_NUMBERED = re.compile(r"(?:model|weights|state|params|snapshot|features|feats|hidden|acts|activations)[-_]?(\d{1,12})")
+_WEIGHTS_FILE = re.compile(r"\.(pt|pth|ckpt|bin|safetensors)$")
 _INSIDE_A_STEP = ("actor", "huggingface", "hf", "hf_model", "merged", "model", "policy", "lora_adapter")
 _STAGE_ORDER = (r"base|pre-?train.*", r"stage\d.*", r"mid-?train.*|anneal.*", r"sft.*", r"dpo.*", r"rl.*|grpo.*|ppo.*")
 
@@ -41,6 +44,12 @@ def stage_and_step(name: str) -> tuple[str | None, int | None]:
     return stage or None, round(float(match["scaled"]) * {"k": 1e3, "m": 1e6}[match["unit"].lower()])
 
 
+def stage_and_step_of_file(path: Path) -> tuple[str | None, int | None]:
+    """Return the stage and the step in a file's name, as in `ckpt_500.pt`, `sft-step500.pt` or `model_000500.pt`."""
+    stem = re.sub(r"(\.[a-z]\w*)+$", "", path.name)
+    return (None, int(match[1])) if (match := _NUMBERED.fullmatch(stem)) else stage_and_step(stem)
+
+
 def stage_order(stage: str | None) -> tuple[int, list[Any]]:
     """Return a sort key that puts the usual stages in training order, and any others after them by name."""
     positions = (index for index, pattern in enumerate(_STAGE_ORDER) if re.fullmatch(pattern, stage or "base", re.I))
@@ -53,6 +62,10 @@ def model_and_step(address: str) -> tuple[str, int | None]:
     `org/model@step500` gives `org/model`, and `out/global_step_500/actor/huggingface` gives `out`.
     """
     parts = re.split(r"[/\\@]", address.rstrip("/\\"))
+    if _WEIGHTS_FILE.search(parts[-1]):
+        stage, step = stage_and_step_of_file(Path(parts[-1]))
+        # A file with no step of its own may lie in a folder that has one.
+        parts[-1:] = [] if step is None and parts[1:] else [f"{stage}-step{step}" if stage else f"step{step}"]
     while len(parts) > 1 and parts[-1] in _INSIDE_A_STEP:
         parts.pop()
     stage, step = stage_and_step(parts[-1])

@@ -54,10 +54,12 @@ def read_results(sources: ScoreSources, only: str | None, stage: str | None, ste
     edited = []
     for file in files:
         scores = [score._replace(stage=stage or score.stage) for score in file.scores if score.run in chosen]
+        is_given_step = step is not None and any(score.step is score.tokens is None for score in scores)
         scores = [score._replace(step=step) if score.step is score.tokens is None else score for score in scores]
         if scores:
-            # Under a source of its own, so that the file's other trainings can be imported beside it.
-            edited.append(ScoreFile(file.source if only is None else f"{file.source}#{only}", scores, file.time))
+            # Stored apart, so that the same path's other trainings and steps can be imported beside these.
+            part = file.part + (f" {only}" if only else "") + (f" {step}" if is_given_step else "")
+            edited.append(file._replace(scores=scores, part=part))
     return edited
 
 

@@ -47,6 +47,14 @@ class LiveModel:
         if is_flat and not self._is_copied:
             raise InputError("Under FSDP 1, only a Hugging Face model can be gathered. Use FSDP 2's fully_shard.")
         self._lm: LM | None = None
+        trained = [weight for weight in self._model.parameters() if weight.requires_grad and weight.ndim > 1]
+        # Not the first, since an update may leave most rows of an embedding table alone.
+        self._sampled = [] if self._swaps_weights else trained[len(trained) // 2 :][:2]
+
+    def sample_weights(self) -> list[torch.Tensor]:
+        """Return copies of a few weights, by which a later update shows. This does not wait for a GPU."""
+        shards = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in self._sampled)
+        return [shard.detach()[:1].clone() for shard in shards]
 
     @property
     def device(self) -> torch.device:

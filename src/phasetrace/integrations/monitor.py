@@ -1,5 +1,6 @@
 """`Monitor` measures a model inside any PyTorch training loop, and keeps a run and its report up to date."""
 
+import math
 import os
 import sys
 import time
@@ -15,13 +16,14 @@ from torch import distributed
 
 from phasetrace.analysis.collapse import collapse_warnings
 from phasetrace.analysis.traces import read_traces
+from phasetrace.analysis.warnings import run_warnings
 from phasetrace.console import duration
 from phasetrace.errors import InputError, first_line, warn
 from phasetrace.integrations.live_model import LiveModel
 from phasetrace.integrations.pacing import Pacer
 from phasetrace.integrations.resumption import UnplacedMeasurement, step_before
 from phasetrace.machine import launch_rank
-from phasetrace.measures.base import Measure
+from phasetrace.measures.base import Measure, requested_features
 from phasetrace.models.plain.adapter import Part
 from phasetrace.models.weight_fingerprint import fingerprint_weights
 from phasetrace.report.page import write_report
@@ -35,6 +37,8 @@ from phasetrace.sweep.step_schedule import scheduled_steps
 
 # Reading a value from a GPU waits for it, so such values are logged only this often.
 _SECONDS_BETWEEN_READS = 1.0
+# A monitor that paces itself writes fast steps together, or the log alone would use up its time.
+_SECONDS_BETWEEN_WRITES = 0.1
 # With `every`, the report is drawn again once this many times as long has passed as drawing it took.
 _REPORT_PATIENCE = 20
 
@@ -60,7 +64,7 @@ class Monitor:
         head: The output head or its name, if it is not found by structure.
         blocks: The list of blocks or its name, likewise.
         start: The step that the model is at on entering. By default the steps that follow show it.
-        steps: The length of the training.
+        steps: The length of the training. With no `every`, it lets the early steps be measured more often.
         optimizer: A schedule-free optimizer, whose averaged weights are then measured.
         stage: The label of the rows.
         settings: JSON values to record with the run, such as the seed.
@@ -90,8 +94,9 @@ class Monitor:
             raise InputError(f"every={every!r} needs the length of the training. Give it as steps=.")
         self._interval = int(every) if isinstance(every, Integral) else None
         self._listed = None if every is None or self._interval else scheduled_steps(every, steps or 2**62, "every")
+        self._has_schedule = every is not None
         self._model = LiveModel(model, tokenizer, head, blocks, optimizer)
-        self._measures, self._out, self._start = measures, out, start
+        self._measures, self._out, self._start, self._steps = measures, out, start, steps
         self._record = {
             "stage": stage,
             "callback": True,
@@ -114,18 +119,19 @@ class Monitor:
         return self._final_share or (self._pacer.share if self._pacer else 0.0)
 
     def __enter__(self) -> Self:
-        self._pacer, self._final_share = Pacer(), 0.0
+        self._pacer, self._final_share = Pacer(self._steps), 0.0
         # The steps that the loop has reported: its first two, and its last.
         self._reported: list[int] = []
         self._measured_step: int | None = None
         self._tokens: int | None = None
         self._unplaced: UnplacedMeasurement | None = None
         self._unread: list[tuple[int, dict[str, Any]]] = []
-        self._next_read = self._next_report = 0.0
+        self._last_write = self._next_report = 0.0
         self._next_agreement, self._began_at = 0, self._start
         self.first_rows: list[Row] = []
-        with self._pacer.timing(), self._pacer.measuring(0):
-            self._begin()
+        with self._pacer.timing():
+            self._begin(self._pacer)
+            self._weights_then = self._model.sample_weights()
             self._after_measuring()
         return self
 
@@ -146,8 +152,12 @@ class Monitor:
                     self._place(step)
             if self._reported and step < self._reported[-1]:
                 self._measured_step, self._next_agreement = None, 0
-            self._reported[2:] = []
-            self._reported.append(step)
+            if step == 0 and not self._reported and self._recorder and self._has_been_updated():
+                warn("Step 0 was reported after an update, so each step's weights have had one more. Count from 1.")
+            if self._reported[-1:] != [step]:
+                self._reported[2:] = []
+                self._reported.append(step)
+            self._weights_then = self._model.sample_weights()
         self.log(step, {**values, "tokens": tokens})
         self.measure(step, tokens, only_if_due=True)
 
@@ -164,7 +174,9 @@ class Monitor:
             # Copied, since a loop may add to the same tensor at its next step.
             held = {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in values.items()}
             self._unread.append((int(step), held))
-            if time.monotonic() >= self._next_read or all(getattr(value, "is_cpu", True) for value in held.values()):
+            is_on_cpu = all(getattr(value, "is_cpu", True) for value in held.values())
+            pause = _SECONDS_BETWEEN_READS if not is_on_cpu else 0 if self._has_schedule else _SECONDS_BETWEEN_WRITES
+            if time.monotonic() >= self._last_write + pause:
                 self._write_log()
 
     def measure(self, step: int, tokens: int | None = None, *, only_if_due: bool = False) -> list[Row]:
@@ -176,7 +188,7 @@ class Monitor:
             only_if_due: Whether to leave it to `every`, or to the pace.
         """
         assert self._pacer
-        self._tokens, rows = None if tokens is None else int(tokens), list[Row]()
+        self._tokens, rows = self._count(tokens), list[Row]()
         with self._pacer.timing():
             if step == self._measured_step or (only_if_due and not self._is_due(step)):
                 return rows
@@ -192,8 +204,11 @@ class Monitor:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         assert self._pacer
         # After an error the weights may be amid an update, and the other processes may be gone.
-        if error_type is None and self._reported:
-            self.measure(self._reported[-1], self._tokens)
+        if error_type is None and self._reported and (last := self._reported[-1]) != self._measured_step:
+            if not self._agreed(self._has_been_updated()):
+                self.measure(last, self._tokens)
+            elif self._recorder:
+                warn(f"The weights have changed since step {last:,} was reported, so the last step is not measured.")
         if self._unplaced:
             self._unplaced.discard()
         if recorder := self._recorder:
@@ -202,6 +217,8 @@ class Monitor:
                 with edit_manifest(recorder.run) as manifest:
                     manifest["training"]["monitor_share"] = self._pacer.share
                 recorder.abandon() if error_type else recorder.end()
+                for message in () if error_type else run_warnings(recorder.run):
+                    self._warn_once(message)
             taken = f"{self._pacer.share:.1%} of the time ({duration(self._pacer.spent)})"
             print(f"phasetrace took {taken}. Report: {recorder.run.path / 'report.html'}", file=sys.stderr)
         self._final_share, self._pacer, self._recorder = self._pacer.share, None, None
@@ -211,7 +228,7 @@ class Monitor:
         is_initialized = distributed.is_available() and distributed.is_initialized()
         return not (distributed.get_rank() if is_initialized else launch_rank())
 
-    def _begin(self) -> None:
+    def _begin(self, pacer: Pacer) -> None:
         """Open the run and measure the model as it is. A wrong input is raised, since stopping now loses nothing."""
         start = self._start
         self._measured_step = None if start and not self._is_scheduled(start) else start
@@ -232,11 +249,18 @@ class Monitor:
             if start is not None:
                 self._rewind(recorder, start or None)
             if self._began_at is None:
-                self._unplaced = UnplacedMeasurement(lm, measures)
-            elif start is None or self._measured_step is not None:
+                with pacer.measuring(0):
+                    self._unplaced = UnplacedMeasurement(lm, measures)
+            elif start is not None and self._measured_step is None:
+                # Nothing is due, but a probe that does not suit the model should show now.
+                for request in filter(None, (requested_features(measure) for _, measure in measures)):
+                    request.token_ids(lm)
+            else:
                 known = {entry.checkpoint.step: entry.checkpoint.tokens for entry in read_entries(run)}
                 tokens = known.get(self._began_at) if self._began_at else 0
-                self.first_rows = recorder.measure(lm, recorder.enter(lm, self._began_at, None, tokens, saved=False))
+                with pacer.measuring(self._began_at):
+                    entry = recorder.enter(lm, self._began_at, None, tokens, saved=False)
+                    self.first_rows = recorder.measure(lm, entry)
             self._recorder = recorder
 
     def _place(self, step: int) -> None:
@@ -277,26 +301,39 @@ class Monitor:
     def _is_due(self, step: int) -> bool:
         assert self._pacer
         # A loop that counts from 0 reports that step after its first update, and step 0 has been measured before it.
-        if self._interval or self._listed is not None:
+        if self._has_schedule:
             return step > 0 and self._is_scheduled(step)
         if not self._model.is_sharded:
             return self._recorder is not None and self._pacer.is_due(step)
         # Every process must gather the weights at the same step, so now and then the main one's clock speaks for all.
         if step < self._next_agreement:
             return False
-        self._next_agreement, decision = step + 1 + step // 100, [self._pacer.is_due(step)]
-        distributed.broadcast_object_list(decision, 0, device=self._model.device)
-        return decision[0]
+        self._next_agreement = step + 1 + step // 100
+        return self._agreed(self._pacer.is_due(step))
 
     def _write_log(self) -> None:
         assert self._recorder
-        unread, self._unread, self._next_read = self._unread, [], time.monotonic() + _SECONDS_BETWEEN_READS
+        unread, self._unread, self._last_write = self._unread, [], time.monotonic()
         for step, values in unread:
             tokens = values.pop("tokens", None)
             numbers = {name: self._number(name, value) for name, value in values.items() if value is not None}
             numbers = {name: value for name, value in numbers.items() if value is not None}
-            self._recorder.log({**numbers, "step": step, "tokens": None if tokens is None else int(tokens)})
+            self._recorder.log({**numbers, "step": step, "tokens": self._count(tokens)})
         self._recorder.flush()
+
+    def _count(self, tokens: Any) -> int | None:
+        count = None if tokens is None else self._number("tokens", tokens)
+        return round(count) if count is not None and 0 <= count < math.inf else None
+
+    def _has_been_updated(self) -> bool:
+        return not all(map(torch.equal, self._weights_then, self._model.sample_weights()))
+
+    def _agreed(self, decision: bool) -> bool:
+        """Return the main process's decision, if all must gather the weights together, and else this one's own."""
+        decisions = [decision]
+        if self._model.is_sharded:
+            distributed.broadcast_object_list(decisions, 0, device=self._model.device)
+        return decisions[0]
 
     def _number(self, name: str, value: Any) -> float | None:
         try:
@@ -314,7 +351,7 @@ class Monitor:
             for trace in read_traces([self._recorder.run]):
                 for message in () if trace.superseded else collapse_warnings(trace):
                     self._warn_once(message)
-            if (began := time.monotonic()) >= self._next_report or not (self._interval or self._listed):
+            if (began := time.monotonic()) >= self._next_report or not self._has_schedule:
                 write_report(self._recorder.run)
                 self._next_report = time.monotonic() + _REPORT_PATIENCE * min(time.monotonic() - began, 3.0)
 

@@ -1,5 +1,6 @@
 """Choose when to measure a training so that measuring takes under 2% of its time."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,19 +9,27 @@ from contextlib import contextmanager
 _SHARE = 0.018
 # Phases span decades of steps, so a long training gains nothing from points that are closer than this.
 _LEAST_GROWTH = 1.01
+# The rest of a training is foreseen from at least this many steps, and is taken to be this share of what they suggest.
+_STEPS_TO_TIME, _CAUTION = 8, 0.7
 
 
 class Pacer:
     """Keeps account of the time that a monitor takes from a training.
 
+    Args:
+        steps: The training's length, if that is known. Its whole allowance is then spread over a log axis of steps.
+        clock: Gives the time in seconds.
+
     Attributes:
         spent: The seconds that it has taken so far.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._started = clock, clock()
+    def __init__(self, steps: int | None = None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._steps, self._clock, self._started = steps, clock, clock()
         self.spent = self._cost = 0.0
         self._last_step = 0
+        # The first two steps that it was asked about, each with the training's own time until then.
+        self._first: list[tuple[int, float]] = []
 
     @property
     def share(self) -> float:
@@ -28,9 +37,15 @@ class Pacer:
         return self.spent / max(self._clock() - self._started, 1e-9)
 
     def is_due(self, step: int) -> bool:
-        """Return whether there is time for a measurement now, and for one more should the training then end."""
-        planned = 2 * self._cost
-        has_time = self.spent + planned <= _SHARE * (self._clock() - self._started + planned)
+        """Return whether there is time for a measurement now, and for one more when the training ends."""
+        trained = self._clock() - self._started - self.spent
+        self._first = [*self._first, (step, trained)][:2]
+        # The first steps are left out of the speed, since they include compiling.
+        since, then = self._first[-1]
+        if self._steps and since + _STEPS_TO_TIME <= step < self._steps:
+            whole = trained + _CAUTION * (trained - then) / (step - since) * (self._steps - step)
+            trained = max(trained, whole * math.log(step / max(since, 1)) / math.log(self._steps / max(since, 1)))
+        has_time = self.spent + 2 * self._cost <= _SHARE * trained
         return has_time and not self._last_step <= step <= _LEAST_GROWTH * self._last_step
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -42,6 +43,10 @@ def restored_afterwards(model: Any) -> Iterator[None]:
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     # These hold a module's weights, buffers and hooks, and any cache of its own.
     inner = [(value, dict(value)) for _, saved in attributes for value in saved.values() if isinstance(value, dict)]
+    # A mixture of experts may collect its auxiliary losses in a list.
+    lists = [
+        (value, list(value)) for _, saved in attributes for value in saved.values() if isinstance(value, list | deque)
+    ]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if type(buffer) is torch.Tensor]
     try:
         yield
@@ -50,6 +55,9 @@ def restored_afterwards(model: Any) -> Iterator[None]:
             if current.keys() != saved.keys() or any(current[key] is not saved[key] for key in saved):
                 current.clear()
                 current.update(saved)
+        for collection, items in lists:
+            collection.clear()
+            collection.extend(items)
         for buffer, values in buffers:
             if not torch.equal(buffer, values):
                 buffer.data.copy_(values)

@@ -96,6 +96,7 @@ def _merge(files: Sequence[ScoreFile]) -> tuple[list[Score], list[Score], dict[s
     for file in sorted(files, key=lambda file: (file.time, natural_order(file.source))):
         # The same file in another folder adds nothing.
         content = tuple(score._replace(run=score.run.rpartition("/")[2]) for score in file.scores)
+        restarted = set[tuple[Any, ...]]()
         for score in () if content in copies else file.scores:
             place = score.step if score.step is not None else score.tokens
             key = (score.run, score.stage, score.task, score.setup, score.metric, place)
@@ -105,6 +106,13 @@ def _merge(files: Sequence[ScoreFile]) -> tuple[list[Score], list[Score], dict[s
             # A Trainer's every checkpoint holds the log so far, which is no restart.
             if earlier.value != score.value or earlier_file is file:
                 repeats.setdefault(score.run, set()).add(-1 if place is None else place)
+            # TensorBoard's next file after a restart ends the earlier attempt, whose later steps were abandoned.
+            if earlier_file and 0 < earlier_file.time < file.time and not score.setup and key[:-1] not in restarted:
+                restarted.add(key[:-1])
+                later = [old for old in latest if old[:-1] == key[:-1] and old[-1] > (place or 0)]
+                for old in (old for old in later if latest[old][1] is not file):
+                    replaced.append(latest.pop(old)[0])
+                    repeats.setdefault(score.run, set()).add(old[-1])
             latest[key] = score, file
         copies.add(content)
     order = {run: index for index, run in enumerate(dict.fromkeys(key[:2] for key in latest))}

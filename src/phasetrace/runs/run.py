@@ -115,7 +115,7 @@ class Run:
             stale = copies.within(by_address).stale
             tagged += [(series.id, row, address in stale) for address, rows in by_address.items() for row in rows]
         tagged += [(_TRAINING.id, row, False) for row in _training_rows(self)]
-        if files := read_imported(self):
+        if files := read_imported(self, as_rows=True):
             imported = imported_rows(files, [entry.checkpoint for entry in read_entries(self)])
             for name, rows in (
                 ("imported-earlier", imported.replaced if all_series else []),

@@ -11,7 +11,7 @@ from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import load_options_from
 from phasetrace.checkpoints.watcher import HeldCheckpoint, Watcher
 from phasetrace.console import duration, log
-from phasetrace.data.logs.sources import ScoreSources
+from phasetrace.data.logs.sources import ScoreSources, read_scores
 from phasetrace.errors import InputError, warn
 from phasetrace.folder_kinds import check_output_folder
 from phasetrace.machine import launch_rank
@@ -68,6 +68,7 @@ def follow_with(
     of_sweep = {key: options.pop(key) for key in ("keep_downloads", "download_dir", "server") if key in options}
     load_options, run = load_options_from(options), open_or_create(out)
     with Downloads(run.path / "cache").scratch() as scratch, Watcher(path, scratch, load_options) as watcher:
+        from phasetrace.analysis.imported_scores import import_scores
         from phasetrace.measures.base import requested_reference
         from phasetrace.sweep.setup import as_list
         from phasetrace.sweep.trace import run_sweep
@@ -77,7 +78,8 @@ def follow_with(
             raise InputError(
                 "A followed checkpoint's first or previous one may be gone. Name a model as the reference."
             )
-        log.info("Following %s. Ctrl-C stops, and the same command goes on.", path)
+        absent = "" if path.exists() else ", which does not exist yet"
+        log.info("Following %s%s. Ctrl-C stops, and the same command goes on.", path, absent)
         held: list[HeldCheckpoint] = []
         has_ended = False
         while not has_ended:
@@ -85,7 +87,12 @@ def follow_with(
             messages = [f"{path.name} is left out. {reason}" for path, reason in watcher.unusable().items()]
             if held:
                 files = {replace(item.checkpoint, stage=stage or item.checkpoint.stage): item.files for item in held}
-                run, warnings = run_sweep(list(files), measures, out, scores, load_options, held=files, **of_sweep)
+                try:
+                    import_scores(run, read_scores(scores))
+                except InputError as error:
+                    # The trainer may be amid a line of its log.
+                    messages.append(f"The scores are tried again with the next checkpoint. {error}")
+                run, warnings = run_sweep(list(files), measures, out, (), load_options, held=files, **of_sweep)
                 # The others are about the series as it is so far, and the report has them.
                 messages += [text for text in warnings if has_ended or "Failed." in text or "has collapsed" in text]
                 for item in held:
@@ -96,6 +103,8 @@ def follow_with(
             said.update(messages)
             if not (held or has_ended):
                 has_ended = _wait(last_news, stop_after)
+    if not run.checkpoints():
+        raise InputError(f"No whole checkpoint with a step in its name appeared in {path}.")
     return run
 
 

@@ -118,6 +118,36 @@ def test_any_column_that_tells_curves_apart_names_their_runs(tmp_path):
     assert found[:3] == [("adam", 1, 5), ("muon2", 1, 6), ("adam", 2, 6)]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step,lr,acc\n1,0.1,1\n2,0.1,2\n3,0.1,3\n1,0.3,4\n2,0.3,5\n3,0.3,6\n",
+        "model,step,acc\na,1,1\n,2,2\n,3,3\nb,1,4\n,2,5\n,3,6\n",
+    ],
+)
+def test_a_swept_setting_or_a_merged_cell_names_a_run(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    found = grouped(tmp_path / "a.csv", "run", "step")
+    assert [values for *_, values in found] == [{"acc": value} for value in range(1, 7)]
+    assert len({run for run, *_ in found}) == 2
+
+
+def test_nested_json_and_pandas_own_json_are_read(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"step": 1, "train": {"loss": 2}, "epoch": 0}\n')
+    pandas.DataFrame([{"step": 1, "train/loss": 2}]).to_json(tmp_path / "b.json")
+    series = pandas.Series([2], pandas.Index([1], name="step"), name="train/loss")
+    for source in (tmp_path / "a.jsonl", tmp_path / "b.json", series):
+        assert grouped(source, "step") == [(1, {"train/loss": 2})]
+
+
+def test_no_column_is_lost_in_silence(tmp_path):
+    with pytest.raises(PhasetraceError, match="two columns named 'acc'"):
+        table(tmp_path, ",sciq,arc\nstep,Acc,acc\n1,2,3\n")
+    (tmp_path / "b.csv").write_text("step,loss,acc\n1,2,0.25 ± 0.01\n", encoding="utf-8")
+    with pytest.warns(PhasetraceWarning, match="more than a number in most cells: 'acc'"):
+        read_scores(tmp_path / "b.csv")
+
+
 def test_curves_that_nothing_tells_apart_are_refused(tmp_path):
     with pytest.raises(PhasetraceError, match="different values of rankme for the same step"):
         table(tmp_path, "step,rankme\n1,5\n1,6\n2,7\n2,8\n")

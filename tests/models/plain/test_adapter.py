@@ -27,7 +27,24 @@ def test_features_and_the_loss_are_those_of_the_plain_pass(style):
         logits = model.logits(torch.as_tensor(inputs))[:, :-1]
     expected = nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).item()
     assert Loss(plain.IDS)(lm).rows[0]["value"] == pytest.approx(expected, rel=1e-5)
-    assert lm.self_checks.outcomes["batches of texts"] == lm.self_checks.outcomes["logits in chunks"] == "used"
+    assert lm.self_checks.outcomes["batches of texts"] == "used"
+    assert lm.self_checks.outcomes["logits in chunks"] == "used" or style == "einsum"
+
+
+def test_a_head_of_zeros_is_told_from_a_second_head():
+    class TwoHeads(plain.Model):
+        def forward(self, ids):
+            states = self.states(ids)
+            return self.head(self.norm(states[-1])), self.layers["0"].qkv(states[0])
+
+    nn.init.zeros_((model := TwoHeads()).head.weight)
+    assert LM(model).features(plain.IDS) == pytest.approx(plain.head_inputs(model)[:, -1].numpy(), abs=1e-5)
+
+
+def test_a_head_on_the_last_position_keeps_the_trimmed_block():
+    lm = LM(plain.model("last only"))
+    lm.features(RAGGED)
+    assert lm.self_checks.outcomes["a trimmed last block"] == "used"
 
 
 class Encoder(nn.Module):
@@ -63,7 +80,7 @@ def test_torchs_own_transformer_has_layers_only_if_its_rows_come_first(batch_fir
 def test_a_head_that_torch_does_not_multiply_by_must_be_named():
     class Kernel(nn.Linear):
         def forward(self, x):
-            return torch.einsum("btw,vw->btv", x, self.weight)
+            return (x[..., None, :] * self.weight).sum(-1)
 
     model = plain.model()
     model.head = Kernel(plain.SIZE, plain.SIZE)

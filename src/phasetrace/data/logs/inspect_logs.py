@@ -61,5 +61,5 @@ def read_inspect_log(path: Path, content: dict[str, Any]) -> ScoreFile:
     if not scores:
         reason = f"its {count} samples were not scored" if status == "success" else f"its status is {status}"
         warn(f"{path} has no scores: {reason}.")
-    created = about.get("created")
-    return ScoreFile(str(path.resolve()), scores, datetime.fromisoformat(created).timestamp() if created else 0.0)
+    created = datetime.fromisoformat(about["created"]).timestamp() if about.get("created") else 0.0
+    return ScoreFile(str(path.resolve()), scores, created, f"{run} {step}")

@@ -42,7 +42,9 @@ def read_lm_eval(path: Path, content: dict[str, Any]) -> ScoreFile:
             scores.append(
                 Score(run, name.removesuffix(",none"), value, step, task=task, n=count, setup=setup, **bounds)
             )
-    return ScoreFile(str(path.resolve()), scores, content["date"] if is_finite(content.get("date")) else 0.0)
+    # A script may write every checkpoint's results to the same path.
+    part = f"{run} {step}"
+    return ScoreFile(str(path.resolve()), scores, content["date"] if is_finite(content.get("date")) else 0.0, part)
 
 
 def _model_name(content: dict[str, Any], config: dict[str, Any]) -> str:

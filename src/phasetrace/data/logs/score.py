@@ -39,11 +39,17 @@ class Score(NamedTuple):
 
 
 class ScoreFile(NamedTuple):
-    """The scores of one source, in the order in which they were logged. `time` is when, if the source says so."""
+    """The scores of one source, in the order in which they were logged.
+
+    Attributes:
+        time: When they were logged, if the source says so.
+        part: What tells them from other scores that the same path has held, such as the step of an evaluation.
+    """
 
     source: str
     scores: list[Score]
     time: float = 0.0
+    part: str = ""
 
 
 def is_finite(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from phasetrace.data.logs import inspect_logs, lm_eval_results, tensorboard_even
 from phasetrace.data.logs.score import NotALogError, ScoreFile
 from phasetrace.data.logs.tables import KNOWN_COLUMNS, scores_in_table
 from phasetrace.data.logs.trainer_state import read_trainer_state
-from phasetrace.data.records import DataFile, Record, records_in, with_column_keys
+from phasetrace.data.records import DataFile, Record, column_key, delimited_rows, records_in, with_column_keys
 from phasetrace.data.seeded_random import seed_of
 from phasetrace.data.size_limits import check_size
 from phasetrace.errors import InputError, first_line
@@ -51,7 +52,7 @@ def as_sources(sources: ScoreSources) -> list[Any]:
     """Return a list of sources, given one or several. A list of dicts is one table."""
     if not isinstance(sources, Iterable | os.PathLike):
         raise InputError(f"Scores come from a file, a folder, a DataFrame or a list of dicts; not {sources!r:.60}.")
-    if isinstance(sources, str | os.PathLike | Mapping) or hasattr(sources, "columns"):
+    if isinstance(sources, str | os.PathLike | Mapping) or hasattr(sources, "columns") or hasattr(sources, "to_frame"):
         return [sources]
     items = list(sources)
     return [items] if items and isinstance(items[0], Mapping) else items
@@ -112,13 +113,30 @@ def _read_file(path: Path, geometry_only: bool) -> ScoreFile:
     check_size([file], KNOWN_COLUMNS, MAX_ROWS, "Keep fewer steps.")
     if file.kind == DELIMITED and wandb_export.is_wandb_export(path):
         return wandb_export.read_wandb_export(path)
-    records = _named_rows(records_in([file], KNOWN_COLUMNS))
+    if file.kind == DELIMITED:
+        names = Counter(filter(None, map(column_key, next(delimited_rows(path, KNOWN_COLUMNS), (0, []))[1])))
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"{path} has two columns named {twice[0]!r}. Give each its own name, in one header row.")
+    if isinstance(content, dict) and any(isinstance(content.get(name), dict) for name in KNOWN_COLUMNS):
+        # As pandas' `to_json` writes a table: for each column, its cells by their row's label.
+        rows = _rows_of_table(content)
+        records = [file.record(f"row {number}", row) for number, row in enumerate(rows, 1)]
+    else:
+        records = _named_rows(records_in([file], KNOWN_COLUMNS))
     stem = path.name[: path.name.lower().rfind(file_format(path))] if file_format(path) else path.name
     scores = scores_in_table(records, str(path), str(path.resolve().parent / stem), geometry_only=geometry_only)
     return ScoreFile(str(path.resolve()), scores)
 
 
 def _read_in_memory(table: Any, geometry_only: bool) -> ScoreFile:
+    rows = _rows_of_table(table)
+    records = [Record("the table", f"row {number}", with_column_keys(row)) for number, row in enumerate(rows, 1)]
+    # Named by its content, so that importing it again changes nothing.
+    name = f"table-{seed_of(rows) % 16**6:06x}"
+    return ScoreFile(name, scores_in_table(records, "the table", name, geometry_only=geometry_only))
+
+
+def _rows_of_table(table: Any) -> list[dict[str, Any]]:
     import pandas
 
     try:
@@ -126,11 +144,7 @@ def _read_in_memory(table: Any, geometry_only: bool) -> ScoreFile:
     except (TypeError, ValueError) as error:
         raise InputError(f"A table is a DataFrame or a list of dicts, and this is not: {first_line(error)}") from None
     frame = frame.reset_index() if any(frame.index.names) else frame
-    rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    records = [Record("the table", f"row {number}", with_column_keys(row)) for number, row in enumerate(rows, 1)]
-    # Named by its content, so that importing it again changes nothing.
-    name = f"table-{seed_of(rows) % 16**6:06x}"
-    return ScoreFile(name, scores_in_table(records, "the table", name, geometry_only=geometry_only))
+    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
 def _named_rows(records: Iterator[Record]) -> list[Record]:

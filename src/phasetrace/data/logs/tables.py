@@ -1,16 +1,18 @@
 """Read a table of scores over training: wide, with a column for each metric, or long, with a row for each value."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from phasetrace.console import join_and, log, plural
 from phasetrace.data.formats import number_parsing as numbers
 from phasetrace.data.formats.number_parsing import is_missing
 from phasetrace.data.logs.score import NotALogError, Score
-from phasetrace.data.records import Record, quoted_columns
+from phasetrace.data.records import Record, quoted_columns, with_column_keys
 from phasetrace.data.step_names import model_and_step
 from phasetrace.errors import InputError, warn
 
@@ -19,7 +21,7 @@ STEP_COLUMNS = (
     *("global_step", "train/global_step", "trainer/global_step", "training_step", "step", "steps", "train/step"),
     *("iteration", "iter", "iter_num", "_step"),
 )
-TOKEN_COLUMNS = ("tokens", "tokens_seen", "num_tokens", "num_input_tokens_seen", "training_tokens")
+TOKEN_COLUMNS = ("tokens", "tokens_seen", "num_tokens", "num_input_tokens_seen", "training_tokens", "train/tokens")
 AXIS_COLUMNS = (*STEP_COLUMNS, *TOKEN_COLUMNS)
 _CHECKPOINT_COLUMNS = ("checkpoint", "ckpt", "revision", "model", "model_name", "name")
 _RUN_COLUMNS = ("run", "run_name", "run_id", "model", "model_name", "experiment", "condition", "seed")
@@ -29,7 +31,7 @@ _VALUE_COLUMNS = ("value", "score")
 _BESIDE_A_VALUE = ("low", "high", "n")
 # Weights & Biases writes these beside each curve.
 _RANGES = ("__min", "__max")
-_CLOCKS = ("wall_time", "_timestamp", "timestamp", "_runtime")
+_BOOKKEEPING = ("wall_time", "_timestamp", "timestamp", "_runtime", "epoch", "unnamed:_0", "__index_level_0__")
 _ALIASES = {"rank_me": "rankme", **dict.fromkeys(("alpha_req", "alphareq", "α", "α_req"), "alpha")}
 _GEOMETRY = ("rankme", "alpha", *_ALIASES)
 # A line with one of these names is a table's header.
@@ -68,6 +70,7 @@ def scores_in_table(records: Sequence[Record], source: str, run: str, *, geometr
         run: The name of its run, or the prefix of the names that its own columns give.
         geometry_only: Whether to ignore the columns of other metrics than RankMe and alpha.
     """
+    records = _with_merged_cells([replace(record, value=dict(_flatten(record.value))) for record in records])
     layout, scores, unplaced = _layout_of(records, source, geometry_only), list[Score](), dict[str, None]()
     gaps, infinite = Counter[str](), set[str]()
     for record in records:
@@ -88,7 +91,7 @@ def scores_in_table(records: Sequence[Record], source: str, run: str, *, geometr
                 scores.append(Score(metric=_ALIASES.get(metric.lower(), metric), value=value, **row, **beside))  # type: ignore[arg-type]
     if unplaced:
         first, *others = unplaced
-        more = f" So are {plural(len(others), 'more row')}." if others else ""
+        more = f" The same holds for {plural(len(others), 'more row')}." if others else ""
         warn(f"{first}: no step or token count, so the row is left out.{more}")
     if infinite:
         warn(f"{source}: infinite values of {join_and(sorted(infinite))} are left out.")
@@ -98,6 +101,23 @@ def scores_in_table(records: Sequence[Record], source: str, run: str, *, geometr
         raise NotALogError(f"{source} has no row with a step or a token count, and a number beside it.")
     _refuse_mixed_curves(scores, source)
     return scores
+
+
+def _flatten(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a row's cells, with those of a nested object under names such as `train/loss`."""
+    for name, cell in row.items():
+        yield from (
+            _flatten(with_column_keys(cell), f"{prefix}{name}/") if isinstance(cell, dict) else [(prefix + name, cell)]
+        )
+
+
+def _with_merged_cells(records: list[Record]) -> list[Record]:
+    """Give each row that names no run the name above it. A spreadsheet saves merged cells that way."""
+    above: dict[str, Any] = {}
+    for record in records:
+        above |= {name: cell for name in _RUN_COLUMNS if not is_missing(cell := record.value.get(name))}
+        record.value.update(above)
+    return records
 
 
 def _layout_of(records: Sequence[Record], source: str, geometry_only: bool) -> _Layout:
@@ -126,7 +146,12 @@ def _layout_of(records: Sequence[Record], source: str, geometry_only: bool) -> _
     runs = [name for name in _RUN_COLUMNS if name in columns and name != checkpoint]
     labels = [*found.values(), *filter(None, [checkpoint, metric]), "stage", *tasks]
     runs += _separating_columns(records, [*labels, *runs], [name for name in texts if name not in labels + runs])
-    ignored = {*AXIS_COLUMNS, *_CLOCKS, *labels, *runs, *(_BESIDE_A_VALUE if value else ())}
+    runs += _swept_column(
+        records,
+        [*labels, *runs],
+        [name for name in numeric if name not in (*labels, *runs, value, *_BOOKKEEPING, *AXIS_COLUMNS)],
+    )
+    ignored = {*AXIS_COLUMNS, *_BOOKKEEPING, *labels, *runs, *(_BESIDE_A_VALUE if value else ())}
     values = (
         [value]
         if metric and value
@@ -136,6 +161,9 @@ def _layout_of(records: Sequence[Record], source: str, geometry_only: bool) -> _
         values = [name for name in values if name.rpartition("/")[2] in (*_GEOMETRY, *_VALUE_COLUMNS)]
         if not values:
             raise InputError(f"{source} needs a rankme column. It has {quoted_columns(columns)}.")
+    unread = [name for name in texts if name not in ignored and _mostly(_starts_as_a_number, cells(name))]
+    if unread and not geometry_only:
+        warn(f"{source}: left out, having more than a number in most cells: {quoted_columns(unread)}.")
     parsed = [*found.values(), *values, *(name for name in _BESIDE_A_VALUE if value and name in columns)]
     shared = numbers.decimal_mark(record.value.get(name) for record in records for name in parsed)
     shared = shared or numbers.mark_beside_grouping(record.value.get(found.get("step")) for record in records)
@@ -151,22 +179,38 @@ def _looks_numeric(cell: Any) -> bool:
     return numbers.looks_numeric(str(cell).removesuffix("%"))
 
 
+def _starts_as_a_number(cell: Any) -> bool:
+    return bool(re.match(r"\s*[~≈<>]?-?\d*[.,]?\d+(\s|[%±(]|$)", str(cell)))
+
+
 def _names_a_step(cell: Any) -> bool:
     return model_and_step(str(cell).strip())[1] is not None
 
 
 def _separating_columns(records: Sequence[Record], known: list[str], candidates: list[str]) -> list[str]:
     """Return the columns of text that tell apart rows which agree in the `known` ones, and so name several runs."""
-
-    def distinct(columns: list[str]) -> int:
-        return len({tuple(str(record.value.get(name)) for name in columns) for record in records})
-
+    distinct = partial(_count_distinct, records)
     chosen: list[str] = []
     for name in candidates:
         is_a_label = 2 * distinct([name]) <= len(records) and not any(is_missing(r.value.get(name)) for r in records)
         if is_a_label and distinct([*known, *chosen, name]) > distinct([*known, *chosen]):
             chosen.append(name)
     return chosen
+
+
+def _swept_column(records: Sequence[Record], known: list[str], candidates: list[str]) -> list[str]:
+    """Return a column of numbers, such as a learning rate, that has one value for each of several whole curves."""
+    curves = len(records) / _count_distinct(records, known)
+    for name in candidates if curves >= 1.5 else ():
+        is_filled = not any(is_missing(record.value.get(name)) for record in records)
+        is_a_label = is_filled and _count_distinct(records, [name]) <= min(2 * curves, len(records) / 3)
+        if is_a_label and _count_distinct(records, [*known, name]) == len(records) and len(candidates) > 1:
+            return [name]
+    return []
+
+
+def _count_distinct(records: Sequence[Record], columns: list[str]) -> int:
+    return len({tuple(str(record.value.get(name)) for name in columns) for record in records})
 
 
 def _position(record: Record, layout: _Layout, run: str) -> dict[str, Any] | None:
@@ -179,17 +223,20 @@ def _position(record: Record, layout: _Layout, run: str) -> dict[str, Any] | Non
         position.setdefault("step", step)
     if not position:
         return None
-    names = [run, _text(record, layout.runs, " "), model if step is not None else ""]
-    labels = {"stage": _text(record, ["stage"]) or None, "task": _text(record, layout.tasks, "/") or None}
+    names = [run, _label(record, layout.runs, " "), model if step is not None else ""]
+    labels = {"stage": _text(record, ["stage"]) or None, "task": _label(record, layout.tasks, "/") or None}
     return {"run": "/".join(filter(None, names)), **labels, **position}
 
 
 def _text(record: Record, columns: Sequence[str], separator: str = "") -> str:
-    """Return the cells of some columns as one label. A bare number gets its column's name, as in `seed 1`."""
-    cells = {name: str(cell).strip() for name in columns if not is_missing(cell := record.value.get(name))}
-    return separator.join(
-        f"{name} {cell}" if name in ("seed", "layer") and cell.isdigit() else cell for name, cell in cells.items()
-    )
+    """Return the cells of some columns as one label."""
+    return separator.join(str(cell).strip() for name in columns if not is_missing(cell := record.value.get(name)))
+
+
+def _label(record: Record, columns: Sequence[str], separator: str) -> str:
+    """Return what `_text` does, but with a bare number after its column's name, as in `seed 1`."""
+    cells = {name: text for name in columns if (text := _text(record, [name]))}
+    return separator.join(f"{name} {text}" if _looks_numeric(text) else text for name, text in cells.items())
 
 
 def _number(record: Record, column: str, layout: _Layout) -> float | None:

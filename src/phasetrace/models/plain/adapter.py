@@ -142,6 +142,13 @@ class PlainModel(nn.Module):
         ):
             return logits_in(self.module(ids)), router
 
+    def _moves_logits(self, ids: Tensor, place: HeadPlace, logits: Tensor) -> bool:
+        def shifted(states: Tensor, product: Product) -> Tensor:
+            return product(states) + 1
+
+        with HeadRouter(ids.shape, place, shifted):
+            return not torch.equal(logits_in(self.module(ids)), logits)
+
     def _find_head(self, calls: Calls) -> Tensor:
         """Set the head's place, check that the logits still are the module's own, and return them."""
         ids, advice = calls.ids, "Name it with head=, or with --lm-head."
@@ -156,11 +163,15 @@ class PlainModel(nn.Module):
                 f"{first_line(error)} Wrap it in a module whose forward takes them and returns logits."
             ) from error
         if not self._named_head:
+            shapes = [shape for shape, _ in router.products]
             fitting = [index for index, (_, output) in enumerate(router.products) if gives_logits(output, expected)]
-            if not fitting:
+            places = [HeadPlace(shapes[index], shapes[:index].count(shapes[index])) for index in reversed(fitting)]
+            # A head that starts at zero gives equal logits, which any product's output would fit.
+            if bool((expected == expected.flatten()[0]).all()):
+                places = [place for place in places if self._moves_logits(ids, place, expected)]
+            if not places:
                 raise InputError(f"The model's output head was not found. {advice}")
-            shapes = [shape for shape, _ in router.products[: fitting[-1] + 1]]
-            self._place = HeadPlace(shapes[-1], shapes.count(shapes[-1]) - 1)
+            self._place = places[0]
         if expected.numel() < ids.numel() * expected.shape[-1] and router.narrowings:
             self._place = self._place._replace(narrowing=router.narrowings - 1)
         logits, _ = self._run(ids, self._place)

@@ -4,6 +4,7 @@ Many models multiply by their embedding matrix in place of a head, and some appl
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,9 @@ class HeadRouter(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_product = func in _PRODUCTS and len(args) > 1 and args[1].ndim == 2
+        if func is torch.einsum and len(args) == 3:
+            func, args = partial(torch.einsum, args[0]), args[1:]
+        is_product = (func in _PRODUCTS or isinstance(func, partial)) and len(args) > 1 and args[1].ndim == 2
         if is_product and tuple(args[1].shape) == self._place.weight_shape:
             self._alike += 1
             if self._alike - 1 == self._place.product:
@@ -60,13 +63,16 @@ class HeadRouter(TorchFunctionMode):
         result = func(*args, **kwargs)
         if is_product and self._place == HeadPlace():
             self.products.append((tuple(args[1].shape), result))
-        if func is Tensor.__getitem__ and self._keeps_last_position(args[0], result):
+        if func is Tensor.__getitem__ and self._keeps_last_position(*args, result):
             self.narrowings += 1
             if self.narrowings - 1 == self._place.narrowing:
                 return args[0]
         return result
 
-    def _keeps_last_position(self, states: Tensor, result: Tensor) -> bool:
+    def _keeps_last_position(self, states: Tensor, index: Any, result: Tensor) -> bool:
+        # A trimmed block picks its positions with tensors.
+        if not isinstance(index, tuple) or any(isinstance(part, Tensor) for part in index):
+            return False
         rows, length = self._shape
         is_whole = length > 1 and states.ndim == 3 and states.shape[:2] == self._shape and states.is_floating_point()
         return is_whole and result.shape in ((rows, 1, states.shape[2]), (rows, states.shape[2]))

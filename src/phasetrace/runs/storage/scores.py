@@ -13,7 +13,7 @@ from phasetrace.runs.storage.manifest import RunFolder
 def store_imported(run: RunFolder, file: ScoreFile) -> None:
     """Store the scores that a user has imported. Importing the same source again replaces them."""
     rows = [{name: cell for name, cell in score._asdict().items() if cell is not None} for score in file.scores]
-    _store(run, {"source": file.source, "time": file.time, "rows": rows})
+    _store(run, {"source": file.source, "part": file.part, "time": file.time, "rows": rows})
 
 
 def store_training_log(run: RunFolder, origin: str, rows: Sequence[Row]) -> None:
@@ -22,19 +22,25 @@ def store_training_log(run: RunFolder, origin: str, rows: Sequence[Row]) -> None
 
 
 def _store(run: RunFolder, content: Row) -> None:
-    path, encoded = Path(run) / "scores" / f"{digest(content['source'])}.json", json.dumps(content).encode()
+    name = digest(content["source"] + content.get("part", ""))
+    path, encoded = Path(run) / "scores" / f"{name}.json", json.dumps(content).encode()
     if not path.is_file() or path.read_bytes() != encoded:
         write_file(path, encoded)
 
 
-def read_imported(run: RunFolder) -> list[ScoreFile]:
-    """Return the scores that users have imported."""
+def read_imported(run: RunFolder, *, as_rows: bool = False) -> list[ScoreFile]:
+    """Return the scores that users have imported.
+
+    With `as_rows`, leave out those that the first release stored. It drew them, and they were never among a run's rows.
+    """
     files = []
     for content in _read(run, of_trainings=False):
         # The first release stored no name for the run.
         unnamed: Row = {"run": str(Path(content["source"]).with_suffix(""))}
         rows = ({name: cell for name, cell in row.items() if name != "origin"} for row in content["rows"])
-        files.append(ScoreFile(content["source"], [Score(**unnamed | row) for row in rows], content.get("time", 0.0)))
+        if "time" in content or not as_rows:
+            scores = [Score(**unnamed | row) for row in rows]
+            files.append(ScoreFile(content["source"], scores, content.get("time", 0.0), content.get("part", "")))
     return files
 
 
