@@ -140,13 +140,14 @@ def test_a_measure_that_fails_costs_its_rows_and_not_the_training(tmp_path):
 
 def test_it_says_what_it_lacks_or_cannot_do(tmp_path):
     callback, state = MeasureCallback(measures()[0], out=tmp_path / "run"), transformers.TrainerState()
+    arguments = SimpleNamespace(seed=0, learning_rate=0.1)
     with pytest.raises(PhasetraceError, match="no tokenizer"):
-        callback.on_train_begin(SimpleNamespace(), state, None, model=small.lm().model)
+        callback.on_train_begin(arguments, state, None, model=small.lm().model)
     partitioned = small.lm()
     next(partitioned.model.parameters()).ds_id = 0
     with pytest.raises(PhasetraceError, match="ZeRO-3"):
         held = {"model": partitioned.model, "processing_class": partitioned.tokenizer}
-        callback.on_train_begin(SimpleNamespace(device=torch.device("cpu")), state, None, **held)
+        callback.on_train_begin(arguments, state, None, **held)
     train(small.lm(), small.objective("sft"), out=tmp_path / "ours", steps=1)
     with pytest.raises(PhasetraceError, match="no callback wrote"):
         MeasureCallback(measures()[0], out=tmp_path / "ours")

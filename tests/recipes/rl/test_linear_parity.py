@@ -15,7 +15,6 @@ def linear(tmp_path_factory):
     )
 
 
-@pytest.mark.slow
 def test_the_linear_model_follows_both_theorems(linear):
     assert np.abs(linear["shares"] - [ideal_shares(start, 8) for start in (0.25, 0.05, 0.01)]).max() < 0.03
     assert np.abs(linear["rounds"][:, :3] - [1, 4, 6]).max() <= 1

@@ -63,7 +63,7 @@ class HeadRouter(TorchFunctionMode):
         result = func(*args, **kwargs)
         if is_product and self._place == HeadPlace():
             self.products.append((tuple(args[1].shape), result))
-        if func is Tensor.__getitem__ and self._keeps_last_position(*args, result):
+        if func is Tensor.__getitem__ and self._keeps_last_position(args[0], args[1], result):
             self.narrowings += 1
             if self.narrowings - 1 == self._place.narrowing:
                 return args[0]
