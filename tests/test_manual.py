@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Examples with these need the hub's revisions or data sets, a server, an account, or many minutes.
 ELSEWHERE = re.compile(
-    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare|org/|\$|sciq|gsm8k|http|wandb|reproduce|--follow|--loader|--base|features/|torchrun|accelerate|winrate|narrow"
+    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare|org/|\$|sciq|gsm8k|http|wandb|reproduce|Monitor\(|--follow|--loader|--base|features/|torchrun|accelerate|winrate|narrow"
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
@@ -77,7 +77,7 @@ def users_files(tmp_path_factory):
     (folder / "mmlu.json").write_text(json.dumps([{"completion": "It is (B).", "answer": "B"}]))
     for name, rows in {
         "answers.csv": [["completion", "answer"], ["Paris", "paris"]],
-        "evals.csv": [["step", "sciq"], [50, 0.3], [500, 0.5]],
+        "evals.csv": [["step", "sciq"], [0, 0.2], [2, 0.3], [4, 0.2], [6, 0.4], [50, 0.3], [500, 0.5]],
         "curve.csv": [["step", "rankme"], *enumerate([30, 12, 5, 14, 40, 60, 45, 30])],
     }.items():
         with (folder / name).open("w", newline="") as stream:

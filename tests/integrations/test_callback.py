@@ -149,7 +149,7 @@ def test_it_says_what_it_lacks_or_cannot_do(tmp_path):
         held = {"model": partitioned.model, "processing_class": partitioned.tokenizer}
         callback.on_train_begin(arguments, state, None, **held)
     train(small.lm(), small.objective("sft"), out=tmp_path / "ours", steps=1)
-    with pytest.raises(PhasetraceError, match="no callback wrote"):
+    with pytest.raises(PhasetraceError, match="no Monitor or callback wrote"):
         MeasureCallback(measures()[0], out=tmp_path / "ours")
 
 

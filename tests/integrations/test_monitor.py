@@ -190,7 +190,7 @@ def test_the_pace_keeps_under_two_percent_and_uses_its_share(cost, steps):
             with pacer.timing(), pacer.measuring(step):
                 now[0] += cost * generator.uniform(0.8, 1.3)
             measured.append(step)
-    assert pacer.share < 0.02 and (pacer.share > 0.012 or len(measured) > 400)
+    assert pacer.share < 0.02 and (pacer.share > 0.01 or len(measured) > 400)
     if steps and cost == 2:
         assert measured[1] < 20
 

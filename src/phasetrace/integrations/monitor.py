@@ -206,6 +206,8 @@ class Monitor:
         # After an error the weights may be amid an update, and the other processes may be gone.
         if error_type is None and self._reported and (last := self._reported[-1]) != self._measured_step:
             if not self._agreed(self._has_been_updated()):
+                # The report is drawn below.
+                self._next_report = math.inf
                 self.measure(last, self._tokens)
             elif self._recorder:
                 warn(f"The weights have changed since step {last:,} was reported, so the last step is not measured.")
@@ -351,9 +353,10 @@ class Monitor:
             for trace in read_traces([self._recorder.run]):
                 for message in () if trace.superseded else collapse_warnings(trace):
                     self._warn_once(message)
-            if (began := time.monotonic()) >= self._next_report or not self._has_schedule:
+            if (began := time.monotonic()) >= self._next_report:
                 write_report(self._recorder.run)
-                self._next_report = time.monotonic() + _REPORT_PATIENCE * min(time.monotonic() - began, 3.0)
+                if self._has_schedule:
+                    self._next_report = time.monotonic() + _REPORT_PATIENCE * min(time.monotonic() - began, 3.0)
 
     @contextmanager
     def _never_failing(self, consequence: str) -> Iterator[None]:

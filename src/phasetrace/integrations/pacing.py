@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # A little under the promise, since one measurement may take longer than the last.
-_SHARE = 0.018
+_SHARE = 0.016
 # Phases span decades of steps, so a long training gains nothing from points that are closer than this.
 _LEAST_GROWTH = 1.01
 # The rest of a training is foreseen from at least this many steps, and is taken to be this share of what they suggest.
@@ -26,7 +26,7 @@ class Pacer:
 
     def __init__(self, steps: int | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self._steps, self._clock, self._started = steps, clock, clock()
-        self.spent = self._cost = 0.0
+        self.spent = self._spent_measuring = self._cost = 0.0
         self._last_step = 0
         # The first two steps that it was asked about, each with the training's own time until then.
         self._first: list[tuple[int, float]] = []
@@ -39,13 +39,17 @@ class Pacer:
     def is_due(self, step: int) -> bool:
         """Return whether there is time for a measurement now, and for one more when the training ends."""
         trained = self._clock() - self._started - self.spent
+        if not self._first:
+            self._spent_measuring = self.spent
         self._first = [*self._first, (step, trained)][:2]
+        # Logging goes on at every step, so it has its part of the share first.
+        share = _SHARE - (self.spent - self._spent_measuring) / max(trained, 1e-9)
         # The first steps are left out of the speed, since they include compiling.
         since, then = self._first[-1]
         if self._steps and since + _STEPS_TO_TIME <= step < self._steps:
             whole = trained + _CAUTION * (trained - then) / (step - since) * (self._steps - step)
             trained = max(trained, whole * math.log(step / max(since, 1)) / math.log(self._steps / max(since, 1)))
-        has_time = self.spent + 2 * self._cost <= _SHARE * trained
+        has_time = self._spent_measuring + 2 * self._cost <= share * trained
         return has_time and not self._last_step <= step <= _LEAST_GROWTH * self._last_step
 
     @contextmanager
@@ -65,3 +69,4 @@ class Pacer:
             yield
         finally:
             self._cost, self._last_step = self._clock() - began, step
+            self._spent_measuring += self._cost
