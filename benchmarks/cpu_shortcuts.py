@@ -14,7 +14,7 @@ from unittest.mock import patch
 from source_corpus import write_corpus
 
 from phasetrace import LM, build_index
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 
 TEXTS = {"EleutherAI/pythia-70m": 64, "HuggingFaceTB/SmolLM2-135M": 16}
 # What to replace, and with what, to turn each shortcut off.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from phasetrace import LM
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 
 TEXTS = {"EleutherAI/pythia-70m": 256, "HuggingFaceTB/SmolLM2-135M": 128}
 MAX_TOKENS = 512

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from phasetrace import LM, PhasetraceError, spectrum_rows
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

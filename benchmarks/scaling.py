@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from phasetrace import LM, Geometry
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 
 MODEL = "EleutherAI/pythia-70m"
 

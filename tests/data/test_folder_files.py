@@ -10,7 +10,7 @@ import pytest
 
 from phasetrace import Examples, PhasetraceError, PhasetraceWarning, Problems, load_task
 from phasetrace.data.examples import held_out_examples
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 from phasetrace.ngram.corpus import Corpus
 
 DATA = [

@@ -26,7 +26,7 @@ from phasetrace.data import large_file_sampling, seeded_random
 from phasetrace.data.examples import held_out_examples
 from phasetrace.data.formats.byte_ranges import lines_starting_in
 from phasetrace.data.formats.text_files import zstd
-from phasetrace.data.probe_texts import probe_of, read_probe
+from phasetrace.data.probes.probe_texts import probe_of, read_probe
 from phasetrace.data.seeded_random import random_order
 
 FORMATS = [

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from phasetrace import PhasetraceError, PhasetraceWarning
 from phasetrace.data.formats import json_values, text_files
-from phasetrace.data.probe_texts import FINEWEB, read_probe
+from phasetrace.data.probes.probe_texts import FINEWEB, read_probe
 from phasetrace.data.seeded_random import in_random_order
 
 TEXTS = ("Café, “quoted”; and more", 'a "b" c', "line\u2028separator and\x85next", "007")

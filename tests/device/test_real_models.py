@@ -3,7 +3,7 @@
 import pytest
 
 from phasetrace import LM, Geometry, trace
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")]
 

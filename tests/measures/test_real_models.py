@@ -3,7 +3,7 @@
 import pytest
 
 from phasetrace import LM
-from phasetrace.data.probe_texts import read_probe
+from phasetrace.data.probes.probe_texts import read_probe
 from phasetrace.models.features.extractor import Shortcut
 
 from support import tiny

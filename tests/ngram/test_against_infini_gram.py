@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from phasetrace import NgramIndex, build_index
-from phasetrace.data.builtin_texts import standard_library_prose
+from phasetrace.data.probes.builtin_texts import standard_library_prose
 
 from support.ngrams import (
     GPT2_EOS,

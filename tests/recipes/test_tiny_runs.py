@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from phasetrace import PhasetraceError, Run, Scratch, reproduce
-from phasetrace.data.builtin_texts import standard_library_prose
+from phasetrace.data.probes.builtin_texts import standard_library_prose
 from phasetrace.models.from_scratch import new_model, new_tokenizer
 from phasetrace.models.tokenization.chat_template import PLAIN_TEMPLATE
 from phasetrace.recipes.framework.catalogue import load_recipe

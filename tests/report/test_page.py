@@ -3,7 +3,7 @@
 import pytest
 
 from phasetrace import Checkpoint, Geometry, trace, write_report
-from phasetrace.data.probe_texts import probe_of
+from phasetrace.data.probes.probe_texts import probe_of
 
 from support import tiny
 from support.runs import NOISE, STEPS, THREE_PHASES, features, pretraining, simulated_run

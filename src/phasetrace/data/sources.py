@@ -13,10 +13,10 @@ from typing import Any
 
 from phasetrace.console import join_and
 from phasetrace.data import records as reader
-from phasetrace.data.builtin_texts import BUILTIN, standard_library_prose
 from phasetrace.data.dataset_splits import Use, split_named, splits_to_read
 from phasetrace.data.formats.parquet_arrow import without_nulls
 from phasetrace.data.large_file_sampling import LargeSource
+from phasetrace.data.probes.builtin_texts import BUILTIN, standard_library_prose
 from phasetrace.data.records import ABSENT, DataFile, Record, cell_at, column_key, with_column_keys
 from phasetrace.data.seeded_random import is_long, rows_in_random_order, sample_of
 from phasetrace.data.size_limits import check_size

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from phasetrace import keys
 from phasetrace.data.formats.text_files import replace_surrogates
-from phasetrace.data.probe_texts import Probe, as_token_ids
+from phasetrace.data.probes.probe_texts import Probe, as_token_ids
 from phasetrace.data.seeded_random import random_order
 from phasetrace.errors import InputError
 from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec, check_pooling

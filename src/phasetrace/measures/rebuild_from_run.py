@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from phasetrace.data.examples import Examples, digest_of
-from phasetrace.data.probe_texts import Probe
+from phasetrace.data.probes.probe_texts import Probe
 from phasetrace.data.training_rows import Example
 from phasetrace.measures.behaviour.accuracy import Accuracy
 from phasetrace.measures.behaviour.forecast import Forecast

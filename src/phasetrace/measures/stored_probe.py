@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import log, plural
-from phasetrace.data.builtin_texts import BUILTIN
-from phasetrace.data.probe_texts import FINEWEB, PAPER_TEXTS, Probe, probe_of
+from phasetrace.data.probes.builtin_texts import BUILTIN
+from phasetrace.data.probes.probe_texts import FINEWEB, PAPER_TEXTS, Probe, probe_of
+from phasetrace.data.probes.token_probes import probe_of_ids, read_any_probe
 from phasetrace.data.records import is_hub_dataset
-from phasetrace.data.token_probes import probe_of_ids, read_any_probe
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import digest
 from phasetrace.runs.storage.inputs import Inputs, NotStreamed

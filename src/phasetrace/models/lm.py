@@ -12,7 +12,7 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
 from phasetrace.checkpoints.series import ModelSource, one_checkpoint
 from phasetrace.data.chat_messages import Prompt, text_or_messages
-from phasetrace.data.probe_texts import as_token_ids
+from phasetrace.data.probes.probe_texts import as_token_ids
 from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError, warn

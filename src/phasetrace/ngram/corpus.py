@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from phasetrace.data.builtin_texts import BUILTIN
 from phasetrace.data.formats.text_files import ReadingMeter
-from phasetrace.data.probe_texts import texts_in, wanted_columns
+from phasetrace.data.probes.builtin_texts import BUILTIN
+from phasetrace.data.probes.probe_texts import texts_in, wanted_columns
 from phasetrace.data.records import Record, is_hub_dataset
 from phasetrace.data.sources import Source, name_of, source_files, source_records
 from phasetrace.errors import InputError

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from phasetrace.console import plural
-from phasetrace.data.probe_texts import texts_in
+from phasetrace.data.probes.probe_texts import texts_in
 from phasetrace.data.records import TEXT_COLUMNS, Record
 from phasetrace.data.sources import Source, name_of, records_of
 from phasetrace.data.training_rows import common_length

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from phasetrace import LM, Geometry, PhasetraceError, Spectrum
-from phasetrace.data.probe_texts import probe_of
+from phasetrace.data.probes.probe_texts import probe_of
 
 from support import tiny
 

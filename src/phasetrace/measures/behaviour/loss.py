@@ -11,8 +11,8 @@ import numpy as np
 
 from phasetrace import keys
 from phasetrace.data.examples import digest_of, held_out_examples
-from phasetrace.data.probe_texts import PAPER_TEXTS, Probe
-from phasetrace.data.token_probes import holds_token_ids, probe_of_ids, read_any_probe
+from phasetrace.data.probes.probe_texts import PAPER_TEXTS, Probe
+from phasetrace.data.probes.token_probes import holds_token_ids, probe_of_ids, read_any_probe
 from phasetrace.data.training_rows import Example
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.feature_request import checked_token_ids

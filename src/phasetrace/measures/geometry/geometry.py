@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from phasetrace import keys
-from phasetrace.data.builtin_texts import BUILTIN
-from phasetrace.data.probe_texts import PAPER_TEXTS, Probe
+from phasetrace.data.probes.builtin_texts import BUILTIN
+from phasetrace.data.probes.probe_texts import PAPER_TEXTS, Probe
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.base import Features

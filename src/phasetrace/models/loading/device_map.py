@@ -15,7 +15,7 @@ import torch
 
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.console import byte_size, join_and, plural
-from phasetrace.data.probe_texts import PAPER_TEXTS
+from phasetrace.data.probes.probe_texts import PAPER_TEXTS
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.machine import launch_rank, local_rank_and_size, process_memory
 from phasetrace.models.device_memory import free_bytes

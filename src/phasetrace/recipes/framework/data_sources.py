@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from phasetrace.data.builtin_texts import BUILTIN
-from phasetrace.data.probe_texts import FINEWEB
+from phasetrace.data.probes.builtin_texts import BUILTIN
+from phasetrace.data.probes.probe_texts import FINEWEB
 from phasetrace.data.records import is_hub_dataset
 from phasetrace.errors import InputError
 from phasetrace.settings import refuse_unknown

@@ -10,10 +10,10 @@ from itertools import compress
 from typing import Any
 
 from phasetrace.console import join_and, plural
-from phasetrace.data.builtin_texts import BUILTIN
 from phasetrace.data.formats.file_kinds import DELIMITED, JSON
 from phasetrace.data.formats.text_files import replace_surrogates
 from phasetrace.data.large_file_sampling import LargeSource
+from phasetrace.data.probes.builtin_texts import BUILTIN
 from phasetrace.data.records import ABSENT, TEXT_COLUMNS, Record, cell_at, column_key, quoted_columns, records_in
 from phasetrace.data.seeded_random import in_random_order, is_long, rows_in_random_order
 from phasetrace.data.sources import source_files, source_records

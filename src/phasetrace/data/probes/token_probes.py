@@ -15,7 +15,7 @@ from phasetrace.data.folder_files import natural_order
 from phasetrace.data.formats.file_kinds import BY_EXTENSION, TEXT
 from phasetrace.data.formats.text_files import file_format
 from phasetrace.data.formats.token_files import TOKEN_SUFFIXES, read_token_file
-from phasetrace.data.probe_texts import Probe, as_token_ids, probe_of, read_probe
+from phasetrace.data.probes.probe_texts import Probe, as_token_ids, probe_of, read_probe
 from phasetrace.data.records import TEXT_COLUMNS, files_of, records_in
 from phasetrace.data.seeded_random import random_order
 from phasetrace.data.training_rows import COLUMNS

@@ -1,0 +1,1 @@
+"""The samples of texts or token ids on which every checkpoint is measured."""
