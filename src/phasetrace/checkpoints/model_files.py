@@ -14,8 +14,9 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.merge_advice import how_to_merge
 from phasetrace.checkpoints.published_series import published_series_of
 from phasetrace.checkpoints.series import one_checkpoint
-from phasetrace.checkpoints.state_files import DCP_METADATA, STATE_SUFFIXES, all_files, state_dict_files
+from phasetrace.checkpoints.state_files import DCP_METADATA, all_files, state_dict_files
 from phasetrace.console import join_and
+from phasetrace.data.step_names import STATE_SUFFIXES
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.runs.records import Checkpoint, Weights, digest
 from phasetrace.runs.storage.atomic_files import read_json

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from phasetrace.checkpoints.file_digests import LocalFile
+from phasetrace.data.step_names import STATE_SUFFIXES
 from phasetrace.errors import CheckpointError
 
-STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 # torch.distributed.checkpoint writes this file last.
 DCP_METADATA = ".metadata"
 # What trainers save beside the weights, under the same step.

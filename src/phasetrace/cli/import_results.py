@@ -23,17 +23,15 @@ def import_results(
     json: Json = False,
 ) -> None:
     """Add other tools' logs and results to a run, joined to its checkpoints by step."""
+    from phasetrace.analysis.imported_scores import imported_in
     from phasetrace.ingest.import_results import read_results, store_results
     from phasetrace.report.sections.imported import import_summary
-    from phasetrace.runs.imported_rows import imported_rows
     from phasetrace.runs.records import COLUMNS
-    from phasetrace.runs.storage.manifest import read_entries
-    from phasetrace.runs.storage.scores import read_imported
 
     files = read_results(sources, only, stage, step)
     run = store_results(files, out)
     # All of the run's imports, since they decide together which is joined to the checkpoints.
-    imported = imported_rows(read_imported(run), [entry.checkpoint for entry in read_entries(run)])
+    imported = imported_in(run)
     new = {(score.run, score.metric) for file in files for score in file.scores}
     rows = [row for row in imported.current if (row["source"], row["metric"]) in new]
     if json:

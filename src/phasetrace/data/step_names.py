@@ -21,7 +21,7 @@ _STEP = re.compile(
     re.IGNORECASE,
 )
 _NUMBERED = re.compile(r"(?:model|weights|state|params|snapshot|features|feats|hidden|acts|activations)[-_]?(\d{1,12})")
-_WEIGHTS_FILE = re.compile(r"\.(pt|pth|ckpt|bin|safetensors)$")
+STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _INSIDE_A_STEP = ("actor", "huggingface", "hf", "hf_model", "merged", "model", "policy", "lora_adapter")
 _STAGE_ORDER = (r"base|pre-?train.*", r"stage\d.*", r"mid-?train.*|anneal.*", r"sft.*", r"dpo.*", r"rl.*|grpo.*|ppo.*")
 
@@ -62,7 +62,7 @@ def model_and_step(address: str) -> tuple[str, int | None]:
     `org/model@step500` gives `org/model`, and `out/global_step_500/actor/huggingface` gives `out`.
     """
     parts = re.split(r"[/\\@]", address.rstrip("/\\"))
-    if _WEIGHTS_FILE.search(parts[-1]):
+    if parts[-1].endswith(STATE_SUFFIXES):
         stage, step = stage_and_step_of_file(Path(parts[-1]))
         # A file with no step of its own may lie in a folder that has one.
         parts[-1:] = [] if step is None and parts[1:] else [f"{stage}-step{step}" if stage else f"step{step}"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from phasetrace.data.step_names import stage_and_step
+from phasetrace.data.step_names import STATE_SUFFIXES, stage_and_step
 from phasetrace.errors import InputError
 
 COLUMNS = ("checkpoint", "stage", "step", "tokens", "measure", "variant", "metric", "value", "low", "high", "n")
@@ -88,7 +88,7 @@ class Checkpoint:
         if self.revision or self.step is None:
             return self.source
         # A file's name may count more than the step, as Lightning's `epoch=3-step=500-val_loss=2.41.ckpt` does.
-        if re.search(r"\.(pt|pth|ckpt|bin|safetensors)$", self.source):
+        if self.source.endswith(STATE_SUFFIXES):
             path = Path(self.source)
             folder = path.parent.name if stage_and_step(path.parent.name)[1] != self.step else "step"
             return str(path.parent.parent / folder / re.sub(r"[\d.]+", "", path.name))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import load_options_from
-from phasetrace.checkpoints.watcher import HeldCheckpoint, Watcher
+from phasetrace.checkpoints.watcher import Watcher
 from phasetrace.console import duration, log
 from phasetrace.data.logs.sources import ScoreSources, read_scores
 from phasetrace.errors import InputError, warn
@@ -80,7 +80,6 @@ def follow_with(
             )
         absent = "" if path.exists() else ", which does not exist yet"
         log.info("Following %s%s. Ctrl-C stops, and the same command goes on.", path, absent)
-        held: list[HeldCheckpoint] = []
         has_ended = False
         while not has_ended:
             held, has_ended = watcher.take()
