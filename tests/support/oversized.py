@@ -9,7 +9,7 @@ from dataclasses import dataclass
 CAP = 2 * 10**9
 _CAPPED = f"import resource, sys; resource.setrlimit(resource.RLIMIT_AS, ({CAP}, {CAP})); "
 _COMMAND = "from phasetrace.cli import main; main(sys.argv[1:])"
-_FUNCTION = """import phasetrace.data.probes
+_FUNCTION = """import phasetrace.data.probes.probe_texts
 try: phasetrace.{}
 except phasetrace.PhasetraceError as error: print(error, file=sys.stderr); sys.exit(2)"""
 
@@ -34,7 +34,7 @@ CASES = {
     ),
     "a list of empty rows": Case("a.json", b"[", b"{},", 433 * 10**6, "grade", "no column"),
     "a list of empty rows, as a probe": Case(
-        "a.json", b"[", b"{},", 433 * 10**6, "data.probes.read_probe({})", "no column"
+        "a.json", b"[", b"{},", 433 * 10**6, "data.probes.probe_texts.read_probe({})", "no column"
     ),
     "a list of empty rows, held": Case("a.json", b"[", b"{},\n", 325 * 10**6, _EXAMPLES, "more rows than the limit"),
     "a JSON value's length": Case(
