@@ -151,3 +151,11 @@ def test_no_column_is_lost_in_silence(tmp_path):
 def test_curves_that_nothing_tells_apart_are_refused(tmp_path):
     with pytest.raises(PhasetraceError, match="different values of rankme for the same step"):
         table(tmp_path, "step,rankme\n1,5\n1,6\n2,7\n2,8\n")
+
+
+def test_a_wandb_export_whose_headers_were_rewritten_says_so(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Step,A Loss,A Loss Min,A Loss Max\n0,3.5,3.5,3.5\n")
+    with pytest.warns(PhasetraceWarning, match="between run and metric"):
+        assert read_scores(path)[0].scores[0].value == 3.5
+    path.write_text("step,loss,loss_min,loss_max\n0,3.5,3,4\n")
+    assert len(read_scores(path)[0].scores) == 3

@@ -114,6 +114,7 @@ def _read_file(path: Path, geometry_only: bool) -> ScoreFile:
     if file.kind == DELIMITED and wandb_export.is_wandb_export(path):
         return wandb_export.read_wandb_export(path)
     if file.kind == DELIMITED:
+        wandb_export.warn_of_lost_runs(path)
         names = Counter(filter(None, map(column_key, next(delimited_rows(path, KNOWN_COLUMNS), (0, []))[1])))
         if twice := [name for name, count in names.items() if count > 1]:
             raise InputError(f"{path} has two columns named {twice[0]!r}. Give each its own name, in one header row.")

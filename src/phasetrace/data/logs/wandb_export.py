@@ -24,6 +24,18 @@ def is_wandb_export(path: Path) -> bool:
     return has_ranges or (len(metrics) == len(curves) and is_like_logs)
 
 
+def warn_of_lost_runs(path: Path) -> None:
+    """Warn if a CSV repeats each curve as its minimum and maximum, as W&B does, but its headers name no runs."""
+    rows = delimited_rows(path, AXIS_COLUMNS)
+    first = dict(zip(map(column_key, next(rows, (0, []))[1]), next(rows, (0, []))[1], strict=False))
+    curves = [name for name in first if name not in AXIS_COLUMNS and not name.endswith(("_min", "_max"))]
+    if curves and all(first[name] == first.get(f"{name}_min") == first.get(f"{name}_max") for name in curves):
+        warn(
+            f"{path} looks like a W&B export whose headers have lost the {_SEPARATOR!r} between run and metric. "
+            "Each column is read as a metric of one run."
+        )
+
+
 def read_wandb_export(path: Path) -> ScoreFile:
     """Read each run's curves. The columns `__MIN` and `__MAX` only repeat them, or give their range in a group."""
     rows = delimited_rows(path, AXIS_COLUMNS)
