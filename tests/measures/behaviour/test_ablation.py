@@ -114,7 +114,7 @@ def test_sciq_log_likelihoods_are_lm_evals_question_by_question(public_data, cou
 def test_the_published_recipe_on_pythia_70m(pythia, public_data, monkeypatch):
     # The reference figures are from a script that cuts its probe as the paper does, even inside a character.
     monkeypatch.setattr(
-        "phasetrace.models.lm.truncated", lambda tokenizer, texts, limit, _: encode(tokenizer, texts, limit)
+        "phasetrace.models.lm.encode_truncated", lambda tokenizer, texts, limit, _: encode(tokenizer, texts, limit)
     )
     task = load_task("sciq", public_data / "sciq", limit=500)
     rows = Ablation(task, public_data / "c4" / "c4_sample.jsonl", max_tokens=64)(pythia).rows
