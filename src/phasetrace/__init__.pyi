@@ -13,6 +13,8 @@ from .errors import PhasetraceWarning as PhasetraceWarning
 from .grading.equivalence import answers_match as answers_match
 from .ingest.grade import grade as grade
 from .ingest.import_results import import_results as import_results
+from .ingest.rollouts.compare import compare_runs as compare_runs
+from .ingest.rollouts.forecast import forecast_rollouts as forecast_rollouts
 from .ingest.saved_features import trace_features as trace_features
 from .integrations.callback import MeasureCallback as MeasureCallback
 from .integrations.monitor import Monitor as Monitor

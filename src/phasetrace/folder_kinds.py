@@ -9,7 +9,7 @@ RUN_MANIFEST, INDEX_MANIFEST = "run.json", "phasetrace.json"
 
 _RUN_FILES = re.compile(
     r"run\.json|report\.html|steps\.jsonl|\.locks"
-    r"|arrays|base|cache|checkpoints|claims|details|earlier|inputs|metrics|resume|samples|scores"
+    r"|arrays|base|cache|checkpoints|claims|details|earlier|inputs|metrics|resume|rollouts|samples|scores"
 )
 _INDEX_FILES = re.compile(r"phasetrace\.json|\.lock|tokenizer|(tokenized|table|offset|metadata|metaoff|unigram)\.\d+")
 _MODEL_FILES = re.compile(

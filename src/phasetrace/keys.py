@@ -19,6 +19,10 @@ LAST, LAST_PRENORM = "last", "last-prenorm"
 ORIGINAL = "original"
 # The variant of a forecast's figures that belong to no one round, format or group size.
 FORECAST = "forecast"
+# The variant of pass@k beyond the samples that were drawn.
+EXTRAPOLATED = "forecast:extrapolated"
+# The measure of another tool's rollouts that are in no run, and the variant of any that phasetrace did not sample.
+ROLLOUTS, GIVEN = "rollouts", "given"
 
 # The measure of the rows that were imported from other tools.
 IMPORTED = "imported"

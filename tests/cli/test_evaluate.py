@@ -221,7 +221,7 @@ def test_grade_a_file_with_no_torch(cli, tmp_path):
     )
     assert "pass@2" in shown.stdout and " torch" not in shown.stderr
     path.write_text(json.dumps({"answer": None, "completion": "1"}))
-    assert "made.jsonl, line 1: answer is null" in cli("grade", path).err
+    assert "with no reference answer: line 1" in cli("grade", path).err
 
 
 def test_a_run_is_graded_again_and_keeps_its_earlier_scores(cli, work):

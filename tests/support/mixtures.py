@@ -15,6 +15,7 @@ def drawn(policy, problems=400, samples=16, seed=0):
             found.append(
                 {"variant": "sampled" if draw >= 0 else "greedy", "problem": problem, "draw": max(0, draw)}
                 | {"completion": " ".join(map(str, words)), "length": len(words), "format": format}
+                | {"given": words[-1] if format != "truncated" else None}
                 | {"finished": format != "truncated", "correct": bool(correct), "trace_correct": bool(correct)}
             )
     return found

@@ -61,3 +61,12 @@ def simulated_run(seed, fault=None):
     held_out, scale = rng.binomial(tests, skill * (1 - failing) * (1 - 0.6 * hacked)) / tests, rng.choice([1, 100])
     between = int(rng.choice([10, 25, 50]))
     return curves | {"eval_accuracy": dict(zip(steps[::between], scale * held_out[::between], strict=True))}, onset
+
+
+def simulated_counts(seed, log_factor, learned, problems=400, samples=16):
+    """Counts before and after a training that multiplies all odds, and teaches some hopeless problems."""
+    rng = np.random.default_rng(seed)
+    is_hopeless = np.arange(problems) < 0.35 * problems
+    before = np.where(is_hopeless, -20, rng.normal(-0.5, 1.7, problems))
+    after = np.where(np.arange(problems) < learned * problems, 1.5, before + log_factor)
+    return np.full((2, problems), samples), rng.binomial(samples, expit([before, after]))

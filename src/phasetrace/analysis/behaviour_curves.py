@@ -83,7 +83,9 @@ def leading_curves(trace: Trace, beside: Sequence[Trace] = ()) -> list[Curve]:
 def largest_k(trace: Trace) -> dict[str, int]:
     """Return, for each variant of a built-in measure that has pass@k, the largest k. A user's measure has none."""
     row_keys = trace.points[0].rows if trace.kind else ()
-    return {variant: k for variant, metric in row_keys if (k := keys.parse_pass_at(metric))}
+    return {
+        variant: k for variant, metric in row_keys if (k := keys.parse_pass_at(metric)) and variant != keys.EXTRAPOLATED
+    }
 
 
 def alignment_title(trace: Trace, key: tuple[str, str]) -> str:

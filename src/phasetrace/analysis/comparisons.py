@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import Curve, leading_curves
-from phasetrace.analysis.paired_change import paired_change, problem_scores
-from phasetrace.analysis.traces import Point, Stage, Trace, latest_geometry, read_behaviour
+from phasetrace.analysis.paired_change import PairedChange, paired_change, problem_scores
+from phasetrace.analysis.rollouts.gain import GainSplit, split_gain
+from phasetrace.analysis.traces import Point, Stage, Trace, latest_geometry, read_behaviour, read_traces, run_names
 from phasetrace.console import join_and
 from phasetrace.errors import InputError
 from phasetrace.runs.records import Checkpoint
@@ -70,7 +72,8 @@ class Comparison:
         only_after: The problems that `end` gets right at least once and `start` never.
         crossings: For pass@k, each k at which the lead changes sides.
         crossing_is_clear: For pass@k, whether each side leads at some k by more than the interval at that k.
-        reason: Why there is no interval, where the two were measured on different token ids or rows.
+        reason: Why there is no interval, or what else limits the comparison.
+        split: For sampled accuracy, how much of the change is form, one factor on all odds, and the rest.
     """
 
     measure: str
@@ -87,6 +90,7 @@ class Comparison:
     crossings: list[int]
     crossing_is_clear: bool
     reason: str | None = None
+    split: GainSplit | None = None
 
 
 def compare_stages(run: str | os.PathLike[str]) -> list[StageChange]:
@@ -158,6 +162,28 @@ def comparisons_in(run: Run, first: Any = None, second: Any = None) -> list[tupl
     return comparisons
 
 
+def comparisons_between(before: Run, after: Run) -> list[tuple[Comparison, str]]:
+    """Compare the last checkpoints of two runs on all that both measured alike, and give each curve's title."""
+    comparisons, names = [], run_names([before, after])
+    traces = [[trace for trace in read_traces([run]) if not trace.superseded] + read_behaviour([run]) for run in names]
+    for first, second in ((first, second) for first in traces[0] for second in traces[-1]):
+        if first.series.curve != second.series.curve:
+            continue
+        start, end = first.points[-1], second.points[-1]
+        is_geometry = first.kind == "geometry"
+        curves = (
+            [Curve(first, start.headline, name) for name in ("rankme", "alpha")]
+            if is_geometry
+            else leading_curves(first)
+        )
+        for curve in curves:
+            if comparison := _compare(
+                curve, start, end, (f"{names[before]} {start.name}", f"{names[after]} {end.name}")
+            ):
+                comparisons.append((comparison, curve.title))
+    return comparisons
+
+
 def default_pairs(trace: Trace) -> list[tuple[Point, Point]]:
     """Return the checkpoints to compare when the user names none.
 
@@ -190,22 +216,47 @@ def _points_to_compare(stage: Stage) -> dict[Point, str]:
     return {point: point.name for point in stage.points if not point.continues}
 
 
-def _compare(curve: Curve, start: Point, end: Point) -> Comparison | None:
+def _compare(curve: Curve, start: Point, end: Point, names: tuple[str, str] | None = None) -> Comparison | None:
     if not (change := paired_change(start, end, curve.metric, curve.variant)):
         return None
+    scores, split = problem_scores(start, end, curve.metric, curve.variant), None
+    if scores and curve.metric == "accuracy" and keys.is_sampled(curve.variant):
+        split = split_gain(
+            *(
+                np.rint([point.arrays[f"{curve.variant}/{name}"] for point in (start, end)])
+                for name in ("samples", "correct")
+            )
+        )
+    labels = (curve.trace.series.measure, curve.variant, curve.metric, *(names or (start.name, end.name)))
+    return compare_problems(labels, change, scores, split)
+
+
+def compare_problems(
+    labels: tuple[str, str, str, str, str],
+    change: PairedChange,
+    scores: list[Any],
+    split: GainSplit | None = None,
+    numbers: Any = None,
+) -> Comparison:
+    """Return a comparison, given its first five fields and both sides' `problem_scores`, which may be unknown.
+
+    `numbers` are those of the scores' problems, if they are not simply counted from 0.
+    """
     # With no scores for single problems, there is no problem that only one side solves, and no crossing.
-    before, after = problem_scores(start, end, curve.metric, curve.variant) or (np.zeros((0, 0)), np.zeros((0, 0)))
+    before, after = scores or (np.zeros((0, 0)), np.zeros((0, 0)))
+    numbers = np.arange(before.shape[1]) if numbers is None else numbers
     solved_before, solved_after = before.any(axis=0), after.any(axis=0)
     changes_by_k = list(map(paired_estimate, before, after))
     leads = [(k, at_k["value"] > 0) for k, at_k in enumerate(changes_by_k, 1) if abs(at_k["value"]) > 1e-12]
     each_leads = any(at_k["low"] > 0 for at_k in changes_by_k) and any(at_k["high"] < 0 for at_k in changes_by_k)
     return Comparison(
-        *(curve.trace.series.measure, curve.variant, curve.metric, start.name, end.name),
+        *labels,
         **asdict(change),
-        only_before=np.flatnonzero(solved_before & ~solved_after).tolist(),
-        only_after=np.flatnonzero(solved_after & ~solved_before).tolist(),
+        only_before=numbers[solved_before & ~solved_after].tolist(),
+        only_after=numbers[solved_after & ~solved_before].tolist(),
         crossings=[k for (_, earlier_lead), (k, lead) in pairwise(leads) if lead != earlier_lead],
         crossing_is_clear=each_leads,
+        split=split,
     )
 
 

@@ -74,6 +74,21 @@ def imported_in(run: Run | None, added: Sequence[ScoreFile] = ()) -> ImportedRow
     return imported_rows(list(files.values()), [entry.checkpoint for entry in read_entries(run)] if run else [])
 
 
+def leading_scores(rows: Sequence[Row]) -> list[Row]:
+    """Return imported rows without pass@k below the largest k, where rollouts gave one for every k."""
+    found = {(row["source"], row["step"], row["metric"]) for row in rows}
+    ks = map(keys.parse_pass_at, (row["metric"] for row in rows))
+    return [
+        row
+        for row, k in zip(rows, ks, strict=True)
+        if not (
+            k
+            and (row["source"], row["step"], keys.pass_at(k + 1)) in found
+            and (row["source"], row["step"], "accuracy") in found
+        )
+    ]
+
+
 def imported_curves(rows: Sequence[Row]) -> list[ImportedCurve]:
     """Group imported rows into curves. Rows with neither a step nor tokens are in none."""
     groups: dict[tuple[str, str, str], list[Row]] = {}

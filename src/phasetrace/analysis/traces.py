@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from phasetrace import keys
-from phasetrace.analysis.imported_scores import imported_in, score_title
+from phasetrace.analysis.imported_scores import imported_in, leading_scores, score_title
 from phasetrace.analysis.training.losses import training_losses
 from phasetrace.errors import InputError
 from phasetrace.runs.checkpoint_labels import short_names
@@ -195,7 +195,9 @@ class Trace:
     @cached_property
     def scores(self) -> list[tuple[Stage | None, Row]]:
         """The `training_logs`, and in the same form the imported scores that are joined to the run's checkpoints."""
-        imported = [row | {"metric": score_title(row)} for row in imported_in(self.run).current if row["joined"]]
+        imported = [
+            row | {"metric": score_title(row)} for row in leading_scores(imported_in(self.run).current) if row["joined"]
+        ]
         return self.training_logs + self._with_stages(imported)
 
     def _with_stages(self, rows: list[Row]) -> list[tuple[Stage | None, Row]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from phasetrace import keys
 from phasetrace.analysis.collapse import collapse_warnings
+from phasetrace.analysis.rollouts.run_warnings import training_signs
 from phasetrace.analysis.shared_probe_size import common_text_count
 from phasetrace.analysis.traces import Point, Trace, read_traces
 from phasetrace.analysis.training.seed_groups import Study
@@ -138,6 +139,7 @@ def study_warnings(study: Study) -> list[str]:
             counts = f"{notes.total():,} of {plural(len(training.steps), 'step')}"
             warnings.append(f"{name}: {counts} had nothing to learn from, most often because {reason}")
         warnings += training_truncation_warnings(name, training.steps)
+        warnings += [f"{name}: {message}" for message in training_signs(training.run)]
         if training.start.get("run") and training.parent is None:
             warnings.append(f"{name}: its parent {training.start['run']} is gone or replaced. Name it to draw it too.")
     for group in study.groups:

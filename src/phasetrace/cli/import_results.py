@@ -1,41 +1,48 @@
-"""`phasetrace import`: other tools' logs and results, as rows of a run."""
+"""`phasetrace import`: other tools' logs, results and rollouts, as rows of a run."""
 
 from pathlib import Path
 from typing import Annotated
 
-from phasetrace.cli.options import Json, Out, argument, option
+from phasetrace.cli.options import Json, Out, argument, option, with_option_groups
 from phasetrace.cli.output import print_json, print_table
+from phasetrace.cli.rollout_options import Grader, RolloutColumns, ScoringOptions, print_scoring
 from phasetrace.console import log
 
 
+@with_option_groups
 def import_results(
+    *,
     sources: Annotated[
         list[Path],
         argument(
             "FILE|FOLDER...",
-            "lm-eval results, Inspect logs, TensorBoard events, W&B exports, a trainer_state.json, or tables.",
+            "Rollouts, lm-eval results, Inspect logs, TensorBoard events, W&B exports, trainer_state.json, or tables.",
         ),
     ],
     out: Out,
     only: Annotated[str | None, option("--only NAME", "Import only this one of the trainings in the files.")] = None,
     stage: Annotated[str | None, option("--stage NAME", "The run's stage that the scores belong to.")] = None,
     step: Annotated[int | None, option("--step N", "The step of the results that name none.")] = None,
+    task: Grader = None,
+    columns: RolloutColumns = None,
+    scoring: ScoringOptions,
     json: Json = False,
 ) -> None:
-    """Add other tools' logs and results to a run, joined to its checkpoints by step."""
+    """Add other tools' logs, results and rollouts to a run, joined to its checkpoints by step."""
     from phasetrace.analysis.imported_scores import imported_in
     from phasetrace.ingest.import_results import read_results, store_results
     from phasetrace.report.sections.imported import import_summary
     from phasetrace.runs.records import COLUMNS
 
-    files = read_results(sources, only, stage, step)
-    run = store_results(files, out)
+    results = read_results(sources, only, stage, step, scoring.parse(task, columns))
+    run = store_results(results, out)
     # All of the run's imports, since they decide together which is joined to the checkpoints.
     imported = imported_in(run)
-    new = {(score.run, score.metric) for file in files for score in file.scores}
+    new = {(score.run, score.metric) for file in results.files for score in file.scores}
     rows = [row for row in imported.current if (row["source"], row["metric"]) in new]
     if json:
         print_json({column: row[column] for column in COLUMNS} for row in rows)
     else:
         print_table(import_summary(rows))
+    print_scoring(results.rollouts, json, examples=False)
     log.info("Report: %s", run.path / "report.html")

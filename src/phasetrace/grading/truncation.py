@@ -7,6 +7,17 @@ from typing import Any
 
 # What can cut an answer off, as a sample's `cut_by` stores it.
 BY_LIMIT, BY_CONTEXT, UNKNOWN = "max_new_tokens", "context", "unknown"
+# What other samplers call an answer that did not end. `length` and its like are given for either limit.
+_CAUSES = {
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), UNKNOWN),
+    **dict.fromkeys((BY_CONTEXT, "model_length", "model_context_window_exceeded"), BY_CONTEXT),
+    BY_LIMIT: BY_LIMIT,
+}
+
+
+def cause_of(finish_reason: object) -> str | None:
+    """Return what cut an answer off, given the reason that its sampler gave for its end, or None if nothing did."""
+    return _CAUSES.get(str(finish_reason).strip().lower())
 
 
 @dataclass(frozen=True)

@@ -1,180 +1,176 @@
 """Grading completions that were made elsewhere, with no model."""
 
+import json
 import os
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from phasetrace import keys
+from phasetrace.analysis.forecast.readiness import labelled
+from phasetrace.analysis.rollouts.scores import checkpoint_of, rollout_scores
 from phasetrace.analysis.truncation_warnings import truncation_sentence
-from phasetrace.console import StatusLine, plural, time_left
-from phasetrace.data.formats.text_files import ReadingMeter
-from phasetrace.data.records import Record
-from phasetrace.data.sources import name_of, names_to_find, of_one_split, source_files, source_records, with_columns
+from phasetrace.data.formats.file_kinds import VERDICT_COLUMNS
+from phasetrace.data.records import column_key
 from phasetrace.errors import InputError, warn
-from phasetrace.grading.reasoning import OPENING_TAG, opening_tag_at_end, reasoning_end
-from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT, UNKNOWN, Truncation
+from phasetrace.grading.truncation import Truncation
 from phasetrace.ingest.regrade import regrade_run
-from phasetrace.runs.records import COLUMNS, Row, Sample
+from phasetrace.ingest.rollouts.options import RolloutOptions
+from phasetrace.ingest.rollouts.problem_index import Origin
+from phasetrace.ingest.rollouts.reader import RolloutReader
+from phasetrace.ingest.rollouts.verdicts import unless_still_reasoning
+from phasetrace.runs.records import Checkpoint, Row, Sample
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import is_run
+from phasetrace.runs.storage.rollouts import UNKNOWN, Rollouts
 from phasetrace.runs.storage.samples import SampleFile
-from phasetrace.tasks.builtin.questions import Mathematics, MultipleChoice
-from phasetrace.tasks.load_task import grader_class
-from phasetrace.tasks.rows import cells
-from phasetrace.tasks.rows.answer_tables import normalize_answers
-from phasetrace.tasks.rows.choices import CHOICES_COLUMNS, ChoiceNumbering
-from phasetrace.tasks.rows.completions import COMPLETION_COLUMNS, completions_of, finish_reasons, problem_of
 from phasetrace.tasks.scores import score_samples
 from phasetrace.tasks.task import Task
 
-_ROWS_FOR_NUMBERING = 10_000
-_PROBLEM_COLUMNS = ("problem_id", *cells.QUESTION_COLUMNS, "id")
-# What samplers call an answer that did not end. `length` and its like are given for either limit.
-_CUT_REASONS = {
-    "length": UNKNOWN,
-    "max_tokens": UNKNOWN,
-    "max_output_tokens": UNKNOWN,
-    "max_new_tokens": BY_LIMIT,
-    "context": BY_CONTEXT,
-    "model_length": BY_CONTEXT,
-    "model_context_window_exceeded": BY_CONTEXT,
-}
 
-
-def grade(source: Any, task: str | Task | None = None, *, columns: Mapping[str, str] | None = None) -> list[Row]:
+def grade(
+    source: Any,
+    task: str | Task | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    score_by: str | None = None,
+    right_from: float | None = None,
+    answers: Any = None,
+) -> list[Row]:
     """Grade completions that were generated elsewhere, or grade a run's stored samples again. No model is needed.
 
     Args:
-        source: A file or a list of rows, each with a completion and its answer; or a run.
+        source: A file or a folder of rollouts, a DataFrame or a list of rows; or a run.
         task: The grader: `math-answer`, `short-answer` or `multiple-choice`, or for a run also a `Task`. By default it
-            is `math-answer` for a file, and for a run the one that each task had.
+            is the one that suits a file's answers, and for a run the one that each task had.
         columns: The names of the file's columns, where they are not the usual ones: `{"completion": "text"}`.
+        score_by: `"file"` to use the file's own scores. By default they are used only if it has no reference answers.
+        right_from: The least of those scores that counts as right, if they do not make that plain.
+        answers: A file of reference answers, for rollouts that have none.
 
     Returns:
         The scores, as rows with the same columns as a run's.
     """
     if isinstance(source, str | os.PathLike) and is_run(Path(source).expanduser()):
         return regrade_run(Run.open(source), task)
-    return rows_of_file(Completions(source, task, columns).graded(), source)
+    if isinstance(task, Task):
+        raise InputError("A file is graded by name: math-answer, short-answer or multiple-choice.")
+    given: dict[str, Any] = {"score_by": score_by, "right_from": right_from, "answers": answers}
+    return Grading(source, RolloutOptions(task=task, columns=columns, **given)).run()
 
 
-class Completions:
-    """A source of completions with their answers. Rows with the same problem are samples of it."""
+class Grading:
+    """The grading of one source. Its constructor reads only the first rows.
 
-    def __init__(self, source: Any, task: str | Task | None, columns: Mapping[str, str] | None) -> None:
-        if isinstance(task, Task):
-            raise InputError("A file is graded by name: math-answer, short-answer or multiple-choice.")
-        self._source, self._grader, self._columns = source, grader_class(task or Mathematics.kind), columns
-        self._wanted = names_to_find(
-            [*COMPLETION_COLUMNS, *cells.ANSWER_COLUMNS, *_PROBLEM_COLUMNS, *CHOICES_COLUMNS], columns
+    Attributes:
+        files: The source's files.
+        rollouts: Each checkpoint's rollouts, once it has run.
+    """
+
+    def __init__(self, source: Any, options: RolloutOptions, *, keeps_cells: bool = False) -> None:
+        self._reader, self._keeps_cells = RolloutReader(source, options, prefers_grader=True), keeps_cells
+        self.files, self.rollouts = self._reader.source.files, list[Rollouts]()
+        self._samples, self._types = SampleFile(), defaultdict[str, set[type]](set)
+        if keeps_cells and not self._reader.uses_grader:
+            raise InputError(f"--out writes the grader's verdicts, and {self._reader.source.name} is not scored by it.")
+
+    def run(self) -> list[Row]:
+        """Read and score every rollout, and return the rows of each checkpoint."""
+        name, self.rollouts = self._reader.source.name, self._reader.read(self._keep)
+        if not self.rollouts[0].scored_by:
+            raise InputError(
+                f"{name} has no column 'answer', and no scores of its own. Name the right one with `columns` or "
+                "--column, or give a file of answers with --answers."
+            )
+        by_checkpoint = (
+            self._graded_rows() if self._reader.uses_grader else {each: rollout_scores(each) for each in self.rollouts}
         )
-        self.files = source_files(source, self._wanted, "testing")
-        self._source = list(source) if isinstance(source, Iterator) and self._grader is MultipleChoice else source
-        self._has_finish_reasons, self._openings = False, Counter[str]()
+        rows = []
+        for rollouts, scores in by_checkpoint.items():
+            checkpoint = checkpoint_of(rollouts) if len(by_checkpoint) > 1 else Checkpoint(name, step=rollouts.step)
+            rows += labelled(scores, checkpoint, "grade")
+        return rows
 
-    def graded(self) -> Sequence[Sample]:
-        """Grade every completion, showing the progress, and return the samples."""
-        meter, status, started = ReadingMeter([file.path for file in self.files]), StatusLine(5), time.monotonic()
-        samples, shown = SampleFile(), started
-        with meter.running():
-            for sample in self._verdicts():
-                samples.append(sample)
-                if time.monotonic() - shown > 0.2:
-                    share, shown = meter.share(), time.monotonic()
-                    rest = f", {share:.0%} of the input{time_left(started, share)}" if share and share < 1 else ""
-                    status.show(f"Graded {len(samples):,} completions{rest}")
-        status.show("")
-        if not samples:
-            raise InputError(f"{name_of(self._source)} has no completions.")
+    def verdicts(self, *, plain_cells: bool = False) -> Sequence[Sample]:
+        """Return each rollout's verdict and its row's own cells. With `plain_cells`, a column has one plain type."""
+        kinds = {name: types - {type(None)} for name, types in self._types.items()}
+        as_text = {
+            name for name, types in kinds.items() if not any(types <= plain for plain in ({int, float}, {str}, {bool}))
+        }
+
+        def with_cells(sample: Sample) -> Sample:
+            cells = sample.pop("cells", {})
+            for name in self._types:
+                cell = cells.get(name)
+                if plain_cells and cell is not None:
+                    cell = (
+                        json.dumps(cell, ensure_ascii=False) if name in as_text and not isinstance(cell, str) else cell
+                    )
+                    cell = float(cell) if kinds[name] == {int, float} else cell
+                sample[name] = cell
+            return sample
+
+        return SampleFile(map(with_cells, self._corrected()))
+
+    def _keep(self, sample: Sample, problem: int, users_cells: Callable[[], dict[str, Any]]) -> None:
+        cells, row = {}, users_cells() if self._keeps_cells else {}
+        is_ours = {"variant", "place", "answer"} <= row.keys()
+        for name, cell in row.items():
+            is_taken = (key := column_key(name)) in VERDICT_COLUMNS
+            if not (is_taken and (is_ours or key in ("answer", "completion") or (key == "choices" and key in sample))):
+                cells[name := f"{name}_in_file" if is_taken else name] = cell
+                self._types[name].add(type(cell))
+        self._samples.append(
+            {"variant": keys.GIVEN, "problem": problem, **sample, **({"cells": cells} if cells else {})}
+        )
+
+    def _corrected(self) -> Iterator[Sample]:
         # A share of 0 cut off would claim more than the file says.
-        omitted = [] if self._has_finish_reasons else ["finished", "cut_by"]
-        if self._openings.keys() == {"none"}:
-            omitted += ["characters", "reasoning_characters"]
-        # Where reasoning is closed but never opened, the chat template opened it, and did so for every completion.
-        closing, unclosed = self._openings["in prompt"], self._openings["none"]
-        is_opened = closing > max(self._openings["in completion"], unclosed / 4)
-        if is_opened and unclosed:
-            warn(
-                f"The prompts of {name_of(self._source)} seem to open the reasoning, since many completions only close "
-                f"it. {plural(unclosed, 'completion')} never did, and so gave no answer."
-            )
-        corrected = map(_unless_still_reasoning, samples) if is_opened else samples
-        return SampleFile({name: sample[name] for name in sample if name not in omitted} for sample in corrected)
-
-    def _verdicts(self) -> Iterator[Sample]:
-        # By hashes, since the texts of all problems together may be large.
-        problems: dict[int, tuple[int, int, str]] = {}
-        numbering = (
-            ChoiceNumbering.of(islice(self._records(), _ROWS_FOR_NUMBERING))
-            if self._grader is MultipleChoice
-            else ChoiceNumbering()
+        omitted = (
+            [] if any((rollouts.finished != UNKNOWN).any() for rollouts in self.rollouts) else ["finished", "cut_by"]
         )
-        for record in self._records():
-            row, problem = cells.row_of(record), problem_of(record, self._grader, numbering)
-            answer, completions = problem.answer, completions_of(record)
-            opening = opening_tag_at_end(prompt) if isinstance(prompt := row.get("prompt"), str) else ""
-            key = next((str(row[name]) for name in _PROBLEM_COLUMNS if row.get(name) not in (None, "")), None)
-            if key is None and completions == [""] and any(name in row for name in _PROBLEM_COLUMNS):
-                raise InputError(f"{record.where}: an answer with no problem and no completion. Is it a row of totals?")
-            answer_hash = hash(str(answer))
-            index, known, place = problems.setdefault(
-                hash(key or record.where), (len(problems), answer_hash, record.place)
+        omitted += [] if self._reader.grader.has_seen_reasoning else ["characters", "reasoning_characters"]
+        samples = map(unless_still_reasoning, self._samples) if self._reader.grader.never_closed else self._samples
+        return ({name: sample[name] for name in sample if name not in omitted} for sample in samples)
+
+    def _graded_rows(self) -> dict[Rollouts, list[Row]]:
+        """Return each checkpoint's scores, and warn of answers that were cut off."""
+        leaders, problems = _pooled(self.rollouts), self._reader.problems
+        variants = {
+            problems.origins[Origin(each.source, each.step)]: str(self.rollouts.index(leaders[each]))
+            for each in leaders
+        }
+        result = score_samples(
+            SampleFile(
+                sample | {"variant": variants[problems.origin_of[sample["problem"]]]} for sample in self._corrected()
             )
-            if known != answer_hash:
-                raise InputError(f"{record.where}: the same problem as at {place}, but with another answer.")
-            reasons = finish_reasons(row)
-            self._has_finish_reasons |= reasons is not None
-            reasons = reasons if isinstance(reasons, list) else [reasons] * len(completions)
-            if len(reasons) != len(completions):
-                raise InputError(
-                    f"{record.where}: {len(completions)} completions, but {len(reasons)} of finish_reason."
-                )
-            for completion, reason in zip(completions, reasons, strict=True):
-                cut_by = _CUT_REASONS.get(str(reason).strip().lower())
-                completion = completion if OPENING_TAG.match(completion.lstrip()) else opening + completion
-                verdict, end = self._grader.verdict(completion, problem, cut_by is None), reasoning_end(completion)
-                self._openings[
-                    "in completion" if OPENING_TAG.search(completion) else "in prompt" if end else "none"
-                ] += 1
-                yield {
-                    "variant": "given",
-                    "problem": index,
-                    "place": record.place,
-                    "answer": answer,
-                    "completion": completion,
-                    "finished": cut_by is None,
-                    "cut_by": cut_by,
-                    "correct": verdict.correct,
-                    "given": verdict.answer,
-                    "gave_up": verdict.gave_up,
-                    **({} if verdict.exact is None else {"exact": verdict.exact}),
-                    **({"choices": problem.choices} if problem.choices else {}),
-                    "characters": len(completion),
-                    "reasoning_characters": len(completion) if end is None else end,
-                }
-
-    def _records(self) -> Iterator[Record]:
-        where = (self._source, self.files, self._wanted)
-        records = with_columns(of_one_split(source_records(*where), *where, "testing"), self._columns)
-        return normalize_answers(records, self._wanted, self._columns, completions=COMPLETION_COLUMNS)
+        )
+        for note in result.notes:
+            warn(note)
+        if cut := sorted(result.details["truncations"].items(), key=lambda item: -Truncation(**item[1]).cut):
+            step, counts = self.rollouts[int(cut[0][0])].step, Truncation(**cut[0][1])
+            where = f", step {step}" if step is not None and len(self.rollouts) > 1 else ""
+            warn(f"{self._reader.source.name}{where}: {truncation_sentence(keys.GIVEN, counts, None, None)}")
+        rows: dict[Rollouts, list[Row]] = {leader: [] for leader in leaders.values()}
+        for row in result.rows:
+            rows[self.rollouts[int(row["variant"])]].append(row | {"variant": keys.GIVEN})
+        return rows
 
 
-def rows_of_file(samples: Sequence[Sample], source: Any) -> list[Row]:
-    """Return the scores of a source's graded samples as rows, and warn of answers that were cut off."""
-    result = score_samples(samples)
-    for note in result.notes:
-        warn(note)
-    for variant, counts in result.details["truncations"].items():
-        warn(f"{name_of(source)}: {truncation_sentence(variant, Truncation(**counts), None, None)}")
-    return [dict.fromkeys(COLUMNS) | {"checkpoint": name_of(source), "measure": "grade", **row} for row in result.rows]
+def _pooled(many: list[Rollouts]) -> dict[Rollouts, Rollouts]:
+    """Return for each file's rollouts the first of those that it is scored with.
 
-
-def _unless_still_reasoning(sample: Sample) -> Sample:
-    """Return a sample whose prompt opened the reasoning: as it is if it closed that, and otherwise with no answer."""
-    if sample["reasoning_characters"]:
-        return sample
-    exact = {"exact": False} if "exact" in sample else {}
-    return sample | exact | {"correct": False, "given": None, "reasoning_characters": sample["characters"]}
+    Files of one step that share no problem are parts of one test set, such as its subjects.
+    """
+    by_step = defaultdict[int | None, list[Rollouts]](list)
+    for rollouts in many:
+        by_step[rollouts.step].append(rollouts)
+    leaders: dict[Rollouts, Rollouts] = {}
+    for parts in by_step.values():
+        problems = np.concatenate([rollouts.keys for rollouts in parts])
+        are_disjoint = len(np.unique(problems)) == len(problems)
+        leaders |= {rollouts: parts[0] if are_disjoint else rollouts for rollouts in parts}
+    return leaders

@@ -35,7 +35,8 @@ def regrade_run(run: Run, grader: str | Task | None) -> list[Row]:
         raise InputError(f"{run.path} has no written answers that this grader can grade.")
     status, new_series, results = run.status, [], []
     for old, task, record in plans:
-        new_series.append(new := Series(old.measure, {**old.settings, "task": record}))
+        forecast = {"forecast": {"pass_at": [], **old.settings["forecast"]}} if "forecast" in old.settings else {}
+        new_series.append(new := Series(old.measure, {**old.settings, "task": record, **forecast}))
         again = [(entry, *_regrade(run, key, task, new)) for entry, key, _ in read_measurements(run, old)]
         total, changed = sum(len(result.samples) for _, result, _ in again), sum(count for _, _, count in again)
         results += [(new, entry, result) for entry, result, _ in again]
@@ -77,7 +78,8 @@ def regrade_unloadable(run: Run, tasks: Sequence[tuple[Series, Task | None]], *,
 def _without_grading(series: Series) -> tuple[str, Mapping[str, Any]]:
     if isinstance(task := series.settings.get("task"), dict):
         task = {name: value for name, value in task.items() if name not in ("code", "grader")}
-    return series.measure, {**series.settings, "task": task, "chat": None}
+    # A forecast is made anew from the samples, whatever its settings were.
+    return series.measure, {**series.settings, "task": task, "chat": None, "forecast": "forecast" in series.settings}
 
 
 def _regrade(run: Run, key: str, task: Task, series: Series) -> tuple[Measurement, int]:

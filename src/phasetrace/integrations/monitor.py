@@ -15,6 +15,8 @@ import torch
 from torch import distributed
 
 from phasetrace.analysis.collapse import collapse_warnings
+from phasetrace.analysis.rollouts.run_warnings import training_signs
+from phasetrace.analysis.rollouts.warning_signs import is_watched
 from phasetrace.analysis.traces import read_traces
 from phasetrace.analysis.warnings import run_warnings
 from phasetrace.console import duration
@@ -41,6 +43,8 @@ _SECONDS_BETWEEN_READS = 1.0
 _SECONDS_BETWEEN_WRITES = 0.1
 # With `every`, the report is drawn again once this many times as long has passed as drawing it took.
 _REPORT_PATIENCE = 20
+# Likewise for reading the whole log in search of a failing RL run.
+_CHECK_PATIENCE = 200
 
 
 class Monitor:
@@ -126,7 +130,7 @@ class Monitor:
         self._tokens: int | None = None
         self._unplaced: UnplacedMeasurement | None = None
         self._unread: list[tuple[int, dict[str, Any]]] = []
-        self._last_write = self._next_report = 0.0
+        self._last_write = self._next_report = self._next_check = 0.0
         self._next_agreement, self._began_at = 0, self._start
         self.first_rows: list[Row] = []
         with self._pacer.timing():
@@ -178,6 +182,8 @@ class Monitor:
             pause = _SECONDS_BETWEEN_READS if not is_on_cpu else 0 if self._has_schedule else _SECONDS_BETWEEN_WRITES
             if time.monotonic() >= self._last_write + pause:
                 self._write_log()
+                if time.monotonic() >= self._next_check and any(map(is_watched, held)):
+                    self._warn_of_failing_rl()
 
     def measure(self, step: int, tokens: int | None = None, *, only_if_due: bool = False) -> list[Row]:
         """Measure the model now, and return the rows. A step is measured once. Under FSDP, every process must call it.
@@ -218,6 +224,7 @@ class Monitor:
                 self._write_log()
                 with edit_manifest(recorder.run) as manifest:
                     manifest["training"]["monitor_share"] = self._pacer.share
+                self._warn_of_failing_rl()
                 recorder.abandon() if error_type else recorder.end()
                 for message in () if error_type else run_warnings(recorder.run):
                     self._warn_once(message)
@@ -353,10 +360,18 @@ class Monitor:
             for trace in read_traces([self._recorder.run]):
                 for message in () if trace.superseded else collapse_warnings(trace):
                     self._warn_once(message)
+            self._warn_of_failing_rl()
             if (began := time.monotonic()) >= self._next_report:
                 write_report(self._recorder.run)
                 if self._has_schedule:
                     self._next_report = time.monotonic() + _REPORT_PATIENCE * min(time.monotonic() - began, 3.0)
+
+    def _warn_of_failing_rl(self) -> None:
+        assert self._recorder
+        began = time.monotonic()
+        for message in training_signs(self._recorder.run):
+            self._warn_once(message)
+        self._next_check = time.monotonic() + _CHECK_PATIENCE * min(time.monotonic() - began, 0.3)
 
     @contextmanager
     def _never_failing(self, consequence: str) -> Iterator[None]:

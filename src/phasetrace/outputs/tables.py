@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from phasetrace.errors import InputError
+from phasetrace.data.formats.file_kinds import output_table_kind
+from phasetrace.errors import InputError, first_line
 from phasetrace.outputs.output_file import OutputFile
 from phasetrace.runs.records import COLUMNS, Row, number_types
 from phasetrace.spreadsheets import escape_cell
@@ -82,7 +83,8 @@ def _write_parquet(rows: Sequence[Row], columns: list[str], stream: IO[bytes]) -
     try:
         batch = list(islice(remaining, size))
         types = {name: pyarrow.array([row.get(name) for row in batch]).type for name in columns}
-        known = number_types(batch) | {"stale": "bool"}
+        # Verdicts carry their user's own columns, whose `step` or `value` may be anything.
+        known = {} if output_table_kind(columns) == "verdicts" else number_types(batch) | {"stale": "bool"}
         schema = pyarrow.schema(
             (name, known.get(name, "string") if kind == "null" or name in known else kind)
             for name, kind in types.items()
@@ -93,3 +95,7 @@ def _write_parquet(rows: Sequence[Row], columns: list[str], stream: IO[bytes]) -
                 batch = list(islice(remaining, size))
     except UnicodeError:
         raise InputError("A text holds half of a character, which Parquet cannot store. Write JSON instead.") from None
+    except (pyarrow.ArrowInvalid, pyarrow.ArrowTypeError, OverflowError) as error:
+        raise InputError(
+            f"A column has values that Parquet cannot store together ({first_line(error)}). Write JSON instead."
+        ) from None

@@ -1,12 +1,15 @@
 """How numbers, intervals, checkpoints and tables are written, on the page and in the terminal alike."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from phasetrace.analysis.traces import Point
 from phasetrace.console import Table, amount, number
 from phasetrace.runs.records import Row
+
+_Item = TypeVar("_Item")
 
 PHASE_TITLES = {"warmup": "Warm-up", "expansion": "Expansion", "compression": "Compression"}
 METRIC_TITLES = {"rankme": "RankMe", "alpha": "alpha"}
@@ -37,9 +40,11 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
 
 
-def evenly_spaced(points: Sequence[Point], most: int = 8) -> list[Point]:
+def evenly_spaced(points: Sequence[_Item], most: int = 8) -> list[_Item]:
     """Return at most this many of the checkpoints, the first and last among them, for a view that cannot show all."""
-    return [points[index] for index in sorted({round(index) for index in np.linspace(0, len(points) - 1, most)})]
+    return [
+        points[index] for index in sorted({round(index) for index in np.linspace(0, len(points) - 1, most) if points})
+    ]
 
 
 def marked_name(point: Point) -> str:

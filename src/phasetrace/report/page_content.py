@@ -6,9 +6,10 @@ from typing import Any
 from phasetrace.analysis import warnings as checks
 from phasetrace.analysis.behaviour_curves import largest_k
 from phasetrace.analysis.correlations import correlations_of, correlations_of_imported
-from phasetrace.analysis.imported_scores import imported_curves, imported_in
+from phasetrace.analysis.imported_scores import imported_curves, imported_in, leading_scores
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.robustness import robustness_variations
+from phasetrace.analysis.rollouts.run_warnings import imported_signs
 from phasetrace.analysis.traces import Trace, read_behaviour, read_traces
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study, read_studies
 from phasetrace.console import join_and
@@ -20,15 +21,18 @@ from phasetrace.report.charts.spectra import spectrum_charts
 from phasetrace.report.charts.training import study_charts
 from phasetrace.report.charts.trajectory import Trajectories, later_stage_charts
 from phasetrace.report.redaction import Redaction, without_quotations
+from phasetrace.report.rollout_content import rollout_content
 from phasetrace.report.sections import claims, geometry_findings, geometry_tables, samples, training
 from phasetrace.report.sections.behaviour_findings import behaviour_findings
 from phasetrace.report.sections.behaviour_tables import behaviour_tables
 from phasetrace.report.sections.correlations import correlation_sentences, correlation_table
 from phasetrace.report.sections.imported import import_summary, imported_findings, results_without_step
 from phasetrace.report.sections.method import method_sentences
+from phasetrace.report.sections.rollouts import disagreement_table
 from phasetrace.runs.claims import Reproduction, read_reproductions
 from phasetrace.runs.run import Run, outdated_warnings
 from phasetrace.runs.storage.manifest import training_of
+from phasetrace.runs.storage.rollouts import read_stored_rollouts
 
 Content = dict[str, Any]
 
@@ -52,10 +56,18 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     latest = {trace.run: trace for trace in reversed(geometry)}.values()
     correlations = {trace.label: correlations_of(trace, behaviour) for trace in latest}
     imported = {run: imported_in(run) for run in runs}
-    scores = [row | {"stage": _naming_run(row["stage"], run, runs)} for run in runs for row in imported[run].current]
+    scores = [
+        row | {"stage": _naming_run(row["stage"], run, runs)}
+        for run in runs
+        for row in leading_scores(imported[run].current)
+    ]
     if not geometry and (results := correlations_of_imported(scores, None)):
         correlations["imported"] = results
     sentences = [_naming_run(text, trace.run, runs) for trace in evaluated for text in behaviour_findings(trace)]
+    rollouts = {run: many for run in runs if (many := read_stored_rollouts(run))}
+    of_rollouts = {run: rollout_content(run, many) for run, many in rollouts.items()}
+    sentences += [_naming_run(text, run, runs) for run, part in of_rollouts.items() for text in part.findings]
+    figures = [figure for part in of_rollouts.values() for figure in part.figures]
     if len(correlations) == 1:
         sentences += correlation_sentences(*correlations.values())
     warnings, overview, curve_names = _data_warnings(runs, studies, all_geometry), [], {}
@@ -67,7 +79,11 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     warnings += [text for trace in all_behaviour for text in checks.behaviour_warnings(trace)]
     # Scores that are joined to checkpoints are drawn among the trajectories, if there are any.
     unjoined, undrawn = imported_charts(imported_curves([row for row in scores if not (row["joined"] and overview)]))
-    warnings += [_naming_run(text, run, runs) for run in runs for text in imported[run].warnings] + undrawn
+    warnings += [
+        _naming_run(text, run, runs)
+        for run in runs
+        for text in [*imported[run].warnings, *imported_signs(imported[run].current)]
+    ] + undrawn
     charts = {
         "imported_charts": unjoined,
         "overview": overview,
@@ -75,7 +91,9 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         "training_charts": [
             chart for study, suffix in _suffixed(studies) for chart in study_charts(study, axis, suffix)
         ],
-        "behaviour_charts": forecast_charts(runs, trainings) + behaviour_charts(behaviour),
+        "behaviour_charts": forecast_charts(runs, trainings)
+        + behaviour_charts(behaviour)
+        + [figure_chart(f"rollouts{suffix}", figure) for figure, suffix in _suffixed(figures)],
     }
     reproductions = [_reproduction_content(reproduction) for run in runs for reproduction in read_reproductions(run)]
     labelled = len(geometry) > 1 or len(groups) > 1
@@ -87,7 +105,8 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
             [(curve_names.get(stage, ""), phase) for stage in phases for phase in phases[stage]]
         ),
         "behaviour_findings": list(dict.fromkeys(sentences)),
-        "behaviour_tables": [table for trace in tabled for table in behaviour_tables(trace)],
+        "behaviour_tables": [table for trace in tabled for table in behaviour_tables(trace)]
+        + [table for part in of_rollouts.values() for table in part.tables],
         "correlations": {label: correlation_table(results) for label, results in correlations.items() if results},
         "imported_findings": imported_findings(scores, from_init),
         "imported_tables": [table for table in (import_summary(scores), results_without_step(scores)) if table.rows],
@@ -102,7 +121,9 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     # Samples are the model's and the user's own words, and are not redacted.
     examples = [(group.name, samples.example_table(group.first)) for group in groups if with_texts]
     content["examples"] = [(name, table) for name, table in examples if table.rows]
-    content["graded"] = samples.searchable_samples(behaviour if with_texts else [])
+    all_rollouts = [each for many in rollouts.values() for each in many if with_texts]
+    content["behaviour_tables"] += [table for table in [disagreement_table(all_rollouts)] if table.rows]
+    content["graded"] = samples.searchable_samples(behaviour if with_texts else [], all_rollouts)
     return content
 
 

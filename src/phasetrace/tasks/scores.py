@@ -13,7 +13,7 @@ from phasetrace.console import plural
 from phasetrace.grading.truncation import count_truncations
 from phasetrace.runs.records import Measurement, Row, Sample
 from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
-from phasetrace.stats.pass_at_k import pass_curves
+from phasetrace.stats.pass_at_k import pass_estimates
 from phasetrace.tasks.problem import FORMATS, Problem, grade_completion
 
 # The numbers in a sample, with their `array` type codes. Choices that tie share the credit, so `correct` is a float.
@@ -151,7 +151,7 @@ class _VariantScores:
             rows += [self._row("truncated", cut), self._row("accuracy_at_most", np.maximum(correct, cut))]
         if not (unanswered := self._answers == _NO_ANSWER).all() or self._column("gave_up").any():
             rows += [self._row("unanswered", unanswered), self._row("gave_up", self._column("gave_up"))]
-        return rows + self._format_rows(correct) + (self._many_sample_rows() if self.counts.min() > 1 else [])
+        return rows + self._format_rows(correct) + self._many_sample_rows()
 
     def _format_rows(self, correct: Any) -> list[Row]:
         """Return the share of the answers in each format, and the accuracy among those."""
@@ -164,22 +164,22 @@ class _VariantScores:
         return rows
 
     def _many_sample_rows(self) -> list[Row]:
-        """Return the rows of the majority vote and of pass@k, up to the fewest samples that any problem has."""
-        max_k, problems = int(self.counts.min()), len(self.counts)
-        estimates = {keys.majority_at(max_k): share_estimate(self._majorities(max_k), np.ones(problems))}
-        for k, chances in enumerate(pass_curves(self.counts, self.totals("passes"), max_k).T, 1):
-            # A problem's n samples are worth n / k independent tries at most.
-            tries, mean = self.counts / k, float(chances.mean())
-            estimates[keys.pass_at(k)] = {**share_estimate(chances * tries, tries), "value": mean, "n": problems}
+        """Return the rows of the majority vote and of pass@k, if the problems have several samples."""
+        passes = pass_estimates(self.counts, self.totals("passes"))
+        if (max_k := max(passes)) == 1:
+            return []
+        credits = self._majorities(max_k)
+        estimates = {keys.majority_at(max_k): share_estimate(credits, np.ones(len(credits)))}
+        estimates |= {keys.pass_at(k): estimate for k, estimate in passes.items()}
         return [{"metric": metric, **estimate, "variant": self._variant} for metric, estimate in estimates.items()]
 
     def _majorities(self, k: int) -> list[float]:
-        """Return each problem's credit for a majority vote among its first k samples.
+        """Return each problem's credit for a majority vote among its first k samples, if it has that many.
 
         A sample with no answer does not vote, and answers that tie share the credit.
         """
         order, is_right, credits = np.argsort(self._problems, kind="stable"), self._column("correct") != 0, []
-        for start in np.cumsum(self.counts) - self.counts:
+        for start in (np.cumsum(self.counts) - self.counts)[self.counts >= k]:
             voters = order[start : start + k]
             voters = voters[self._answers[voters] != _NO_ANSWER]
             votes = Counter(zip(self._answers[voters].tolist(), is_right[voters].tolist(), strict=True))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from phasetrace.analysis.rollouts.run_warnings import training_signs
 from phasetrace.console import log
 from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
@@ -81,6 +82,8 @@ class TrainingRunner:
             raise KeyboardInterrupt
         if (steps := run.steps()) and all("note" in logged for logged in steps):
             warn(f"No step had anything to learn from: {steps[-1]['note']}")
+        for message in training_signs(run):
+            warn(message)
         return run
 
     def _run_loop(self, loop: Loop, position: resume_state.Position | None) -> bool:

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from phasetrace.analysis.forecast.grpo_groups import signal_shares
+from phasetrace.analysis.forecast.grpo_groups import signal_share
+from phasetrace.stats.beta_binomial import Counts
 from phasetrace.theory.recurrence import ideal_shares
 
 from support.mixtures import forecast, marked, parity
@@ -21,7 +22,7 @@ def test_parity_doubles_its_odds_and_switches_at_a_third(p_long, switch):
     assert value(found, "round:3 length") == pytest.approx(1 + 8 * ideal[3], abs=0.2)
     assert value(found, "forecast switch_share") == pytest.approx(1 / 3, abs=0.03) and found["parting_word"] == 2
     assert (found["verdict"], value(found, "forecast switch_round")) == ("ready", switch)
-    assert value(found, "forecast ceiling") == pytest.approx(1, abs=0.01)
+    assert value(found, "forecast better_format_accuracy") == pytest.approx(1, abs=0.01)
 
 
 def test_odds_are_multiplied_by_the_ratio_of_acceptance():
@@ -32,7 +33,7 @@ def test_odds_are_multiplied_by_the_ratio_of_acceptance():
     odds = share / (1 - share) * (long / short) ** 2
     assert value(found, "round:2 share_long") == pytest.approx(odds / (1 + odds), abs=0.005)
     assert value(found, "round:0 accuracy") == pytest.approx(value(found, "sampled accuracy"))
-    assert value(found, "forecast ceiling") == pytest.approx(0.9, abs=0.03)
+    assert value(found, "forecast better_format_accuracy") == pytest.approx(0.9, abs=0.03)
 
 
 @pytest.mark.parametrize("openings", [1, 3, 10])
@@ -60,14 +61,13 @@ def test_intervals_cover_the_truth():
         (parity(0), 200, "nothing to amplify"),
         (marked(0.25, 0, 0), 200, "nothing to amplify"),
         (marked(0.25, 0, 0.3), 200, "nothing to amplify"),
-        (parity(1, 0.5), 200, "nothing to amplify"),
+        (parity(1, 0.5), 200, "cannot tell"),
         (parity(1), 200, "already saturated"),
-        (marked(0.96, 0.6, 0.1), 200, "already saturated"),
         (marked(0.004, 1, 0), 100, "too few samples to say"),
         (parity(0), 10, "too few samples to say"),
         (marked(0.25, 0, 0), 10, "too few samples to say"),
         (parity(0.25, 0.55), 6, "too few samples to say"),
-        (lambda *_: ([1] * 9, False, "truncated"), 200, "nothing to amplify"),
+        (lambda *_: ([1] * 9, False, "truncated"), 200, "cannot tell"),
     ],
 )
 def test_verdicts(policy, problems, verdict):
@@ -99,7 +99,7 @@ def test_formats_are_compared_within_a_problem():
     found = forecast(by_difficulty(0.2), 1000)
     assert value(found, "format:long format_accuracy") < value(found, "format:short format_accuracy")
     assert found["verdict"] == "ready" and value(found, "forecast lead") == pytest.approx(0.2, abs=0.04)
-    assert value(found, "forecast ceiling") == pytest.approx(0.6, abs=0.04)
+    assert value(found, "forecast better_format_accuracy") == pytest.approx(0.6, abs=0.04)
     assert value(found, "round:4 share_long") > value(found, "round:0 share_long") + 0.1
     level = forecast(by_difficulty(0, ("long", "long")), 1000)
     assert level["verdict"] == "too early" and value(level, "round:4 accuracy") == pytest.approx(0.4, abs=0.03)
@@ -111,20 +111,33 @@ def test_formats_are_found_from_lengths_where_the_task_has_one():
     assert value(found, "forecast switch_round") in (2, 3)
 
 
-@pytest.mark.parametrize(
-    ("greedy", "slope", "verdict"), [(0.3, 0, "too early"), (0.6, 0, "ready"), (0.3, -0.004, "ready")]
-)
-def test_answers_that_all_reason(greedy, slope, verdict):
+def reasoning(bare, accuracy=0.3):
+    """Answers of many lengths to problems that each have their own result, and a share of bare wrong ones."""
+
     def policy(problem, rng):
-        length = 100 if rng is None else int(rng.normal(100, 25))
-        return (
-            ["so"] * length,
-            problem % 10 < 10 * greedy if rng is None else rng.random() < 0.3 + slope * (length - 100),
-            "long",
-        )
+        if rng is not None and rng.random() < bare:
+            return [-problem], False, "short"
+        length = 100 if rng is None else int(rng.lognormal(4.6, 0.4))
+        return [*["so"] * length, problem], rng is None or rng.random() < accuracy, "long"
+
+    return policy
+
+
+@pytest.mark.parametrize("bare", [0, 15 / 2048, 0.05])
+def test_answers_that_all_reason_have_no_formats_and_no_rounds(bare):
+    found = forecast(reasoning(bare), 128)
+    assert (found["verdict"], found["formats"]) == ("ready", [])
+    assert not [name for name in found if name.startswith(("round:", "format:")) or "switch" in name]
+    assert found["forecast forecast_accuracy"]["high"] > 0.73
+
+
+def test_a_model_with_a_skill_is_not_too_early_because_its_formats_are_alike():
+    def policy(problem, rng):
+        long = rng is not None and rng.random() < 0.3
+        return [*["so"] * 20 * long, problem], rng is not None and rng.random() < 0.55, "long" if long else "short"
 
     found = forecast(policy, 200)
-    assert (found["found_by"], found["verdict"]) == ("median", verdict) and "forecast switch_round" not in found
+    assert found["verdict"] == "ready" and found["forecast lead"]["high"] < 0.1
 
 
 def test_answers_that_are_cut_off_are_never_kept():
@@ -146,14 +159,14 @@ def test_a_format_that_only_marks_hard_problems_is_not_forecast_to_shrink():
     for samples in (4, 16):
         found = forecast(policy, 1500, samples)
         assert found["round:8 share_long"]["low"] < 0.5 < found["round:8 share_long"]["high"]
-        assert value(found, "forecast ceiling") == pytest.approx(0.5, abs=0.03)
+        assert value(found, "forecast better_format_accuracy") == pytest.approx(0.5, abs=0.03)
 
 
-def test_the_ceiling_keeps_what_easy_problems_get_with_short_answers():
+def test_the_better_format_keeps_what_easy_problems_get_with_short_answers():
     def policy(problem, rng):
         return (["#", 0], True, "short") if problem % 2 else marked(0.3, 0.4, 0.1)(problem, rng)
 
-    assert value(forecast(policy, 1000), "forecast ceiling") == pytest.approx(0.7, abs=0.03)
+    assert value(forecast(policy, 1000), "forecast better_format_accuracy") == pytest.approx(0.7, abs=0.03)
 
 
 def test_no_switch_is_named_where_the_parting_is_not_seen_or_short_answers_gain():
@@ -166,18 +179,11 @@ def test_no_switch_is_named_where_the_parting_is_not_seen_or_short_answers_gain(
         assert found["verdict"] == "ready" and "forecast switch_round" not in found
 
 
-def test_a_few_bare_answers_do_not_hide_that_greedy_decoding_is_ahead():
-    def policy(problem, rng):
-        if rng is not None and rng.random() < 0.02:
-            return [4], False, "short"
-        return ["so"] * 50, problem % 10 < 6 if rng is None else rng.random() < 0.3, "long"
-
-    assert forecast(policy)["verdict"] == "ready"
-
-
 @pytest.mark.parametrize("spread", [(0.3, 2), (50, 50), (0.2, 0.2)])
 def test_the_share_of_groups_with_a_signal_allows_for_difficulty(spread):
     rng, sizes = np.random.default_rng(0), [2, 8, 16, 64]
     right = rng.binomial(16, rng.beta(*spread, 20_000))
     truth = [1 - stats.betabinom(size, *spread).pmf([0, size]).sum() for size in sizes]
-    assert signal_shares(np.full(20_000, 16), right, sizes)[0] == pytest.approx(truth, abs=0.02)
+    found = [signal_share(Counts.of(np.full(20_000, 16), right), size) for size in sizes]
+    assert [share["value"] for share in found] == pytest.approx(truth, abs=0.02)
+    assert found[-1]["low"] <= truth[-1] <= found[-1]["high"] + 1e-6

@@ -8,9 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phasetrace import PhasetraceError, PhasetraceWarning, Problems, grade, load_task
-from phasetrace.ingest.grade import Completions
+from phasetrace.ingest.grade import Grading
+from phasetrace.ingest.rollouts.options import RolloutOptions
 from phasetrace.outputs.output_file import OutputFile
 from phasetrace.outputs.tables import write_table
+
+
+def verdicts_of(source, task=None):
+    grading = Grading(source, RolloutOptions(task=task), keeps_cells=True)
+    grading.run()
+    return grading.verdicts(plain_cells=True)
 
 
 def table(tmp_path, cells, delimiter=";", header=("question", "answer", "completion"), end=()):
@@ -90,9 +97,9 @@ def test_rows_of_totals_are_no_questions(tmp_path, end):
         assert (accuracy(path), len(load_task("math-answer", path).test_problems)) == ((1, 2), 2)
 
 
-def test_a_total_with_no_label_is_named(tmp_path):
-    with pytest.raises(PhasetraceError, match=r"line 3: .* row of totals"):
-        grade(table(tmp_path, [("1", "1")], end=[["", "1", ""]]))
+def test_a_total_with_no_label_is_named_and_left_out(tmp_path):
+    with pytest.warns(PhasetraceWarning, match=r"row of totals.*line 3"):
+        assert accuracy(table(tmp_path, [("1", "1")], end=[["", "1", ""]])) == (1, 1)
 
 
 @pytest.mark.parametrize("name", ["Correct Answer", "target", "solution"])
@@ -119,7 +126,7 @@ ANSWERS = st.sampled_from(["-3", "0,25", "1,2", "70 000", "=1", "'-3", "Total", 
 )
 def test_what_we_write_reads_back_the_same(tmp_path_factory, pairs, format, is_short):
     def verdicts(source):
-        samples = Completions(source, "short-answer" if is_short else None, None).graded()
+        samples = verdicts_of(source, "short-answer" if is_short else None)
         return [sample | {"place": ""} for sample in samples]
 
     first = verdicts([{"answer": answer, "completion": text} for answer, text in pairs])
@@ -201,7 +208,7 @@ def test_lists_and_groupings(tmp_path, cell, completion):
 @pytest.mark.parametrize(("index", "encoding", "delimiter"), [(",", "utf-8", ","), ("", "utf-16", "\t")])
 def test_verdicts_that_were_saved_again_are_still_no_samples(tmp_path, index, encoding, delimiter):
     path = table(tmp_path, [(4, 4)], ",")
-    write_table(Completions(path, None, None).graded(), OutputFile(saved := tmp_path / "v.csv", "verdicts"), "csv")
+    write_table(verdicts_of(path), OutputFile(saved := tmp_path / "v.csv", "verdicts"), "csv")
     lines = saved.read_text("utf-8-sig").splitlines()
     saved.write_text("".join(f"{index}{line}\n".replace(",", delimiter) for line in lines), encoding)
     assert accuracy(tmp_path) == (1, 1)

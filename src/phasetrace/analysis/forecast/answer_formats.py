@@ -1,4 +1,4 @@
-"""Sorts samples into answer formats: the task's own, or `short` and `long` as found from their lengths."""
+"""Finds whether a checkpoint has both short and long answers: by the task's own formats, or by a gap in lengths."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,15 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from phasetrace.analysis.forecast.bootstrap import Array
+from phasetrace.runs.storage.rollouts import UNKNOWN, Rollouts
 
 TRUNCATED = "truncated"
-# How the formats were found: from the task's labels, at a gap in the lengths, or at the median length.
-BY_TASK, BY_GAP, BY_MEDIAN = "own", "gap", "median"
+# How the formats were found: from the task's labels, or at a gap in the lengths.
+BY_TASK, BY_GAP = "own", "gap"
 # A rarer format's accuracy is mostly luck, which the rounds would compound.
 FEWEST_SAMPLES = 10
 _MOST_FORMATS = 6
+# Long answers may be rare, as the paper's are. But a few bare ones among answers that reason are no format.
+_LEAST_SHORT_SHARE = 0.1
 # The best cut of one bell curve explains 0.64 of its variance, and that of a flat spread 0.75.
-_LEAST_EXPLAINED_VARIANCE = 0.85
+_LEAST_EXPLAINED_VARIANCE, _LEAST_RATIO = 0.85, 4
 
 
 @dataclass(frozen=True)
@@ -23,41 +26,42 @@ class Formats:
 
     Attributes:
         names: Their names, with the shortest format first and `truncated` last.
-        found_by: `BY_TASK`, `BY_GAP` or `BY_MEDIAN`.
-        boundary: Where they come from lengths, the number of tokens above which an answer is long.
+        found_by: `BY_TASK` or `BY_GAP`.
+        boundary: Where they come from lengths, the length above which an answer is long.
     """
 
     names: list[str]
     found_by: str
     boundary: float | None = None
 
-    def indices(self, samples: Array) -> Array:
-        """Return the index in `names` of each sample's format. An unlisted format joins the commonest long one."""
-        if self.boundary is None:
+    def indices(self, rollouts: Rollouts, labels: Array | None) -> Array:
+        """Return the index in `names` of each rollout's format. An unlisted label joins the commonest long format."""
+        if self.boundary is None and labels is not None:
             known = {name: index for index, name in enumerate(self.names)}
-            indices = np.array([known.get(name, min(1, len(known) - 2)) for name in samples["format"]], np.intp)
+            indices = np.array([known.get(name, min(1, len(known) - 2)) for name in labels], np.intp)
         else:
-            indices = (samples["length"] > self.boundary).astype(np.intp)
-        return np.where(samples["finished"], indices, len(self.names) - 1)
+            indices = (rollouts.length > (self.boundary or 0)).astype(np.intp)
+        return np.where(rollouts.finished != 0, indices, len(self.names) - 1)
 
 
-def find_formats(samples: Array) -> Formats:
-    """Return the formats of a record array of samples, which has the fields `format`, `length` and `finished`."""
-    finished = samples[samples["finished"]]
-    counts = Counter(finished["format"])
+def find_formats(rollouts: Rollouts, labels: Array | None) -> Formats | None:
+    """Return the formats, or None if the answers all reason. `labels` are the task's names for each rollout's."""
+    finished = rollouts.finished != 0
+    lengths, labels = rollouts.length[finished], np.array([], object) if labels is None else labels[finished]
+    counts = Counter(labels)
     common = [name for name, n in counts.most_common(_MOST_FORMATS) if n >= FEWEST_SAMPLES and name != TRUNCATED]
     # Parity's `long` and `other` are both attempts at the long way. With no `short`, neither is its rival.
     if len(common) > 1 and ("short" in common or not {"long", "partial"} & set(common)):
-        lengths = {name: finished["length"][finished["format"] == name].mean() for name in common}
-        shortest = "short" if "short" in common else min(common, key=lambda name: lengths[name])
-        return Formats([shortest, *(name for name in common if name != shortest), TRUNCATED], BY_TASK)
-    if split := _split_lengths(finished["length"]):
-        return Formats(["short", "long", TRUNCATED], *split)
-    return Formats([next(iter(counts), "short"), TRUNCATED], BY_TASK)
+        shortest = "short" if "short" in common else min(common, key=lambda name: lengths[labels == name].mean())
+        if counts[shortest] >= _LEAST_SHORT_SHARE * len(lengths):
+            return Formats([shortest, *(name for name in common if name != shortest), TRUNCATED], BY_TASK)
+    if UNKNOWN not in lengths and (boundary := _gap_in(lengths)):
+        return Formats(["short", "long", TRUNCATED], BY_GAP, boundary)
+    return Formats(["short", TRUNCATED], BY_TASK) if counts["short"] > len(lengths) / 2 else None
 
 
-def _split_lengths(lengths: Array) -> tuple[str, float] | None:
-    """Return Otsu's threshold of the log lengths if it separates two clusters, or else the cut nearest the median."""
+def _gap_in(lengths: Array) -> float | None:
+    """Return Otsu's threshold of the log lengths, if it separates two clusters."""
     values, counts = np.unique(lengths, return_counts=True)
     if len(values) < 2:
         return None
@@ -67,8 +71,6 @@ def _split_lengths(lengths: Array) -> tuple[str, float] | None:
     explained = np.cumsum(weights * logs)[:-1] ** 2 / (below * (1 - below)) / (weights @ logs**2)
     best = int(explained.argmax())
     # A cut between two neighbouring lengths explains all their variance, yet they are not two ways of answering.
-    is_twice_as_long = lengths[lengths > values[best]].mean() >= 2 * lengths[lengths <= values[best]].mean()
-    if explained[best] >= _LEAST_EXPLAINED_VARIANCE and is_twice_as_long:
-        return BY_GAP, float(values[best] + values[best + 1]) / 2
-    middle = int(np.abs(below - 0.5).argmin())
-    return BY_MEDIAN, float(values[middle] + values[middle + 1]) / 2
+    is_far = lengths[lengths > values[best]].mean() >= _LEAST_RATIO * lengths[lengths <= values[best]].mean()
+    is_gap = explained[best] >= _LEAST_EXPLAINED_VARIANCE and is_far and below[best] >= _LEAST_SHORT_SHARE
+    return float(values[best] + values[best + 1]) / 2 if is_gap else None

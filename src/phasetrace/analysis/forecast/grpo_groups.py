@@ -1,30 +1,28 @@
-"""Estimates the share of GRPO's groups whose rewards are not all equal, and which therefore give a gradient."""
+"""Estimates the share of GRPO's groups that have both right and wrong answers, and which therefore give a gradient."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from phasetrace.analysis.forecast.bootstrap import Array, ratio, resampled_sums
-from phasetrace.stats.pass_at_k import pass_curves
+from phasetrace.analysis.forecast.bootstrap import estimate
+from phasetrace.stats.beta_binomial import Counts
 
 
-def signal_shares(drawn: Array, rewarded: Array, sizes: Sequence[int]) -> Array:
-    """Return that share for each group size, in shape (1 + RESAMPLES, sizes), from each problem's counts of samples.
+def signal_share(counts: Counts, size: int) -> dict[str, Any]:
+    """Return that share for groups of this size, with its interval. Each problem needs two samples or more.
 
-    Up to the number of samples a problem, the estimate is unbiased, as that of pass@k is. For larger groups, the
-    problems' chances of a reward are taken to follow the beta distribution with their mean and variance.
+    Up to the number of samples a problem, the estimate is unbiased, as that of pass@k is. Past it, it is extrapolated.
     """
-    most, problems = int(drawn.min()), resampled_sums(np.ones((len(drawn), 1)))
-    wrong, right = (
-        resampled_sums(1 - pass_curves(drawn, hits, most)) / problems for hits in (rewarded, drawn - rewarded)
-    )
-    mean = right[:, :1]
-    # The correlation of two samples of one problem.
-    rho = np.clip(ratio(right[:, 1:2] - mean**2, mean * (1 - mean)), 0, 1)
+    if size <= counts.most:
+        share = estimate(np.clip(1 - counts.misses()[:, size] - counts.misses(of_right=False)[:, size], 0, 1))
+        # The rule of three, since resampling problems of which none teaches would leave no doubt.
+        return share | {"high": min(1.0, max(share["high"], 3 * size / float(counts.problems @ counts.drawn)))}
+    all_equal = np.add(counts.miss_beyond(size), counts.miss_beyond(size, of_right=False))
+    value, high, low = np.clip(1 - all_equal, 0, 1).tolist()
+    # A larger group never teaches less often.
+    return {"value": value, "low": min(value, max(low, signal_share(counts, counts.most)["low"])), "high": high}
 
-    def all_equal(chances: Array, size: int) -> Array:
-        draws = np.arange(most, size)
-        once_more = (chances[:, :1] * (1 - rho) + draws * rho) / (1 - rho + draws * rho)
-        return np.asarray(chances[:, min(size, most) - 1] * once_more.prod(axis=1))
 
-    return np.column_stack([np.clip(1 - all_equal(wrong, size) - all_equal(right, size), 0, 1) for size in sizes])
+def signal_if_alike(accuracy: float, size: int) -> float:
+    """Return the naive baseline for that share, which takes all problems to be equally hard."""
+    return 1 - accuracy**size - (1 - accuracy) ** size

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from phasetrace.analysis.forecast.bootstrap import Array, ratio, resampled_sums
+from phasetrace.runs.storage.rollouts import Rollouts
 
 _STRATA = 5
 
@@ -50,14 +51,14 @@ class SampleCounts:
             yield sums
 
 
-def count_samples(samples: Array, formats: Array, format_count: int, reward_field: str) -> SampleCounts:
-    """Count a record array of samples. `formats` has the index of each one's format, and `reward_field` its reward."""
-    problems = np.unique(samples["problem"], return_inverse=True)[1]
+def count_samples(rollouts: Rollouts, formats: Array, format_count: int, rewarded: Array, used: Array) -> SampleCounts:
+    """Count the rollouts that are `used`. `formats` has the index of each one's format, and `rewarded` its reward."""
+    problems, formats = np.unique(rollouts.problem[used], return_inverse=True)[1], formats[used]
     is_long, drawn = formats > 0, np.bincount(problems)[problems]
     long_among_others = (np.bincount(problems, is_long)[problems] - is_long) / np.maximum(1, drawn - 1)
     strata = np.minimum(long_among_others * _STRATA, _STRATA - 1).astype(int)
-    summed = [np.ones(len(samples)), samples[reward_field] * samples["finished"], samples["correct"], samples["length"]]
+    summed = [used, rewarded & (rollouts.finished != 0), rollouts.correct, rollouts.length]
     totals = np.zeros((len(summed), problems.max() + 1, _STRATA, format_count))
     for total, values in zip(totals, summed, strict=True):
-        np.add.at(total, (problems, strata, formats), np.array(values, float))
+        np.add.at(total, (problems, strata, formats), values[used].astype(float))
     return SampleCounts(*totals)

@@ -1,127 +1,95 @@
-"""Decides whether a checkpoint is ready for RL, and words the reason. docs/forecast.md lists the rules.
+"""Decides whether a checkpoint is ready for RL from its problems' counts, and words the reason.
 
-The "lead" is the accuracy of long answers minus that of short ones, compared on the same problems.
+This is the verdict for a model whose answers all reason. `format_verdict` has the one for long and short answers.
+docs/forecast.md lists the rules.
 """
 
+import math
 from typing import Any
 
-import numpy as np
-
-from phasetrace.analysis.forecast.answer_formats import BY_GAP, BY_MEDIAN, BY_TASK, FEWEST_SAMPLES, Formats
-from phasetrace.analysis.forecast.bootstrap import Array, ratio
-from phasetrace.analysis.forecast.sample_counts import SampleCounts
-from phasetrace.console import number, plural
-from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
+from phasetrace.console import plural
+from phasetrace.runs.storage.rollouts import Rollouts
+from phasetrace.stats.mean_intervals import share_estimate
 
 Estimate = dict[str, Any]
 
 READY, TOO_EARLY, NOTHING = "ready", "too early", "nothing to amplify"
-SATURATED, TOO_FEW = "already saturated", "too few samples to say"
-# A lead of the first size is worth amplifying, and one that is surely under the second is taken for none.
-_WORTHWHILE_LEAD, _NEGLIGIBLE_LEAD = 0.05, 0.1
+SATURATED, TOO_FEW, CANNOT_TELL = "already saturated", "too few samples to say", "cannot tell"
 # Of a skill that is rarer than this, a round of 3,200 samples keeps under 16.
 RAREST = 0.005
-_SATURATION = 0.9
+SATURATION, FEWEST_PROBLEMS, MANY_CUT_OFF = 0.9, 20, 0.1
 # A reason that ends in these words is given its cause and advice when it is read from a run.
 CUT_OFF = "of its samples are cut off."
-_FEWEST_PROBLEMS = 20
-_MANY_CUT_OFF = 0.1
+# Guessing matters from this chance of a right guess on.
+FEW_ANSWERS = 0.1
+# Shares of groups that teach. They lie apart, so that noise turns a verdict into doubt and never into its opposite.
+_ENOUGH_SIGNAL, _NO_SIGNAL = 0.05, 0.02
+_BEYOND_GUESSING = 0.03
 
 
-def best_long_format(counts: SampleCounts) -> tuple[int | None, Estimate | None]:
-    """Return the index of the long format that the reward keeps most often, and its lead. Either may be unknown."""
-    count, kept, correct = (totals.sum(axis=1) for totals in (counts.count, counts.kept, counts.correct))
-    long_formats = range(1, count.shape[1] - 1)
-    # By the lower bound, so that a rare format does not win by luck.
-    best = max(long_formats, key=lambda index: share_estimate(kept[:, index], count[:, index])["low"], default=None)
-    return best, None if best is None else _lead(correct[:, [0, best]], count[:, [0, best]])
+def beats_guessing(rollouts: Rollouts) -> bool:
+    """Return whether accuracy, in any form, is surely above what the same answers would score on other problems."""
+    right = rollouts.right + rollouts.count(rollouts.wrong_form)
+    return bool(share_estimate(right, rollouts.drawn)["low"] > (rollouts.chance or 0) + _BEYOND_GUESSING)
 
 
-def decide_verdict(counts: SampleCounts, formats: Formats, greedy_lead: Estimate) -> tuple[str, str]:
-    """Return the verdict and its reason. `greedy_lead` is greedy accuracy minus sampled accuracy."""
-    count, kept, correct = (totals.sum(axis=1) for totals in (counts.count, counts.kept, counts.correct))
-    drawn, finished, (best, lead) = count.sum(axis=1), count[:, :-1].sum(), best_long_format(counts)
-    if (accuracy := share_estimate(correct.sum(axis=1), drawn))["low"] >= _SATURATION:
+def decide_verdict(rollouts: Rollouts, signal: Estimate | None, size: int) -> tuple[str, str]:
+    """Return the verdict and its reason. `signal` is the share of groups of this size that teach, if it is known."""
+    accuracy, problems = share_estimate(rollouts.right, rollouts.drawn), len(rollouts.keys)
+    total, hits, in_wrong_form = accuracy["n"], int(rollouts.right.sum()), int(rollouts.wrong_form.sum())
+    if accuracy["low"] >= SATURATION:
         return SATURATED, f"{accuracy['value']:.0%} of its samples are right already."
-    shares, has_short = ratio(count[:, :-1].sum(axis=0), finished), formats.names[0] == "short"
-    is_one_kind = formats.found_by == BY_MEDIAN or (shares[1:] if has_short else shares).max(initial=0) >= _SATURATION
-    greedy_is_ahead = is_one_kind and _is_worthwhile(greedy_lead)
-    is_rare = best is None or count[:, [0, best]].sum(axis=0).min() < FEWEST_SAMPLES
-    if best and lead and not is_rare:
-        reward_lead = (_lead(kept[:, [0, best]], count[:, [0, best]]) or lead)["value"]
-        better, worse, gain = best, 0, lead
-        # Among answers that all reason, the shorter may be the better, and filtering amplifies those as well.
-        if lead["value"] < 0 and formats.found_by != BY_TASK:
-            better, worse, reward_lead = 0, best, -reward_lead
-            gain = {"value": -lead["value"], "low": -lead["high"], "high": -lead["low"]}
-        if _is_worthwhile(gain) and reward_lead > 0:
-            compared = f"{formats.names[better]} answers are more accurate than {formats.names[worse]} ones"
-            compared = f"On the same problems, {compared} by {_format_lead(gain)}"
-            if shares[better] < _SATURATION or formats.found_by == BY_MEDIAN:
-                return READY, f"{compared}, and make up {shares[better]:.1%} of the finished ones."
-            if not greedy_is_ahead:
-                return SATURATED, f"{compared}, but few of those are left to replace."
-    if greedy_is_ahead:
-        return READY, (
-            f"Length tells little, but greedy decoding is ahead of sampling by {_format_lead(greedy_lead)}. Filtering "
-            "can close that gap, which the forecast's rounds leave out."
+    if signal is None:
+        return (
+            TOO_FEW,
+            f"One sample of a problem cannot show whether a group would differ. Draw {size} of each.",
         )
-    if len(count) < _FEWEST_PROBLEMS:
-        return TOO_FEW, f"{plural(len(count), 'problem')} cannot show that a task leaves RL nothing to do."
-    only_long = formats.found_by == BY_GAP or (has_short and formats.found_by == BY_TASK)
-    rewarded, quality = (kept[:, 1:], "long and right") if only_long else (kept, "right")
-    hits, share = int(rewarded.sum()), share_estimate(rewarded.sum(axis=1), drawn)
-    seen = f"{hits:,} of {plural(share['n'], 'sample')} {'is' if hits == 1 else 'are'} {quality}"
-    cut = 1 - finished / drawn.sum()
-    many_cut = f" {cut:.0%} {CUT_OFF}" if cut > _MANY_CUT_OFF else ""
+    if problems < FEWEST_PROBLEMS:
+        more = plural(FEWEST_PROBLEMS - problems, "more problem")
+        return TOO_FEW, f"{plural(problems, 'problem')} cannot stand for a task. It takes at least {more}."
+    teach = f"{signal['value']:.0%} ({signal['low']:.0%} to {signal['high']:.0%}) of groups of {size} would teach"
+    if accuracy["value"] >= SATURATION:
+        needed = _more(problems, accuracy["value"] - accuracy["low"], accuracy["value"] - SATURATION, "problem")
+        return TOO_FEW, f"{accuracy['value']:.0%} of its samples are right, which may leave no room. {needed}"
+    if signal["low"] >= _ENOUGH_SIGNAL:
+        if (rollouts.chance or 0) >= FEW_ANSWERS and not beats_guessing(rollouts):
+            return CANNOT_TELL, (
+                f"{teach}, but guessing would score about {rollouts.chance:.0%} and it scores {accuracy['value']:.0%}. "
+                "Rewards may then differ by luck alone."
+            )
+        return READY, f"{teach}, having both right and wrong answers."
+    cut = float((rollouts.finished == 0).mean())
+    seen = f"{hits:,} of {plural(total, 'sample')} {'is' if hits == 1 else 'are'} right"
     # With no hit, nothing shows how alike a problem's samples are, and the interval would count problems alone.
-    if (share["high"] if hits else 3.7 / share["n"]) < RAREST:
-        return NOTHING, f"{seen}, and RL can only amplify what the model sometimes does.{many_cut}"
-    if hits < FEWEST_SAMPLES / 2:
-        return TOO_FEW, f"{seen}. It takes about {3.7 / RAREST:,.0f} with none to rule out a rare skill.{many_cut}"
-    if best is None or lead is None:
-        if many_cut:
-            return TOO_FEW, f"Its finished answers have one format.{many_cut}"
-        if best and count[:, [0, best]].min(axis=1).any():
-            return TOO_FEW, "Only one problem gets answers of two formats."
-        return NOTHING, "No problem gets answers of two formats, so there is no mixture for filtering to shift."
-    long = f"{formats.names[best].capitalize()} answers"
-    short = f"{formats.names[0]} ones"
-    size = _format_lead(lead)
-    if lead["high"] >= _NEGLIGIBLE_LEAD and (is_rare or not _is_sure(lead)):
-        return TOO_FEW, f"{long} lead by {size}, which leaves it open."
-    if _is_worthwhile(lead):
-        return TOO_EARLY, f"{long} lead by {size}, but the reward keeps no more of them than of {short}."
-    how = "hardly" if lead["low"] > 0 else "no"
-    return TOO_EARLY, f"{long} are {how} better than {short}: on the same problems they differ by {size}."
+    is_rare = (accuracy["high"] if hits else 3.7 / total) < RAREST
+    if in_wrong_form >= max(10, hits) and accuracy["value"] < 4 * RAREST:
+        return (
+            CANNOT_TELL,
+            f"{seen}, and more would be in another form. It depends on whether RL or the prompt mends that.",
+        )
+    if is_rare and cut > MANY_CUT_OFF:
+        return CANNOT_TELL, f"{seen}, but more might be if they could end. {cut:.0%} {CUT_OFF}"
+    if is_rare:
+        return NOTHING, f"{seen}. RL could still teach the task, but only with partial rewards or easier problems."
+    if signal["high"] < _NO_SIGNAL and hits >= 10:
+        return NOTHING, f"Only {teach}, since it gets a problem always right or always wrong. Try a higher temperature."
+    if not hits:
+        needed = f"It takes about {math.ceil(3.7 / RAREST) - total + 1:,} more with none to rule out a rare skill."
+    elif signal["value"] > _ENOUGH_SIGNAL:
+        needed = _more(total, signal["value"] - signal["low"], signal["value"] - _ENOUGH_SIGNAL, "sample")
+    elif accuracy["value"] < RAREST:
+        needed = _more(total, accuracy["high"] - accuracy["value"], RAREST - accuracy["value"], "sample")
+    else:
+        needed = _more(total, signal["high"] - signal["value"], _ENOUGH_SIGNAL - signal["value"], "sample")
+        if signal["high"] < _ENOUGH_SIGNAL:
+            return CANNOT_TELL, f"{seen}, and {teach}. RL may learn from so few, but slowly. Larger groups would help."
+    many_cut = f" {cut:.0%} {CUT_OFF}" if cut > MANY_CUT_OFF else ""
+    return TOO_FEW, f"{seen}, and {teach}. {needed}{many_cut}"
 
 
-def _lead(correct: Array, count: Array) -> Estimate | None:
-    """Return Mantel and Haenszel's difference in accuracy between two formats. Both arrays are (problems, 2)."""
-    both = count.min(axis=1) > 0
-    if both.sum() < 2:
-        return None
-    correct, count = correct[both], count[both]
-    total, rates = count.sum(axis=1), correct / count
-    weights, pooled = count.prod(axis=1) / total, correct.sum(axis=1) / total
-    mean = mean_estimate(weights * (rates[:, 1] - rates[:, 0]), weights)
-    # A few problems can agree by chance, so the interval is never narrower than shuffling the formats would give.
-    least = 1.96 * np.sqrt((weights * pooled * (1 - pooled) * total / (total - 1)).sum()) / weights.sum()
-    # With no answer right, or none wrong, both margins are 0, and the rule of three gives one.
-    margin = max(mean["high"] - mean["value"], float(least)) or 3 / float(count.sum(axis=0).min())
-    bounds = {"low": max(-1.0, mean["value"] - margin), "high": min(1.0, mean["value"] + margin)}
-    return {"value": mean["value"], **bounds, "n": int(both.sum())}
-
-
-def _is_sure(lead: Estimate) -> bool:
-    """Return whether a lead is three standard errors from 0. At two, some checkpoint would often lead by luck."""
-    return bool(abs(lead["value"]) > 0.75 * (lead["high"] - lead["low"]))
-
-
-def _is_worthwhile(lead: Estimate) -> bool:
-    return lead["value"] >= _WORTHWHILE_LEAD and _is_sure(lead)
-
-
-def _format_lead(lead: Estimate) -> str:
-    value, low, high = (number(round(lead[name], 3)) for name in ("value", "low", "high"))
-    return f"{value} ({low} to {high})"
+def _more(count: int, margin: float, distance: float, unit: str) -> str:
+    """Return a sentence on how many more it takes for an interval's margin to shrink to this distance."""
+    factor = (margin / max(distance, 1e-9)) ** 2
+    if factor > 50:
+        return f"It is so near the threshold that even 50 times the {unit}s may not settle it."
+    return f"About {plural(int(float(f'{count * max(0.5, factor - 1):.2g}')), f'more {unit}')} would settle it."

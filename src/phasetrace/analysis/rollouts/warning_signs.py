@@ -7,6 +7,7 @@ It uses nothing from a later step, so a warning is the same live as afterwards.
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,9 +53,15 @@ class WarningSign:
     message: str
 
 
+@cache
 def is_watched(name: str) -> bool:
     """Return whether a logged value of this name could show a sign."""
     return any(re.fullmatch(pattern, name.lower()) for patterns in _NAMES.values() for pattern in patterns)
+
+
+def is_held_out(name: str) -> bool:
+    """Return whether a name marks its values as those of an evaluation, as `eval_reward` and `val-core/acc` do."""
+    return bool(re.fullmatch(_HELD_OUT, name.lower()))
 
 
 def curves_of_log(steps: Iterable[Mapping[str, Any]]) -> dict[str, dict[float, float]]:
@@ -93,7 +100,7 @@ def warning_signs(curves: Mapping[str, LoggedCurve]) -> list[WarningSign]:
 
 
 def _names_for(role: str, names: Iterable[str]) -> list[str]:
-    wanted = [name for name in names if role.startswith("held") or not re.fullmatch(_HELD_OUT, name.lower())]
+    wanted = [name for name in names if role.startswith("held") or not is_held_out(name)]
     matches = ([name for name in wanted if re.fullmatch(pattern, name.lower())] for pattern in _NAMES[role])
     return next(filter(None, matches), [])
 
@@ -109,8 +116,8 @@ def _equal_groups(shares: "Series[float] | None") -> Iterator[WarningSign]:
         yield WarningSign(
             "groups no longer teach",
             step,
-            f"At step {step:,.0f}, groups no longer teach: {_mean_at(shares, step, width):.0%} of the latest have equal "
-            "rewards, and so give no gradient. The problems are too easy or too hard, or the answers all alike.",
+            f"At step {step:,.0f}, groups no longer teach: {_mean_at(shares, step, width):.0%} of the latest have "
+            "equal rewards, and so give no gradient. The problems are too easy or too hard, or the answers all alike.",
         )
 
 
@@ -189,9 +196,9 @@ def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[floa
     shares = accuracy / scale
     best = shares.cummax().clip(0.05, 0.5)
     noise = np.fmax(np.sqrt(best * (1 - best) / _problems_behind(shares)), _noise(shares))
-    widths, is_rising = _falls(shares, noise, 0.75, 0.05), None
+    widths = _falls(shares, noise, 0.75, 0.05)
     if reward is not None:
-        # From the evaluations of the first half of the time so far, to those of the latest quarter.
+        # A smaller fall counts while reward rises, from the first half of the steps so far to the latest quarter.
         sums, ends = np.r_[0, reward.cumsum()], np.searchsorted(reward.index, accuracy.index, "right")
         half, last = np.maximum(1, ends // 2), np.maximum(1, ends // 4)
         rise = (sums[ends] - sums[np.maximum(0, ends - last)]) / last - sums[np.minimum(half, ends)] / half
@@ -200,7 +207,7 @@ def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[floa
     if first := _first({1: widths > 0}):
         step, width = first[0], int(widths[first[0]])
         earlier = accuracy.loc[:step].rolling(width).mean()
-        is_hacked = is_rising is not None and is_rising[accuracy.index.get_loc(step)]
+        is_hacked = reward is not None and _has_risen(reward.loc[:step], earlier.idxmax())
         advice = (
             " Reward has risen meanwhile, so it may pay for something other than right answers." if is_hacked else ""
         )
@@ -208,8 +215,16 @@ def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[floa
             "reward rises while accuracy falls" if is_hacked else "accuracy falls",
             step,
             f"At step {step:,.0f}, {name} has fallen to {number(earlier[step])}, from {number(earlier.max())} at step "
-            f"{earlier.idxmax():,.0f}.{advice}",
+            f"{earlier.idxmax():,.0f}{f', as means of {width} values' if width > 1 else ''}.{advice}",
         )
+
+
+def _has_risen(values: "Series[float]", since: Any) -> bool:
+    """Return whether the mean of the latest tenth of the values is above that of as many up to a step."""
+    count = max(3, len(values) // 10)
+    then = values.iloc[: max(count, len(values.loc[:since]))].iloc[-count:]
+    margin = _noise(values).iloc[-1] * (2 / count) ** 0.5 if len(values) else 0
+    return bool(values.iloc[-count:].mean() > then.mean() + margin)
 
 
 def _falls(values: "Series[float]", noise: Any, share: float, least: float) -> "Series[int]":

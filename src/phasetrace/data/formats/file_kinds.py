@@ -18,11 +18,13 @@ _FIRST_COLUMNS = {
     "verdicts": ["variant", "problem", "place", "answer", "completion"],
     "rows": ["checkpoint", "stage", "step", "tokens", "measure"],
 }
-_ALL_COLUMNS = {
-    *(name for names in _FIRST_COLUMNS.values() for name in names),
+VERDICT_COLUMNS = {
+    *_FIRST_COLUMNS["verdicts"],
     *("finished", "cut_by", "correct", "given", "gave_up", "exact", "choices", "characters", "reasoning_characters"),
-    *("variant", "metric", "value", "low", "high", "n", "series", "stale"),
 }
+_ALL_COLUMNS = {*VERDICT_COLUMNS, *_FIRST_COLUMNS["rows"], "metric", "value", "low", "high", "n", "series", "stale"}
+# Verdicts keep their input's columns. Any but these could be notes that were added since.
+_ALL_COLUMNS |= {"question", "prompt", "problem_in_file", "problem_id", "id", "completions"}
 _JSON_OBJECT = re.compile(r'\ufeff?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _JSON_KEY = re.compile(r'"(\w+)":\s*(?:"(?:[^"\\]|\\.)*"|\[(?:"(?:[^"\\]|\\.)*"|[^"\]])*\])?')
 

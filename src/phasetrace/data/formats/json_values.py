@@ -19,6 +19,7 @@ _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")
 _COMMA = re.compile(r"\s*,\s*(?=\S)")
 _AHEAD = 2**16
+_CONTAINERS = frozenset((dict, list))
 
 
 def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
@@ -144,6 +145,9 @@ def _check_size(path: Path, place: str, text: str) -> None:
 
 def is_too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
     """Return whether lists and dicts are nested more than `depth` levels deep in a parsed value."""
+    # Most rows are flat, and this is asked of every one.
+    if depth and type(value) is dict and _CONTAINERS.isdisjoint(map(type, value.values())):
+        return False
     level = [value]
     for _ in range(depth + 1):
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]

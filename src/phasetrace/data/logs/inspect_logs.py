@@ -1,14 +1,17 @@
 """Read the scores in a log of the UK AI Security Institute's Inspect: a .json file, or an .eval archive.
 
-Inspect's own reader would bring in its whole framework, and only the log's header is needed here.
+Inspect's own reader would bring in its whole framework, and a log is plain JSON.
 """
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from phasetrace.data.folder_files import natural_order
 from phasetrace.data.formats.text_files import MAX_LINE
 from phasetrace.data.logs.score import Score, ScoreFile, evaluated_checkpoint, interval, is_finite
 from phasetrace.errors import InputError, first_line, warn
@@ -29,15 +32,32 @@ def is_inspect_log(content: dict[str, Any]) -> bool:
 
 def read_eval_archive(path: Path) -> ScoreFile:
     """Read an .eval file. One whose evaluation is still running has no header yet, and so no scores."""
+    with _open_archive(path) as archive:
+        header = _member(archive, "header.json" if "header.json" in archive.namelist() else "_journal/start.json")
+    return read_inspect_log(path, header)
+
+
+def samples_in_archive(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the samples of an .eval file. A sample that was retried is in it twice, and the later one counts."""
+    with _open_archive(path) as archive:
+        names = {name for name in archive.namelist() if name.startswith("samples/") and name.endswith(".json")}
+        for name in sorted(names, key=natural_order):
+            yield _member(archive, name)
+
+
+@contextmanager
+def _open_archive(path: Path) -> Iterator[Any]:
     try:
         with zipfile.ZipFile(path) as archive:
-            name = "header.json" if "header.json" in archive.namelist() else "_journal/start.json"
-            if archive.getinfo(name).file_size > MAX_LINE:
-                raise ValueError(f"its header is longer than the limit of {MAX_LINE:,} bytes")
-            header = json.loads(archive.read(name))
+            yield archive
     except Exception as error:
         raise InputError(f"{path} is not a whole Inspect log: {first_line(error)}") from None
-    return read_inspect_log(path, header)
+
+
+def _member(archive: Any, name: str) -> Any:
+    if archive.getinfo(name).file_size > MAX_LINE:
+        raise ValueError(f"its {name} is longer than the limit of {MAX_LINE:,} bytes")
+    return json.loads(archive.read(name))
 
 
 def read_inspect_log(path: Path, content: dict[str, Any]) -> ScoreFile:

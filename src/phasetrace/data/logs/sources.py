@@ -17,6 +17,7 @@ from phasetrace.data.logs.score import NotALogError, ScoreFile
 from phasetrace.data.logs.tables import KNOWN_COLUMNS, scores_in_table
 from phasetrace.data.logs.trainer_state import read_trainer_state
 from phasetrace.data.records import DataFile, Record, column_key, delimited_rows, records_in, with_column_keys
+from phasetrace.data.rollouts.sources import ONLY_ROLLOUTS, are_rollouts, kind_of_rollouts
 from phasetrace.data.seeded_random import seed_of
 from phasetrace.data.size_limits import check_size
 from phasetrace.errors import InputError, first_line
@@ -30,19 +31,22 @@ MAX_ROWS = 2_000_000
 _NOT_LOGS = re.compile(r".*(vocab|tokenizer|tokens|config|\.index)[^/]*\.json|progress\.json", re.IGNORECASE)
 
 
-def read_scores(sources: ScoreSources, *, geometry_only: bool = False) -> list[ScoreFile]:
+def read_scores(
+    sources: ScoreSources, *, geometry_only: bool = False, rollouts: list[Any] | None = None
+) -> list[ScoreFile]:
     """Read all the sources, or raise an `InputError` that names the first that cannot be read.
 
-    With `geometry_only`, a table's columns of other metrics than RankMe and alpha are ignored.
+    With `geometry_only`, a table's columns of other metrics than RankMe and alpha are ignored. The files and tables
+    that hold rollouts are added to `rollouts`, for the caller to read. Without that list, they are refused.
     """
     files = []
     for source in as_sources(sources):
         if not isinstance(source, str | os.PathLike):
-            files.append(_read_in_memory(source, geometry_only))
+            files += _read_in_memory(source, geometry_only, rollouts)
         elif (path := Path(source).expanduser()).is_dir():
-            files += _read_folder(path)
+            files += _read_folder(path, rollouts)
         elif path.exists():
-            files.append(_read_file(path, geometry_only))
+            files += _read_any(path, geometry_only, rollouts)
         else:
             raise InputError(f"There is no file or folder {source}.")
     return files
@@ -58,18 +62,22 @@ def as_sources(sources: ScoreSources) -> list[Any]:
     return [items] if items and isinstance(items[0], Mapping) else items
 
 
-def _read_folder(folder: Path) -> list[ScoreFile]:
-    files, skipped = [], []
+def _read_folder(folder: Path, rollouts: list[Any] | None) -> list[ScoreFile]:
+    files, skipped, count = [], [], 0
     for path in sorted(_candidates(folder), key=lambda path: natural_order(str(path))):
         try:
-            files.append(_read_file(path, geometry_only=False))
+            if path.name.startswith("samples_") and any(path.parent.glob("results*.json")):
+                # They are many, and lm-eval's results have their scores.
+                raise NotALogError
+            files += _read_any(path, False, rollouts)
+            count += 1
         except NotALogError:
             skipped.append(str(path.relative_to(folder)))
     if skipped:
         log.info("%s: skipped as having no scores by step: %s.", folder, join_and(skipped, 8))
-    if not files:
+    if not count:
         raise InputError(f"{folder} holds no logs or results that phasetrace reads. docs/importing.md lists those.")
-    log.info("%s: read %s.", folder, plural(len(files), "file"))
+    log.info("%s: read %s.", folder, plural(count, "file"))
     return files
 
 
@@ -86,6 +94,16 @@ def _candidates(folder: Path) -> Iterator[Path]:
             is_table = BY_EXTENSION.get(file_format(path), TEXT) != TEXT and not _NOT_LOGS.fullmatch(path.name)
             if is_table or path.suffix == ".eval" or tensorboard_events.is_event_file(path):
                 yield path
+
+
+def _read_any(path: Path, geometry_only: bool, rollouts: list[Any] | None) -> list[ScoreFile]:
+    """Return a file's scores, and add it to `rollouts` if it has any. One of Inspect's logs has both."""
+    kind = None if tensorboard_events.is_event_file(path) else kind_of_rollouts(DataFile(path, str(path)))
+    if kind and rollouts is not None:
+        rollouts.append(path)
+    elif kind == ONLY_ROLLOUTS:
+        raise NotALogError(f"{path} holds rollouts, and not scores. Add them to a run with `phasetrace import`.")
+    return [] if kind == ONLY_ROLLOUTS else [_read_file(path, geometry_only)]
 
 
 def _read_file(path: Path, geometry_only: bool) -> ScoreFile:
@@ -108,8 +126,6 @@ def _read_file(path: Path, geometry_only: bool) -> ScoreFile:
         raise InputError(
             f"{path} is damaged: it is not laid out as its tool writes it ({first_line(error)})."
         ) from None
-    if isinstance(content, dict) and "filtered_resps" in content:
-        raise NotALogError(f"{path} holds lm-eval's samples. Their scores are in the results file beside it.")
     check_size([file], KNOWN_COLUMNS, MAX_ROWS, "Keep fewer steps.")
     if file.kind == DELIMITED and wandb_export.is_wandb_export(path):
         return wandb_export.read_wandb_export(path)
@@ -129,12 +145,17 @@ def _read_file(path: Path, geometry_only: bool) -> ScoreFile:
     return ScoreFile(str(path.resolve()), scores)
 
 
-def _read_in_memory(table: Any, geometry_only: bool) -> ScoreFile:
+def _read_in_memory(table: Any, geometry_only: bool, rollouts: list[Any] | None) -> list[ScoreFile]:
     rows = _rows_of_table(table)
+    if rows and are_rollouts(rows[0]):
+        if rollouts is None:
+            raise InputError("The table holds rollouts, and not scores. Add them to a run with `import_results`.")
+        rollouts.append(rows)
+        return []
     records = [Record("the table", f"row {number}", with_column_keys(row)) for number, row in enumerate(rows, 1)]
     # Named by its content, so that importing it again changes nothing.
     name = f"table-{seed_of(rows) % 16**6:06x}"
-    return ScoreFile(name, scores_in_table(records, "the table", name, geometry_only=geometry_only))
+    return [ScoreFile(name, scores_in_table(records, "the table", name, geometry_only=geometry_only))]
 
 
 def _rows_of_table(table: Any) -> list[dict[str, Any]]:

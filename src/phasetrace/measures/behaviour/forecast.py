@@ -29,6 +29,7 @@ class Forecast(Accuracy):
         rounds: The number of rounds of STaR to forecast.
         round_samples: The number of samples that STaR would draw in a round.
         group_sizes: The sizes of GRPO's groups to forecast.
+        pass_at: Values of k to extrapolate pass@k to, beside the usual ones up to 16 times `samples`.
         limit: Ask only this many of the first test problems.
         max_new_tokens: The most tokens of an answer. By default the task decides.
         seed: The seed of the sampling.
@@ -42,6 +43,7 @@ class Forecast(Accuracy):
     rounds: Count = ForecastSettings.rounds
     round_samples: Count = ForecastSettings.round_samples
     group_sizes: Sequence[Count] = ForecastSettings.group_sizes
+    pass_at: Sequence[Count] = ()
     name: str = "forecast"
 
     runs_on_every_process = True
@@ -54,7 +56,11 @@ class Forecast(Accuracy):
             raise InputError("A forecast needs at least one group size.")
         self.temperatures = [0.0, float(self.temperature)]
         self._filtering = ForecastSettings(
-            reward=self.reward, rounds=self.rounds, round_samples=self.round_samples, group_sizes=sizes
+            reward=self.reward,
+            rounds=self.rounds,
+            round_samples=self.round_samples,
+            group_sizes=sizes,
+            pass_at=sorted(set(self.pass_at)),
         )
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:

@@ -3,11 +3,13 @@
 from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
 from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs, excludes_zero
+from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import join_and, number, plural
 from phasetrace.report.formatting import significance_clause, with_interval
 from phasetrace.report.sections.alignment import alignment_findings
 from phasetrace.report.sections.forecasts import forecast_findings
+from phasetrace.report.sections.gain import gain_sentences
 
 _MOST_CURVES = 8
 
@@ -19,7 +21,7 @@ def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
     if trace.kind == "intervention":
         return _intervention_findings(trace)
     if trace.kind == "forecast":
-        return forecast_findings(trace)
+        return forecast_findings(readiness_of_trace(trace))
     if trace.kind == "alignment":
         return _change_findings(trace, [Curve(trace, *MEM)], levels) + alignment_findings(trace)
     return _change_findings(trace, leading_curves(trace), levels)
@@ -33,7 +35,7 @@ def comparison_sentences(change: Comparison, title: str) -> list[str]:
     sentence += significance_clause(change.low, change.high, excludes_zero(change.low, change.high))
     # A user's metric may be called pass@k too, but it has no interval, since its scores by problem are not known.
     if change.low is None or not keys.parse_pass_at(change.metric):
-        return [f"{sentence}. {change.reason or ''}".rstrip()]
+        return [f"{sentence}. {change.reason or ''}".rstrip(), *(gain_sentences(change.split) if change.split else ())]
     solved = f"solves {plural(len(change.only_before), 'problem')}, and only the second {len(change.only_after):,}"
     doubt = "" if change.crossing_is_clear else ", but the leads are within their uncertainty on one side or both"
     crossing = (

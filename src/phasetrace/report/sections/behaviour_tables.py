@@ -2,6 +2,7 @@
 
 from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import LEADING_METRICS, SOLE_VARIANTS, largest_k
+from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import Table, number
 from phasetrace.report.formatting import marked_name, stale_footnote, with_interval, without_empty_columns
@@ -20,7 +21,7 @@ def behaviour_tables(trace: Trace) -> list[Table]:
     if trace.kind == "alignment":
         return [alignment_table(trace), suffix_table(trace)]
     if trace.kind == "forecast":
-        return forecast_tables(trace)
+        return forecast_tables(readiness_of_trace(trace), trace.run)
     if trace.kind in ("ablation", "intervention"):
         return [_edits_table(trace)]
     return [_score_table(trace) if trace.kind else _custom_table(trace)]

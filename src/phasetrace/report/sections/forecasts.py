@@ -1,84 +1,156 @@
-"""The sentences and tables about forecasts of RL."""
+"""The sentences and tables about forecasts of RL. Each prediction stands beside a naive baseline."""
+
+from collections.abc import Sequence
 
 from phasetrace import keys
-from phasetrace.analysis.forecast.answer_formats import BY_MEDIAN, BY_TASK
-from phasetrace.analysis.forecast.readiness import earliest_ready, numbered_rows, readiness_at, sampled_variant
+from phasetrace.analysis.forecast.answer_formats import BY_GAP
+from phasetrace.analysis.forecast.candidates import CandidateScores
+from phasetrace.analysis.forecast.failures import FAILURES
+from phasetrace.analysis.forecast.public_runs import PUBLIC_RUNS
+from phasetrace.analysis.forecast.readiness import Readiness, earliest_ready, numbered_rows, pass_rows
 from phasetrace.analysis.forecast.verdict import READY
-from phasetrace.analysis.traces import Point, Trace
-from phasetrace.console import Table, number
+from phasetrace.console import Table, join_and, number
 from phasetrace.report.formatting import with_interval, without_empty_columns
 from phasetrace.runs.records import Row
+from phasetrace.runs.run import Run
 
 ROUND_TITLES = {"accuracy": "Sampled accuracy", "share_long": "Share long", "length": "Sampled length"}
+_FAILURE_WORDS = dict(zip(FAILURES, ("wrong", "right but in the wrong form", "cut off"), strict=True))
 
 
-def forecast_findings(trace: Trace) -> list[str]:
+def forecast_findings(results: Sequence[Readiness]) -> list[str]:
     """Return sentences that name the earliest checkpoint that is ready, and give its verdict and the last one's."""
-    chosen, points, sentences = earliest_ready(trace), trace.points, []
-    if len(points) > 1 and chosen.details["verdict"] == READY:
-        unready = sum(point.details["verdict"] != READY for point in points[points.index(chosen) :])
+    chosen, sentences = earliest_ready(results), []
+    # Checkpoints of different trainings have no order, so none of them is the earliest.
+    is_series = len({result.checkpoint.source for result in results}) == 1 or chosen.measure != keys.ROLLOUTS
+    if len(results) > 1 and chosen.verdict != READY:
+        sentences.append(f"None of the {len(results)} checkpoints is known to be ready for RL.")
+    elif len(results) > 1 and is_series:
+        unready = sum(result.verdict != READY for result in results[results.index(chosen) :])
         caveat = f" Of the later ones, {unready} {'is' if unready == 1 else 'are'} not." if unready else ""
         sentences.append(f"The earliest checkpoint that is ready for RL is {chosen.name}.{caveat}")
-    elif len(points) > 1:
-        sentences.append(f"None of the {len(points)} checkpoints is ready for RL.")
-    for point in dict.fromkeys([chosen, points[-1]]):
-        result = readiness_at(trace, point)
-        outlook = _outlook(point) if result.verdict == READY else ""
-        sentences.append(f"{point.name}: {result.verdict}. {result.reason}{outlook}")
-    if chosen.details["found_by"] != BY_TASK:
-        how = "their median" if chosen.details["found_by"] == BY_MEDIAN else "the gap in their lengths"
+    for result in dict.fromkeys([chosen, results[-1]] if is_series else results):
+        outlook = _by_formats(result) + _by_public_runs(result) if result.verdict == READY else ""
+        sentences.append(f"{result.name}: {result.verdict}. {result.reason}{_failures(result)}{outlook}")
+    if chosen.details.get("found_by") == BY_GAP:
         sentences.append(
-            f"The task's own formats do not separate the samples of {chosen.name}, so those over "
-            f"{int(chosen.details['boundary']):,} tokens count as long, by {how}."
+            f"The lengths of {chosen.name} have a gap, so answers of over {int(chosen.details['boundary']):,} "
+            f"{chosen.details['length_unit']} count as long."
         )
     return sentences
 
 
-def forecast_tables(trace: Trace) -> list[Table]:
-    """Return every checkpoint's verdict, and the formats, rounds and group sizes of the earliest that is ready."""
-    header = [trace.series.measure, "Verdict", "Greedy", "Sampled", "Long minus short (95%)", "Ceiling", "Switch round"]
-    verdicts = []
-    for point in trace.points:
-        cells = [number(point.value("accuracy", variant) or 0) for variant in (keys.GREEDY, sampled_variant(point))]
-        cells += [with_interval(point.row(metric, keys.FORECAST)) for metric in ("lead", "ceiling")]
-        verdicts.append(
-            [point.name, point.details["verdict"], *cells, _rounds(point.row("switch_round", keys.FORECAST))]
-        )
-    chosen = earliest_ready(trace)
+def forecast_tables(results: Sequence[Readiness], run: Run | None) -> list[Table]:
+    """Return the table of candidates, with the run's losses and RankMe, and details of the earliest ready one."""
+    chosen = earliest_ready(results)
     formats = [
-        [keys.parse_format(variant) or "", with_interval(row), with_interval(chosen.row("format_accuracy", variant))]
-        for variant, row in chosen.rows_by_variant("format_share").items()
+        [
+            keys.parse_format(row["variant"]) or "",
+            with_interval(row),
+            with_interval(chosen.row("format_accuracy", row["variant"])),
+        ]
+        for row in chosen.rows
+        if row["metric"] == "format_share"
     ]
     rounds = [
-        [str(keys.parse_round(variant)), *(with_interval(chosen.row(metric, variant)) for metric in ROUND_TITLES)]
-        for variant in chosen.rows_by_variant("share_long")
-        if keys.parse_round(variant) is not None
+        [str(done), *(with_interval(chosen.row(metric, keys.round_variant(done))) for metric in ROUND_TITLES)]
+        for done in numbered_rows(chosen, "share_long", keys.parse_round)
     ]
-    samples, signals = trace.series.settings["samples"], numbered_rows(chosen, "signal", keys.parse_group)
-    groups = [[f"{size} *" if size > samples else str(size), with_interval(row)] for size, row in signals.items()]
-    footnote = f"* Extrapolated from {samples} samples a problem." if max(signals, default=0) > samples else ""
     tables = [
-        without_empty_columns(header, verdicts),
+        _candidates_table(results, run),
+        _groups_table(chosen),
+        _pass_table(chosen),
         Table([f"Formats of {chosen.name}", "Share", "Accuracy"], formats),
         Table(["STaR round", *ROUND_TITLES.values()], rounds),
-        Table(["GRPO group size", "Groups with a signal"], groups, footnote),
     ]
     return [table for table in tables if table.rows]
 
 
-def _outlook(point: Point) -> str:
-    """Return the sentences on what RL will do to a checkpoint that is ready."""
-    ceiling, switch = (point.row(metric, keys.FORECAST) for metric in ("ceiling", "switch_round"))
-    text = f" Amplifying the better format alone can take sampled accuracy to {with_interval(ceiling)}."
-    if switch and switch["value"]:
-        share = number(point.value("switch_share", keys.FORECAST) or 0)
+def _candidates_table(results: Sequence[Readiness], run: Run | None) -> Table:
+    scores = CandidateScores(run) if run else None
+    beside = [scores.of(result.checkpoint) if scores else {} for result in results]
+    titles = list(dict.fromkeys(title for rows in beside for title in rows))
+    k = min(max(pass_rows(result, result.variant), default=1) for result in results)
+    size, lines = results[0].details["group_size"], []
+    for result, others in zip(results, beside, strict=True):
+        values = [result.row("accuracy", keys.GREEDY), result.row("accuracy", result.variant)]
+        values += [
+            result.row(keys.pass_at(k), result.variant) if k > 1 else None,
+            result.row("signal", keys.group_variant(size)),
+        ]
+        cells = [number(row["value"]) if row else "" for row in [*values, *map(others.get, titles)]]
+        forecasts = [with_interval(result.row(metric)) for metric in ("forecast_accuracy", "lead")]
+        lines.append([result.name, result.verdict, *cells, *forecasts, _rounds(result.row("switch_round"))])
+    header = [
+        results[0].measure,
+        "Verdict",
+        "Greedy",
+        "Sampled",
+        keys.pass_at(k),
+        f"Groups of {size} that teach",
+        *titles,
+    ]
+    return without_empty_columns([*header, "After RL (range)", "Long minus short (95%)", "Switch round"], lines)
+
+
+def _groups_table(result: Readiness) -> Table:
+    samples, signals = result.details["samples"], numbered_rows(result, "signal", keys.parse_group)
+    naive = numbered_rows(result, "signal_if_alike", keys.parse_group)
+    lines = [
+        [f"{size} *" if size > samples else str(size), with_interval(row), number(naive[size]["value"])]
+        for size, row in signals.items()
+    ]
+    footnote = f"* Extrapolated from {samples} samples a problem." if max(signals, default=0) > samples else ""
+    return Table(
+        [f"Group size for {result.name}", "Groups that teach (95%)", "Baseline: all problems alike"], lines, footnote
+    )
+
+
+def _pass_table(result: Readiness) -> Table:
+    samples = result.details["samples"]
+    seen = result.row(keys.pass_at(samples), result.variant)
+    beyond = pass_rows(result, keys.EXTRAPOLATED) if seen else {}
+    lines = [[str(k), with_interval(row), number(seen["value"]) if seen else ""] for k, row in beyond.items()]
+    return Table(["k", "pass@k, extrapolated (95%)", f"Baseline: {keys.pass_at(samples)}"], lines)
+
+
+def _failures(result: Readiness) -> str:
+    shares = {words: row["value"] for name, words in _FAILURE_WORDS.items() if (row := result.row(name))}
+    unknown = [words for words in _FAILURE_WORDS.values() if words not in shares]
+    parts = [f"{share:.1%} {'are ' if not index else ''}{words}" for index, (words, share) in enumerate(shares.items())]
+    caveat = f" Any that are {' or '.join(unknown)} cannot be told here, and count as wrong." if unknown else ""
+    return f" Of its samples, {join_and(parts)}.{caveat}"
+
+
+def _by_public_runs(result: Readiness) -> str:
+    forecast, same_gain = result.row("forecast_accuracy"), result.row("same_gain_accuracy")
+    if not (forecast and same_gain and (now := result.row("accuracy", result.variant))):
+        return ""
+    return (
+        f" What {len(PUBLIC_RUNS)} public results of RL did to their problems would take its sampled accuracy to "
+        f"{with_interval(forecast)}, depending on the budget. That range is no limit. The baselines are "
+        f"{number(now['value'])} for no change, and {number(same_gain['value'])} for their mean gain on every problem."
+    )
+
+
+def _by_formats(result: Readiness) -> str:
+    """Return the sentences on what shifting between long and short answers will do, if there are both."""
+    better, switch, share = map(result.row, ("better_format_accuracy", "switch_round", "switch_share"))
+    now = result.row("accuracy", result.variant)
+    if not (better and now and result.row("lead")):
+        return ""
+    text = (
+        f" The better format on every problem would take sampled accuracy from {number(now['value'])} to "
+        f"{with_interval(better)}. RL can pass that, since it also improves answers within a format."
+    )
+    if switch and share and switch["value"]:
         text += (
             f" Greedy decoding turns long after round {_rounds(switch)}: the formats diverge at word "
-            f"{point.details['parting_word']}, so that takes a long share of {share}."
+            f"{result.details['parting_word']}, so that takes a long share of {number(share['value'])}."
         )
     elif switch:
         text += " Greedy decoding is long already."
-    elif point.details.get("parting_word", 0) is None:
+    elif result.details.get("parting_word", 0) is None:
         text += " Its answers are worded too variously to say when greedy decoding turns long."
     return text
 

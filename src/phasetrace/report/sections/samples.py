@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from phasetrace import keys
+from phasetrace.analysis.rollouts.scores import names_of
 from phasetrace.analysis.traces import Trace
 from phasetrace.analysis.training.headlines import headline_row
 from phasetrace.analysis.training.seed_groups import TrainingRun
@@ -16,6 +17,7 @@ from phasetrace.console import Table, printable
 from phasetrace.report.formatting import evenly_spaced, shortened
 from phasetrace.runs.records import Sample
 from phasetrace.runs.storage.results import read_samples
+from phasetrace.runs.storage.rollouts import Rollouts
 
 _MOST_CHARACTERS = 3_000_000
 _MOST_CHECKPOINTS = 4
@@ -25,17 +27,27 @@ _OVERHEAD = 80
 _SAMPLED_EXAMPLES = 3
 
 
-def searchable_samples(traces: Sequence[Trace]) -> dict[str, Any]:
+def searchable_samples(traces: Sequence[Trace], imported: Sequence[Rollouts]) -> dict[str, Any]:
     """Return the `rows` for the page's search, and the `total` number of samples that they were taken from.
 
     Each checkpoint of each measure gets an equal share of the space, and fills it with every problem's first draws.
     """
     graded = [trace for trace in traces if trace.kind in ("accuracy", "forecast", "win rate")]
-    chosen = [(trace, point) for trace in graded for point in evenly_spaced(trace.points, _MOST_CHECKPOINTS)]
+    chosen: list[tuple[str, str, Iterable[Sample]]] = [
+        (trace.series.measure, point.name, read_samples(trace.run, point.key))
+        for trace in graded
+        for point in evenly_spaced(trace.points, _MOST_CHECKPOINTS)
+    ]
+    names = names_of(imported)
+    for rollouts in evenly_spaced([rollouts for rollouts in imported if rollouts.samples], _MOST_CHECKPOINTS):
+        scores = [
+            {"variant": keys.GIVEN, "correct": rollouts.correct[sample["rollout"]]} for sample in rollouts.samples
+        ]
+        chosen.append((keys.ROLLOUTS, names[rollouts], map(dict.__or__, rollouts.samples, scores)))
     rows, total = [], 0
-    for trace, point in chosen:
-        first, count = _first_draws(read_samples(trace.run, point.key), _MOST_CHARACTERS / len(chosen))
-        rows += [[trace.series.measure, point.name, *row] for row in sorted(first, key=lambda row: row[1])]
+    for measure, name, samples in chosen:
+        first, count = _first_draws(samples, _MOST_CHARACTERS / len(chosen))
+        rows += [[measure, name, *row] for row in sorted(first, key=lambda row: row[1])]
         total += count
     return {"rows": rows, "total": total}
 

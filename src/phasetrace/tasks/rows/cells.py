@@ -12,7 +12,7 @@ from phasetrace.errors import InputError
 QUESTION_COLUMNS = ("question", "problem", "prompt")
 # Columns whose names say that they hold the right answer, and not a model's.
 RIGHT_ANSWER_COLUMNS = (
-    *("correct_answer", "ground_truth", "gold", "gt", "expected", "golden_answers"),
+    *("correct_answer", "ground_truth", "gold", "gt", "gts", "expected", "golden_answers"),
     *(f"{word}_answer" for word in ("gold", "golden", "gt", "expected", "reference", "true", "right", "ground_truth")),
 )
 _MAYBE_RIGHT_COLUMNS = ("target", "reference", "final_answer", "label")

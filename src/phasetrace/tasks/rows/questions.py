@@ -51,18 +51,18 @@ def math_question(record: Record, _: ChoiceNumbering | None = None) -> Question:
     if ANSWER_MARKER in answer or has_box(answer):
         final = answer_of_solution(answer)
     else:
-        final = None if _answer_column(row) == "solution" else reference_answer(answer)
+        final = None if answer_column(row) == "solution" else reference_answer(answer)
     solution = solution or (answer if final != answer.strip() else None)
     return replace(_read_question(record), answer=final, solution=solution)
 
 
 def math_reference(record: Record) -> str:
     """Return a row's answer, or else the worked solution that holds it."""
-    name, given = find_cell(record, (_answer_column(row_of(record)),))
+    name, given = find_cell(record, (answer_column(row_of(record)),))
     return cell_text(record, name, given[0] if isinstance(given, list) and len(given) == 1 else given)
 
 
-def _answer_column(row: Mapping[str, Any]) -> str:
+def answer_column(row: Mapping[str, Any]) -> str:
     """Return the name of the column with a row's answer. A worked `solution` is preferred to a `label`."""
     solution = str(row.get("solution") or "")
     name = next((name for name in (*ANSWER_COLUMNS, "solution") if name in row), ANSWER_COLUMNS[0])

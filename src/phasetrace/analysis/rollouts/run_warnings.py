@@ -1,0 +1,38 @@
+"""Looks for the signs of a failing RL run in what a run holds: its own log, and imported logs and rollouts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from phasetrace import keys
+from phasetrace.analysis.imported_scores import score_title
+from phasetrace.analysis.rollouts.warning_signs import curves_of_log, is_held_out, is_watched, warning_signs
+from phasetrace.runs.records import Row
+from phasetrace.runs.run import Run, latest_series, read_measurements
+
+
+def training_signs(run: Run) -> list[str]:
+    """Return the warnings about a training's log, with the accuracies that it measured as the held-out ones."""
+    curves = curves_of_log(run.steps())
+    if not any(map(is_watched, curves)):
+        return []
+    for series in (series for series in latest_series(run) if series.is_builtin and "temperatures" in series.settings):
+        for entry, _, rows in read_measurements(run, series):
+            for row in (row for row in rows if row["metric"] == "accuracy" and not keys.is_breakdown(row["variant"])):
+                name = " ".join(
+                    dict.fromkeys(["held-out", series.measure.removesuffix("accuracy"), row["variant"], "accuracy"])
+                )
+                curves.setdefault(" ".join(name.split()), {})[entry.checkpoint.step or 0] = row["value"]
+    return [sign.message for sign in warning_signs(curves)]
+
+
+def imported_signs(rows: Sequence[Row]) -> list[str]:
+    """Return the warnings about each imported training, after its name."""
+    by_training, tasks = defaultdict[str, dict[str, dict[float, float]]](dict), defaultdict[str, set[str]](set)
+    for row in rows:
+        tasks[row["run"]].add(row["variant"])
+    for row in (row for row in rows if row["step"] is not None):
+        # The task of rollouts is their file's name, which says nothing unless it marks them as held out.
+        is_named = len(tasks[row["run"]]) > 1 or is_held_out(row["variant"])
+        name = score_title(row) if is_named and row["metric"] not in ("length", "characters") else row["metric"]
+        by_training[row["run"]].setdefault(name, {})[row["step"]] = row["value"]
+    return [f"{name}: {sign.message}" for name, curves in by_training.items() for sign in warning_signs(curves)]

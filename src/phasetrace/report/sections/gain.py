@@ -1,0 +1,44 @@
+"""The sentences on where a gain in sampled accuracy came from."""
+
+from typing import Any
+
+from phasetrace.analysis.rollouts import gain
+from phasetrace.analysis.rollouts.gain import GainSplit
+from phasetrace.console import join_and, plural
+
+_VERDICTS = {
+    gain.NO_DIFFERENT: "The two are no different, as far as these samples show.",
+    gain.WORSE: "The second is worse.",
+    gain.FORM: "Most of the gain is form: answers that were right already now count.",
+    gain.AMPLIFIED: "The training mostly amplified what was there.",
+    gain.SOMETHING_NEW: "The training also found something new: some problems gained more than amplifying explains.",
+    gain.CANNOT_TELL: "These samples cannot tell amplifying from finding something new. More of each problem could.",
+}
+
+
+def gain_sentences(split: GainSplit) -> list[str]:
+    """Return the verdict with the parts of the change, and the counts of problems gained and lost."""
+    sentence = _VERDICTS[split.verdict]
+    if split.verdict != gain.NO_DIFFERENT:
+        value, low, high = (
+            f"{split.odds_factor[part]:.3g}" if split.odds_factor[part] < 999 else "over 1,000"
+            for part in ("value", "low", "high")
+        )
+        parts = [f"form is {_signed(split.form)}"] if split.form else []
+        parts += [f"one factor of {value} ({low} to {high}) on every problem's odds is {_signed(split.common)}"]
+        parts += [f"the rest is {_signed(split.rest)}"]
+        sentence += f" Of {split.total['value']:+.3f} on {plural(split.problems, 'problem')}, {join_and(parts)}."
+    counts = [
+        _beyond_noise(split.gained, split.gained_by_noise, "gained"),
+        _beyond_noise(split.lost, split.lost_by_noise, "lost"),
+    ]
+    return [sentence, f"Problems {counts[0]}. Problems {counts[1]}."]
+
+
+def _signed(part: dict[str, Any]) -> str:
+    return f"{part['value']:+.3f} ({part['low']:+.3f} to {part['high']:+.3f})"
+
+
+def _beyond_noise(count: int, noise: dict[str, Any], verb: str) -> str:
+    beyond = f"{count - noise['value']:,.0f}" if count > noise["high"] else "none clearly"
+    return f"{verb}: {count:,}, where sampling noise alone gives about {noise['value']:,.0f}, so {beyond} beyond it"
