@@ -1,5 +1,7 @@
 """How often the forecast is right: verdicts and switching rounds beside what STaR then does, and beside pass@k.
 
+It also asks whether geometry predicts the gain from STaR beyond what samples do.
+
     python benchmarks/forecast.py RUN [SEED]
 
 RUN keeps the trainings, so the command resumes. The multiplication checkpoints are those of `phasetrace reproduce
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from phasetrace import NTP, Multiplication, Parity, Run, Scratch, reproduce, train
+from phasetrace import NTP, Geometry, Multiplication, Parity, Run, Scratch, reproduce, trace, train
 from phasetrace.analysis.forecast.verdict import NOTHING, READY, TOO_EARLY
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.rl.support.forecast_trials import TrialSettings, run_trial
@@ -62,7 +64,9 @@ def tried(workspace, name, task, start):
     arrays = forecast_run.arrays(forecast_run.checkpoints()[0], "forecast")
     # For parity only a right long trace passes, since guesses alone would reach 1.
     passing, drawn = arrays["sampled/passes"], arrays["sampled/samples"]
-    return found, by_pass_at_k(np.mean(passing / drawn), np.mean(passing > 0))
+    rows = trace(start, Geometry(task.probe()), out=workspace.out(label, "geometry")).rows()
+    geometry = [next(row["value"] for row in rows if row["metric"] == metric) for metric in ("rankme", "alpha")]
+    return found, by_pass_at_k(np.mean(passing / drawn), np.mean(passing > 0)), geometry
 
 
 def by_pass_at_k(first, last):
@@ -70,11 +74,30 @@ def by_pass_at_k(first, last):
     return READY if last - first >= 0.1 else NOTHING if last < 0.1 else TOO_EARLY
 
 
+def print_predictors(trials, geometry, tasks):
+    """Linear fits of the gain in greedy accuracy, each tested on the checkpoint that it leaves out."""
+    gains = np.array([trial.greedy[-1] - trial.greedy[0] for trial in trials])
+    samples = np.array([[trial.expected - trial.greedy[0]] for trial in trials])
+    # Each task has its own level, since their models differ in width.
+    levels = np.array([[task == name for name in dict.fromkeys(tasks)] for task in tasks], float)
+
+    def errors(*parts):
+        inputs = np.hstack([levels, *parts])
+        hat = inputs @ np.linalg.pinv(inputs)
+        return (gains - hat @ gains) / (1 - np.diag(hat))
+
+    fits = {"the task alone": (), "geometry": (geometry,), "samples": (samples,), "both": (samples, geometry)}
+    for name, parts in fits.items():
+        print(f"Root mean squared error of the gain, from {name}: {np.sqrt(np.mean(errors(*parts) ** 2)):.3f}")
+    better = errors(samples) ** 2 - errors(samples, geometry) ** 2
+    print(f"Geometry brings {np.sum(better > 0)} of {len(gains)} closer than samples alone do.")
+
+
 def main(out, seed=20):
     workspace = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
     parity = workspace.map_jobs(parity_cases, [(workspace.seeds[0] + offset,) for offset in range(2)])
     cases = [*multiplication_cases(Path(out)), *(case for seed_cases in parity for case in seed_cases)]
-    trials, baselines = zip(*workspace.map_jobs(tried, cases), strict=True)
+    trials, baselines, geometry = zip(*workspace.map_jobs(tried, cases), strict=True)
     print("| Checkpoint | Forecast | pass@k alone | STaR | Greedy accuracy | Switch: forecast | seen |")
     for (name, *_), result, baseline in zip(cases, trials, baselines, strict=True):
         cells = [
@@ -92,6 +115,7 @@ def main(out, seed=20):
     switching = [result for result in trials if result.switch_round]
     near = sum(abs((result.forecast.switch_round or 99) - result.switch_round) <= 1 for result in switching)
     print(f"The round is within one in {near} of the {len(switching)} that switch.")
+    print_predictors(trials, np.log(geometry), [name.split(",")[0].split(":")[0] for name, *_ in cases])
 
 
 if __name__ == "__main__":

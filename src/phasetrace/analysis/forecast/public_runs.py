@@ -30,9 +30,9 @@ class Effect(NamedTuple):
 
 # Fitted by benchmarks/real_forecast.py, and checked against the data by a test. docs/forecast.md names the sources.
 PUBLIC_RUNS = {
-    "algorithmic on algebra": Effect(0.18, 3.36, 0.335),
+    "algorithmic on algebra": Effect(0.18, 3.75, 0.335),
     "algorithmic on geometry": Effect(0.12, 3.88, 0.223),
-    "games on algebra": Effect(0.21, 2.29, 0.250),
+    "games on algebra": Effect(0.22, 2.43, 0.250),
     "games on geometry": Effect(0.10, 1.96, 0.060),
     "games on graphs": Effect(0.11, 0.43, 0.044),
     "logic on graphs": Effect(0.64, -0.12, 0.109),

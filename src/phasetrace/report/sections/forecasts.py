@@ -129,7 +129,8 @@ def _by_public_runs(result: Readiness) -> str:
     return (
         f" What {len(PUBLIC_RUNS)} public results of RL did to their problems would take its sampled accuracy to "
         f"{with_interval(forecast)}, depending on the budget. That range is no limit. The baselines are "
-        f"{number(now['value'])} for no change, and {number(same_gain['value'])} for their mean gain on every problem."
+        f"{number(now['value'])} for no change, and {number(same_gain['value'])} for their mean gain on every "
+        "problem, which did nearly as well on runs that were left out."
     )
 
 
