@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Examples with these need the hub's revisions or data sets, a server, an account, or many minutes.
 ELSEWHERE = re.compile(
-    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare|org/|\$|sciq|gsm8k|http|wandb|reproduce|Monitor\(|--follow|--loader|--base|features/|torchrun|accelerate|winrate|narrow"
+    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare runs|org/|\$|sciq|gsm8k|http|wandb|reproduce|Monitor\(|--follow|--loader|--base|features/|torchrun|accelerate|winrate|narrow"
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
@@ -74,6 +74,10 @@ def users_files(tmp_path_factory):
     ]
     (folder / "qa.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs))
     (folder / "completions.jsonl").write_text(json.dumps({"completion": "So 4.", "answer": "4"}))
+    (folder / "rollouts").mkdir()
+    for step in (0, 50):
+        rows = [{"input": str(n // 4), "output": "4", "gts": "4", "score": n % 2, "step": step} for n in range(8)]
+        (folder / "rollouts" / f"{step}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "mmlu.json").write_text(json.dumps([{"completion": "It is (B).", "answer": "B"}]))
     for name, rows in {
         "answers.csv": [["completion", "answer"], ["Paris", "paris"]],

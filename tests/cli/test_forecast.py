@@ -10,9 +10,12 @@ from phasetrace import (
     NTP,
     Accuracy,
     Forecast,
+    Geometry,
+    Loss,
     Parity,
     Scratch,
     STaR,
+    compare_runs,
     grade,
     readiness,
     trace,
@@ -63,6 +66,29 @@ def test_stored_samples_are_reused_and_can_be_graded_again(pretrained, tmp_path,
     run = trace(start, Forecast(TASK, samples=8), tmp_path / "run")
     assert [row for row in run.rows() if row["measure"] == "forecast"] == fresh
     assert grade(tmp_path / "fresh") == fresh
+
+
+def test_candidates_and_branches_are_set_side_by_side(pretrained, tmp_path, cli):
+    measures = [Accuracy(TASK, samples=8), Geometry(TASK.probe()), Loss(TASK.probe()[:20])]
+    _, early, late = pretrained.checkpoints()
+    runs = [trace(start, measures, tmp_path / name) for name, start in (("early", early), ("late", late))]
+    rankme = [next(row["value"] for row in run.rows() if row["metric"] == "rankme") for run in runs]
+    header, _, line, *_ = cli("forecast", runs[1].path).out.splitlines()
+    assert {"Verdict", "pass@8", "loss", "RankMe"} <= set(header.split()) and "ready" in line
+    assert float(line[header.index("RankMe") :].split()[0]) == pytest.approx(rankme[1], rel=1e-3)
+    found = {(change.variant, change.metric): change for change in compare_runs(*runs)}
+    assert [found["last", "rankme"].before, found["last", "rankme"].after] == rankme
+    assert found["held-out", "loss"].low is not None and found["sampled", "accuracy"].split.total["low"] > 0
+
+
+def test_a_forecast_by_the_first_releases_method_is_worked_out_anew(pretrained, tmp_path):
+    run = trace(pretrained.checkpoints()[-1], Forecast(TASK, samples=8), tmp_path / "run")
+    fresh, (path,) = readiness(run)[0], (run.path / "details").iterdir()
+    stored = json.loads(path.read_text())
+    stored["details"] = {name: stored["details"][name] for name in ("kind", "truncations", "formats")}
+    stored["details"] |= {"verdict": "too early", "reason": "Wrong.", "found_by": "median"}
+    path.write_text(json.dumps(stored))
+    assert (readiness(run)[0].verdict, readiness(run)[0].rows) == ("ready", fresh.rows)
 
 
 def test_it_is_a_measure_of_a_training(pretrained, tmp_path, cli):

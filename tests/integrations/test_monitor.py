@@ -208,3 +208,12 @@ def test_with_no_every_it_paces_itself_and_reports_its_share(tmp_path, monkeypat
         list(plain.curve(monitor.run)) == [0, 2, 3]
         and f"took {monitor.share:.1%} of the time" in capsys.readouterr().err
     )
+
+
+@pytest.mark.filterwarnings("always::phasetrace.PhasetraceWarning")
+def test_a_failing_rl_run_is_warned_of_while_it_trains(tmp_path, recwarn):
+    with Monitor(plain.model(), Geometry(plain.IDS), 10, out=tmp_path / "run") as monitor:
+        for step in range(1, 31):
+            monitor.step(step, reward=0.5, entropy=0.5 if step < 20 else 6)
+        assert sum("At step 22, entropy has exploded" in str(warning.message) for warning in recwarn) == 1
+    assert "At step 22, entropy has exploded" in (tmp_path / "run" / "report.html").read_text()
