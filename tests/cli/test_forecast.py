@@ -78,7 +78,9 @@ def test_candidates_and_branches_are_set_side_by_side(pretrained, tmp_path, cli)
     assert float(line[header.index("RankMe") :].split()[0]) == pytest.approx(rankme[1], rel=1e-3)
     found = {(change.variant, change.metric): change for change in compare_runs(*runs)}
     assert [found["last", "rankme"].before, found["last", "rankme"].after] == rankme
-    assert found["held-out", "loss"].low is not None and found["sampled", "accuracy"].split.total["low"] > 0
+    accuracy = found["sampled", "accuracy"]
+    assert found["held-out", "loss"].low is not None
+    assert accuracy.split.total["value"] == pytest.approx(accuracy.after - accuracy.before)
 
 
 def test_a_forecast_by_the_first_releases_method_is_worked_out_anew(pretrained, tmp_path):

@@ -98,12 +98,12 @@ class Counts:
         n, more, (a, b) = self.most, k - self.most, self.beta if of_right else self.beta[::-1]
         misses = self.misses(of_right=of_right)
         value = misses[0, n] * np.exp(betaln(a, b + k) - betaln(a, b + n))
-        # Half a problem with one hit, and half with none, so that having seen no such problem proves nothing.
-        half = np.random.default_rng(1).gamma(0.5, size=(2, RESAMPLES)) / self.problems.sum()
-        left = (misses[1:, n] + half[0]) / (1 + half.sum(axis=0))
+        # Problems with no hit, one and two are added in part, so that having seen few of a kind proves nothing.
+        added = np.random.default_rng(1).gamma([[0.5], [0.5], [1]], size=(3, RESAMPLES)) / self.problems.sum()
+        left = (misses[1:, n] + added[0]) / (1 + added[:2].sum(axis=0))
         fall, earlier = (misses[1:, at - 1] - misses[1:, at] for at in (n, n - 1))
-        least = left * (left / np.maximum(left + fall + half[1] / n, 1e-300)) ** more
-        ratio = np.clip(fall / np.maximum(earlier, 1e-300), 0, 1 - 1e-12)
+        least = left * (left / np.maximum(left + fall + added[1] / n, 1e-300)) ** more
+        ratio = np.clip(fall / (earlier + added[2] * 2 / (n * (n - 1))), 0, 1 - 1e-12)
         most = np.maximum(least, left - fall * ratio * (1 - ratio**more) / (1 - ratio))
         # Imbens and Manski's interval: the wider the bounds lie apart, the nearer each is to a one-sided one.
         apart = np.median(most - least) / max(least.std(), most.std(), 1e-12)

@@ -29,6 +29,7 @@ class CandidateScores:
         by_title = defaultdict[str, list[Row]](list)
         for row in at_step:
             if row["checkpoint"] == address and row["metric"].lower().endswith(("loss", "rankme")):
-                by_title[score_title(row)].append(row)
+                # With no checkpoint to join them, only the user knows whether a log is this training's.
+                by_title[score_title(row) if address else f"{score_title(row)} in {row['run']}"].append(row)
         # Where several trainings logged the same thing at this step, none is known to be this one's.
         return self._by_address.get(address, {}) | {title: rows[0] for title, rows in by_title.items() if not rows[1:]}
