@@ -221,12 +221,12 @@ def _compare(curve: Curve, start: Point, end: Point, names: tuple[str, str] | No
         return None
     scores, split = problem_scores(start, end, curve.metric, curve.variant), None
     if scores and curve.metric == "accuracy" and keys.is_sampled(curve.variant):
-        split = split_gain(
-            *(
-                np.rint([point.arrays[f"{curve.variant}/{name}"] for point in (start, end)])
-                for name in ("samples", "correct")
-            )
+        cut = [point.value("truncated", curve.variant) or 0 for point in (start, end)]
+        drawn, right = (
+            np.rint([point.arrays[f"{curve.variant}/{name}"] for point in (start, end)])
+            for name in ("samples", "correct")
         )
+        split = split_gain(drawn, right, fewer_cut_off=cut[0] - cut[1])
     labels = (curve.trace.series.measure, curve.variant, curve.metric, *(names or (start.name, end.name)))
     return compare_problems(labels, change, scores, split)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import phasetrace
-from phasetrace.cli.options import argument, option, parse_numbers, task_option, with_option_groups
+from phasetrace.cli.options import Force, argument, option, parse_numbers, task_option, with_option_groups
 from phasetrace.cli.output import print_json, print_lines, print_table
 from phasetrace.cli.rollout_options import ScoringOptions, print_scoring
 from phasetrace.cli.server_options import ServerOptions
@@ -48,6 +48,11 @@ def forecast(
         str, _option("--group-sizes LIST", "GRPO's group sizes. The verdict is for the one nearest 8.")
     ] = "2,4,8,16,32,64",
     pass_at: Annotated[str, _option("--pass-at LIST", "More values of k to extrapolate pass@k to.")] = "",
+    problems: Annotated[
+        Path | None,
+        _option("--problems FILE", "From saved rollouts, write each problem's forecast: .csv, .jsonl or .parquet."),
+    ] = None,
+    force: Force = False,
     seed: SamplingSeed = 0,
     name: ScoresName = None,
     scoring: ScoringOptions,
@@ -71,9 +76,9 @@ def forecast(
         )
         if sampling != (None, TaskOptions(), 16, 1.0, 0, None, SweepOptions(), ServerOptions()):
             raise InputError("Options for sampling a model need --task and a model. Saved rollouts take none of them.")
-        _from_saved(sources, out, scoring.parse(task, asking.columns), settings, sweep.json)
+        _from_saved(sources, out, scoring.parse(task, asking.columns), settings, sweep.json, problems, force)
         return
-    if out is None or scoring != ScoringOptions():
+    if out is None or problems or scoring != ScoringOptions():
         raise InputError("Sampling a model needs --out RUN, and takes none of the options for saved rollouts.")
     chosen = SingleTaskOptions(task=task, data=data, **vars(asking))
     settings |= {"samples": samples, "temperature": temperature, "seed": seed}
@@ -90,11 +95,19 @@ def _are_rollouts(sources: list[str], task: str, data: str | None) -> bool:
 
 
 def _from_saved(
-    sources: list[str], out: Path | None, options: "RolloutOptions", settings: dict[str, Any], json: bool
+    sources: list[str],
+    out: Path | None,
+    options: "RolloutOptions",
+    settings: dict[str, Any],
+    json: bool,
+    problems: Path | None,
+    force: bool,
 ) -> None:
     from phasetrace.analysis.forecast.rows import ForecastSettings
     from phasetrace.folder_kinds import check_output_folder, folder_kind
     from phasetrace.ingest.rollouts.forecast import SavedRollouts
+    from phasetrace.outputs.output_file import OutputFile
+    from phasetrace.outputs.tables import table_format, write_table
     from phasetrace.report.sections.forecasts import forecast_findings, forecast_tables
 
     chosen, paths = ForecastSettings(**settings), [Path(source).expanduser() for source in sources]
@@ -104,10 +117,24 @@ def _from_saved(
         raise InputError(f"{other} is no file of rollouts and no run. To sample a model, give --task and --out.")
     if out:
         check_output_folder(out.expanduser(), "run")
-    saved = SavedRollouts.read(sources, options)
+    target = (
+        OutputFile(problems, "problem forecasts", inputs=[*paths, *filter(None, [options.answers])], force=force)
+        if problems
+        else None
+    )
+    format = table_format(problems or Path())
+    saved = SavedRollouts.read(sources, options, keeps_names=bool(problems))
     if out and saved.run:
         raise InputError(f"{saved.name} is a run already. Leave out --out, or give --task to sample its checkpoints.")
     groups = saved.forecasts(chosen)
+    if target:
+        OutputFile(
+            target.path,
+            "problem forecasts",
+            inputs=[name for each in saved.rollouts for name in each.files],
+            force=force,
+        )
+        write_table(saved.problem_rows(groups[-1]), target, format)
     if out:
         from phasetrace.ingest.import_results import Results, scores_of, store_results
 

@@ -102,6 +102,8 @@ def print_rows(rows: Sequence[dict[str, Any]], json: bool) -> None:
     k. So it is not for the rows of a user's own measure, whose variants and metrics can mean anything.
     """
     from phasetrace.report.formatting import with_interval, without_empty_columns
+    from phasetrace.runs.checkpoint_labels import short_names
+    from phasetrace.runs.records import Checkpoint
 
     if json:
         print_json(rows)
@@ -111,5 +113,7 @@ def print_rows(rows: Sequence[dict[str, Any]], json: bool) -> None:
     largest_k = max(filter(None, ks), default=None)
     rows = [row for row, k in zip(rows, ks, strict=True) if k is None or k == largest_k or k.bit_count() == 1]
     labels = [name for name in ("checkpoint", "measure", "variant") if len({row[name] for row in rows}) > 1]
+    names = short_names([Checkpoint(address) for address in dict.fromkeys(row["checkpoint"] for row in rows)])
+    rows = [row | {"checkpoint": names[row["checkpoint"]]} for row in rows]
     cells = [[*(row[name] for name in labels), row["metric"], with_interval(row), f"{row['n']:,}"] for row in rows]
     print_table(without_empty_columns([*map(str.capitalize, labels), "Metric", "Value (95%)", "Count"], cells))

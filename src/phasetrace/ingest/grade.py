@@ -22,6 +22,7 @@ from phasetrace.ingest.rollouts.options import RolloutOptions
 from phasetrace.ingest.rollouts.problem_index import Origin
 from phasetrace.ingest.rollouts.reader import RolloutReader
 from phasetrace.ingest.rollouts.verdicts import unless_still_reasoning
+from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.records import Checkpoint, Row, Sample
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import is_run
@@ -29,6 +30,8 @@ from phasetrace.runs.storage.rollouts import UNKNOWN, Rollouts
 from phasetrace.runs.storage.samples import SampleFile
 from phasetrace.tasks.scores import score_samples
 from phasetrace.tasks.task import Task
+
+_FEWEST_ANSWERS = 5
 
 
 def grade(
@@ -101,8 +104,16 @@ class Grading:
             name for name, types in kinds.items() if not any(types <= plain for plain in ({int, float}, {str}, {bool}))
         }
 
+        origins = list(self._reader.problems.origins)
+        names = short_names([Checkpoint(origin.source) for origin in origins])
+        # Where the files' names told the checkpoints apart, the verdicts must still do so.
+        is_unlabelled = len(self.files) > 1 and len(origins) > 1 and "checkpoint" not in self._types
+
         def with_cells(sample: Sample) -> Sample:
             cells = sample.pop("cells", {})
+            if is_unlabelled:
+                origin = origins[self._reader.problems.origin_of[sample["problem"]]]
+                sample["checkpoint"] = names[origin.source] + ("" if origin.step is None else f"@step{origin.step}")
             for name in self._types:
                 cell = cells.get(name)
                 if plain_cells and cell is not None:
@@ -138,7 +149,7 @@ class Grading:
 
     def _graded_rows(self) -> dict[Rollouts, list[Row]]:
         """Return each checkpoint's scores, and warn of answers that were cut off."""
-        leaders, problems = _pooled(self.rollouts), self._reader.problems
+        leaders, problems = self._pooled(), self._reader.problems
         variants = {
             problems.origins[Origin(each.source, each.step)]: str(self.rollouts.index(leaders[each]))
             for each in leaders
@@ -159,18 +170,23 @@ class Grading:
             rows[self.rollouts[int(row["variant"])]].append(row | {"variant": keys.GIVEN})
         return rows
 
+    def _pooled(self) -> dict[Rollouts, Rollouts]:
+        """Return for each file's rollouts the first of those that it is scored with.
 
-def _pooled(many: list[Rollouts]) -> dict[Rollouts, Rollouts]:
-    """Return for each file's rollouts the first of those that it is scored with.
-
-    Files of one step that share no problem are parts of one test set, such as its subjects.
-    """
-    by_step = defaultdict[int | None, list[Rollouts]](list)
-    for rollouts in many:
-        by_step[rollouts.step].append(rollouts)
-    leaders: dict[Rollouts, Rollouts] = {}
-    for parts in by_step.values():
-        problems = np.concatenate([rollouts.keys for rollouts in parts])
-        are_disjoint = len(np.unique(problems)) == len(problems)
-        leaders |= {rollouts: parts[0] if are_disjoint else rollouts for rollouts in parts}
-    return leaders
+        Files of one step that share no question are parts of one test set, such as its subjects, unless they have the
+        very same answers.
+        """
+        by_step, leaders = defaultdict[int | None, list[Rollouts]](list), dict[Rollouts, Rollouts]()
+        for rollouts in self.rollouts:
+            by_step[rollouts.step].append(rollouts)
+        for parts in by_step.values():
+            problems = np.concatenate([rollouts.keys for rollouts in parts])
+            numbers = (
+                [self._reader.problems.origins[Origin(each.source, each.step)] for each in parts] if parts[1:] else []
+            )
+            answers = [
+                tuple(found) for found in map(self._reader.references_of, numbers) if len(found) >= _FEWEST_ANSWERS
+            ]
+            is_one_set = len(np.unique(problems)) == len(problems) and len(set(answers)) == len(answers)
+            leaders |= {rollouts: parts[0] if is_one_set else rollouts for rollouts in parts}
+        return leaders

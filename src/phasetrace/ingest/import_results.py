@@ -1,6 +1,7 @@
 """`import_results` copies other tools' logs, results and rollouts into a run."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +15,6 @@ from phasetrace.analysis.rollouts.scores import rollout_scores
 from phasetrace.console import join_and
 from phasetrace.data.logs.score import Score, ScoreFile
 from phasetrace.data.logs.sources import ScoreSources, as_sources, read_scores
-from phasetrace.data.rollouts.sources import training_and_step
 from phasetrace.errors import InputError, warn
 from phasetrace.ingest.rollouts.options import RolloutOptions
 from phasetrace.ingest.rollouts.reader import read_rollouts
@@ -24,7 +24,7 @@ from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.records import Checkpoint, digest
 from phasetrace.runs.run import Run, open_or_create
 from phasetrace.runs.storage.manifest import read_manifest
-from phasetrace.runs.storage.rollouts import Rollouts, store_rollouts
+from phasetrace.runs.storage.rollouts import Rollouts, refuse_to_drop_shards, store_rollouts
 
 
 @dataclass
@@ -104,6 +104,8 @@ def store_results(results: Results, out: str | os.PathLike[str]) -> Run:
     """Store what `read_results` returned in the run at `out`, warn of any failing RL in it, and write its report."""
     run = open_or_create(out)
     for rollouts in results.rollouts:
+        refuse_to_drop_shards(run, rollouts)
+    for rollouts in results.rollouts:
         store_rollouts(run, rollouts)
     import_scores(run, results.files)
     new = {score.run for file in results.files for score in file.scores}
@@ -125,9 +127,9 @@ def _read_rollouts(
     """
     groups = defaultdict[object, list[Any]](list)
     for source in sources:
-        groups[training_and_step(Path(source))[0] if isinstance(source, str | os.PathLike) else id(source)].append(
-            source
-        )
+        # The files of a training's steps share the sample that the grader checks. An Inspect log stands alone.
+        path = str(Path(source).resolve()) if isinstance(source, str | os.PathLike) else None
+        groups[id(source) if path is None else path if path in with_scores else re.sub(r"\d+", "", path)].append(source)
     found, files = [], []
     for name, group in groups.items():
         is_log = isinstance(name, str) and str(Path(group[0]).resolve()) in with_scores

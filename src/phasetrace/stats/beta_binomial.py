@@ -72,6 +72,13 @@ class Counts:
         """Return each problem's expected chance once its odds have been multiplied by exp(`log_factor`)."""
         return np.asarray((self._posterior @ expit(LOG_ODDS + log_factor))[self.index])
 
+    def mixed(self, size: int) -> Array:
+        """Return each problem's chance that this many new samples hold both right and wrong ones."""
+        a, b = self.beta[0] + self.right, self.beta[1] + self.drawn - self.right
+        return np.asarray(
+            (1 - np.exp(betaln(a + size, b) - betaln(a, b)) - np.exp(betaln(a, b + size) - betaln(a, b)))[self.index]
+        )
+
     @cached_property
     def _posterior(self) -> Array:
         (a, b), edges = self.beta, expit(np.r_[-np.inf, (LOG_ODDS[1:] + LOG_ODDS[:-1]) / 2, np.inf])
@@ -99,7 +106,7 @@ class Counts:
         misses = self.misses(of_right=of_right)
         value = misses[0, n] * np.exp(betaln(a, b + k) - betaln(a, b + n))
         # Problems with no hit, one and two are added in part, so that having seen few of a kind proves nothing.
-        added = np.random.default_rng(1).gamma([[0.5], [0.5], [1]], size=(3, RESAMPLES)) / self.problems.sum()
+        added = np.random.default_rng(1).gamma([[0.5], [0.5], [1.0]], size=(3, RESAMPLES)) / self.problems.sum()
         left = (misses[1:, n] + added[0]) / (1 + added[:2].sum(axis=0))
         fall, earlier = (misses[1:, at - 1] - misses[1:, at] for at in (n, n - 1))
         least = left * (left / np.maximum(left + fall + added[1] / n, 1e-300)) ** more

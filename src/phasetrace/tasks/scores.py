@@ -168,8 +168,9 @@ class _VariantScores:
         passes = pass_estimates(self.counts, self.totals("passes"))
         if (max_k := max(passes)) == 1:
             return []
-        credits = self._majorities(max_k)
-        estimates = {keys.majority_at(max_k): share_estimate(credits, np.ones(len(credits)))}
+        voters = int(self.counts.min()) if self.counts.min() > 1 else max_k
+        credits = self._majorities(voters)
+        estimates = {keys.majority_at(voters): share_estimate(credits, np.ones(len(credits)))}
         estimates |= {keys.pass_at(k): estimate for k, estimate in passes.items()}
         return [{"metric": metric, **estimate, "variant": self._variant} for metric, estimate in estimates.items()]
 

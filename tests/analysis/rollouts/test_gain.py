@@ -29,6 +29,26 @@ def test_amplifying_is_told_from_learning(log_factor, learned, verdict):
     assert (split.gained > split.gained_by_noise["high"]) == (log_factor > 0 or learned > 0)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "samples", "verdict"),
+    [
+        ((0, 0.9), (0.1, 0.9), 16, "something new"),
+        ((0, 0.9), (0.1, 0.9), 8, "something new"),
+        ((0, 0), (0.2, 0), 64, "something new"),
+        ((0.5, 0.5, 0.5, 0.5), (0.95, 0.5, 0.5, 0.5), 16, "amplified"),
+        ((0.02, 0.3), (0.17, 0.81), 8, "amplified"),
+    ],
+)
+def test_only_a_gain_on_unsolved_problems_is_new(before, after, samples, verdict):
+    chances = np.repeat([before, after], 800 // len(before), axis=1)
+    split = split_gain(np.full(chances.shape, samples), np.random.default_rng(0).binomial(samples, chances))
+    assert split.verdict == verdict
+
+
+def test_a_gain_from_answers_that_now_end_is_not_called_new():
+    assert split_gain(*simulated_counts(0, 0, 0.2), fewer_cut_off=0.2).verdict == "cannot tell"
+
+
 def test_problems_gained_by_noise_are_those_of_shuffled_samples():
     drawn, right = simulated_counts(1, 0, 0, samples=4)
     total, rng = right.sum(axis=0), np.random.default_rng(0)

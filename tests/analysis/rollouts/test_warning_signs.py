@@ -48,3 +48,24 @@ def test_public_runs(public_data):
     assert not flagged(runs / "rl_curves_countdown") + flagged(runs / "trainer_state_grpo")
     first = {message[:3]: message for message in reversed(flagged(runs / "grpo_logs"))}
     assert "7_4" not in first and "At step 59, entropy has exploded" in first["7_5"]
+
+
+@pytest.mark.parametrize(
+    ("curves", "kinds"),
+    [
+        ({"eval_rewards/accuracy/std": lambda step: 0.5 - step / 250}, []),
+        ({"eval/toxicity_score": lambda step: 0.5 - step / 250}, []),
+        ({"entropy_loss": lambda step: -0.8}, []),
+        ({"length": lambda step: 900 if step < 30 else 150, "eval_acc": lambda step: 0.8}, []),
+        ({"length": lambda step: min(1020, 200 + 12 * step) + step % 3}, ["length hits the limit"]),
+        ({"reward": lambda step: 0.6 if step < 50 else 0.05}, ["reward falls"]),
+        (
+            {"rewards/accuracy_reward/mean": lambda step: 0.613 if step < 50 else 0.011},
+            ["reward rises while accuracy falls"],
+        ),
+    ],
+)
+def test_curves_beside_a_rising_reward(curves, kinds):
+    curves = {"reward": lambda step: step / 100 + step % 2 / 100} | curves
+    signs = warning_signs({name: {step: curve(step) for step in range(100)} for name, curve in curves.items()})
+    assert [sign.kind for sign in signs] == kinds

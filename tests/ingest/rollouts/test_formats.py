@@ -7,7 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phasetrace import PhasetraceError, PhasetraceWarning, forecast_rollouts, grade, import_results, pass_at_k
+from phasetrace import (
+    PhasetraceError,
+    PhasetraceWarning,
+    compare_runs,
+    forecast_rollouts,
+    grade,
+    import_results,
+    pass_at_k,
+)
 from phasetrace.ingest.rollouts import text_sample
 from phasetrace.ingest.rollouts.options import RolloutOptions
 from phasetrace.ingest.rollouts.reader import read_rollouts
@@ -90,6 +98,46 @@ SHAPES = {
         }
         for name in ("first", "vote")
         for p, rs in enumerate(RIGHT)
+    ],
+    "TRL with whole numbers": each(
+        lambda p, r: {
+            "step": 1,
+            "prompt": f"q{p}",
+            "completion": text(196 + p, r),
+            "format_reward_func": 1,
+            "equation_reward_func": r,
+            "ground_truth": 196 + p,
+            "advantage": 0.0,
+        }
+    ),
+    "SGLang": each(
+        lambda p, r: {"prompt": f"q{p}", "answer": p, "output": text(p, r), "finish_reason": {"type": "stop"}}
+    ),
+    "ids that start again": each(lambda p, r: {"data_source": f"set {p}", "problem_id": 0, "score": r}),
+    "an id beside one instruction": each(
+        lambda p, r: {
+            "id": p,
+            "input": "Solve.",
+            "task_id": "a",
+            "index": r,
+            "answer": p,
+            "output": text(p, r),
+            "scores": [0.1, 0.2, 0.3],
+        }
+    ),
+    "lm-eval by likelihoods": [
+        {
+            "doc_id": p,
+            "doc": {},
+            "target": 0,
+            "resps": [[[-1.0, False]]],
+            "filtered_resps": [],
+            "metrics": ["perplexity", "acc"],
+            "perplexity": -3.5,
+            "acc": r,
+        }
+        for p, rs in enumerate(RIGHT)
+        for r in rs
     ],
     "counts": listed(lambda p, rs: {"problem": f"q{p}", "n": 4, "correct": sum(rs)}),
     "shares": listed(lambda p, rs: {"problem_id": p, "num_samples": 4, "accuracy": sum(rs) / 4}),
@@ -266,3 +314,96 @@ def test_the_order_of_rows_changes_neither_the_counts_nor_the_sample_that_is_che
         found = [read_rollouts(source, RolloutOptions())[0] for source in (rows, [rows[index] for index in order])]
     first, second = (sorted(zip(each.keys.tolist(), each.right, each.is_checked, strict=True)) for each in found)
     assert first == second and found[0].is_checked.sum() == 4 and len(found[0].samples) == 12
+
+
+@pytest.mark.parametrize(("samples", "right"), [("2,000", "1,000"), ("2.000", "1.000"), ("2.000000", "1.000000")])
+def test_counts_with_grouped_digits(samples, right):
+    assert values(grade([{"problem_id": 1, "n": samples, "correct": right}]), "accuracy") == [0.5]
+
+
+def test_stray_spaces_do_not_split_a_problem():
+    rows = [{"prompt": prompt, "reward": right} for prompt, right in (("a", 1), ("a\u00a0", 0), (" b", 0), ("b", 0))]
+    assert values(grade(rows), "pass@2") == [0.5]
+
+
+def test_a_score_that_is_no_number_is_not_passed_over_in_silence():
+    rows = verl()
+    rows[0]["score"] = "oops"
+    with pytest.warns(PhasetraceWarning, match="'oops' is not a number. So the grader decides"):
+        forecast_rollouts(rows)
+
+
+def test_a_share_of_one_is_all_the_samples():
+    rows = [{"problem_id": p, "n": 16, "accuracy": share} for p, share in enumerate([1.0, 0.5, "100%", 0])]
+    assert values(grade(rows), "accuracy") == [2.5 / 4]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"n": 16, "correct": 0.5}], "no count"),
+        ([{"problem_id": 1, "num_correct": 5}], "of how many"),
+        ([{"prompt": "a", "reward": -3 + n / 10} for n in range(20)], "do not show what is right"),
+        ([{"prompt": "a", "reward": score} for score in (0, 0, 0.6, 0.8, 1)], "do not show what is right"),
+    ],
+)
+def test_numbers_that_are_no_verdicts_are_refused(rows, message):
+    with pytest.raises(PhasetraceError, match=message):
+        forecast_rollouts(rows)
+
+
+def test_both_sides_of_a_comparison_have_one_threshold():
+    before, after = (
+        [{"prompt": str(n // 4), "reward": scores[n % 2]} for n in range(100)] for scores in ((0, 1), (1, 3))
+    )
+    with pytest.raises(PhasetraceError, match="--right-from"):
+        compare_runs(before, after)
+    assert (
+        compare_runs(before, after, right_from=3)[0].before,
+        compare_runs(before, after, right_from=3)[0].after,
+    ) == (0, 0.5)
+
+
+@pytest.mark.parametrize(
+    "names", [("llama-3.1", "llama-3.2"), ("temp_0.2", "temp_0.8"), ("epoch_1", "epoch_2"), ("0", "1")]
+)
+def test_files_whose_names_differ_in_a_number_are_not_pooled(names, tmp_path):
+    paths = [saved(tmp_path / f"{name}.jsonl", SHAPES["counts"]) for name in names]
+    runs = [import_results(path, tmp_path / "run") for path in paths]
+    assert len(forecast_rollouts(paths)) == len(forecast_rollouts(runs[1])) == 2
+
+
+def test_a_second_shard_does_not_replace_the_first(tmp_path):
+    first, second = (saved(tmp_path / f"out_rank{rank}.jsonl", verl()) for rank in (0, 1))
+    import_results(first, tmp_path / "run")
+    with pytest.raises(PhasetraceError, match="Import them together"):
+        import_results(second, tmp_path / "run")
+    assert values(import_results([first, second], tmp_path / "run").rows(), "pass@8") == [2 / 3]
+
+
+def test_verdicts_of_a_folder_keep_its_steps(tmp_path, cli):
+    for step in (0, 5):
+        saved(tmp_path / "all" / f"step_{step}.jsonl", [{"question": "q", "answer": 0, "completion": str(step)}])
+    cli("grade", tmp_path / "all", "--out", tmp_path / "v.csv")
+    assert [(row["step"], row["value"]) for row in grade(tmp_path / "v.csv") if row["metric"] == "accuracy"] == [
+        (0, 1),
+        (5, 0),
+    ]
+
+
+def test_a_counts_row_of_totals_needs_no_label():
+    with pytest.warns(PhasetraceWarning, match="1 row left out as a row of totals"):
+        assert grade([*[{"n": 8, "correct": 2}] * 5, {"n": 40, "correct": 10}])[0]["n"] == 40
+
+
+def test_each_problem_gets_its_own_forecast(tmp_path, cli):
+    path = saved(tmp_path / "a.jsonl", [{"problem": f"={p}", "n": 8, "correct": p % 9} for p in range(90)])
+    rows = cli("forecast", path, "--problems", tmp_path / "p.jsonl", "--json").json()
+    frame = pandas.read_json(tmp_path / "p.jsonl", lines=True)[:9]
+    assert (
+        frame["problem"][1] == "=1"
+        and frame["signal"].idxmax() == 4
+        and frame["forecast_accuracy"].is_monotonic_increasing
+    )
+    assert [frame["forecast_accuracy"].mean()] == pytest.approx(values(rows, "forecast_accuracy"))
+    assert cli("forecast", tmp_path / "a.jsonl", "--problems", path, "--force").status == 2

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from phasetrace.console import plural
-from phasetrace.runs.storage.rollouts import Rollouts
+from phasetrace.runs.storage.rollouts import UNKNOWN, Rollouts
 from phasetrace.stats.mean_intervals import share_estimate
 
 Estimate = dict[str, Any]
@@ -69,6 +69,9 @@ def decide_verdict(rollouts: Rollouts, signal: Estimate | None, size: int) -> tu
         )
     if is_rare and cut > MANY_CUT_OFF:
         return CANNOT_TELL, f"{seen}, but more might be if they could end. {cut:.0%} {CUT_OFF}"
+    unanswered = sum(sample["given"] is None for sample in rollouts.samples) / max(1, len(rollouts.samples))
+    if is_rare and unanswered > MANY_CUT_OFF and (rollouts.finished == UNKNOWN).all():
+        return CANNOT_TELL, f"{seen}, but {unanswered:.0%} give no answer, and may have been cut off."
     if is_rare:
         return NOTHING, f"{seen}. RL could still teach the task, but only with partial rewards or easier problems."
     if signal["high"] < _NO_SIGNAL and hits >= 10:

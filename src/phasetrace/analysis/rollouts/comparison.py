@@ -11,7 +11,7 @@ from phasetrace.analysis.paired_change import PairedChange
 from phasetrace.analysis.rollouts.gain import split_gain
 from phasetrace.analysis.rollouts.scores import by_training
 from phasetrace.errors import InputError
-from phasetrace.runs.storage.rollouts import Rollouts
+from phasetrace.runs.storage.rollouts import UNKNOWN, Rollouts
 from phasetrace.stats.mean_intervals import paired_estimate, share_estimate
 from phasetrace.stats.pass_at_k import largest_k_of, pass_curves
 
@@ -24,6 +24,15 @@ def compare_rollouts(before: Rollouts, after: Rollouts, names: tuple[str, str]) 
     for side, name in zip(sides, names, strict=True):
         if not side.scored_by:
             raise InputError(f"{name} has neither scores nor reference answers. Give the answers with --answers FILE.")
+    for side, other in (sides, sides[::-1]):
+        if (
+            side.least_right is not None is not other.least_right
+            and (other.reward[other.correct == 0] >= side.least_right).any()
+        ):
+            raise InputError(
+                f"A reward of {side.least_right:g} counts as right for one of the two and not for the other. Give the "
+                "least that is right as --right-from X."
+            )
     _, *shared = np.intersect1d(before.keys, after.keys, return_indices=True)
     shared = [indices[np.argsort(shared[0])] for indices in shared]
     sizes = [len(side.keys) for side in sides]
@@ -49,14 +58,15 @@ def compare_rollouts(before: Rollouts, after: Rollouts, names: tuple[str, str]) 
         enough = drawn.min(axis=0) >= k
         curves = [pass_curves(drawn[side, enough], right[side, enough], k).T for side in (0, 1)]
         scores[keys.pass_at(k)] = np.array(curves), shared[0][enough]
-    comparisons = []
+    comparisons, are_known = [], all((side.finished != UNKNOWN).any() for side in sides)
+    fewer_cut_off = float((before.finished == 0).mean() - (after.finished == 0).mean()) if are_known else 0.0
     for metric, (values, numbers) in scores.items():
         bounds, is_first = paired_estimate(*values[:, -1]), metric == "accuracy"
         means = values[:, -1].mean(axis=1).tolist()
         change = PairedChange(
             means[0], means[1], bounds["low"], bounds["high"], " ".join(notes) or None if is_first else None
         )
-        split = split_gain(drawn, right, on_shared(in_any_form)) if is_first else None
+        split = split_gain(drawn, right, on_shared(in_any_form), fewer_cut_off) if is_first else None
         comparisons.append(compare_problems((*labels, metric, *names), change, list(values), split, numbers))
     return comparisons
 
@@ -74,4 +84,5 @@ def _unpaired_change(before: Rollouts, after: Rollouts, shared: int) -> PairedCh
     low = change - math.hypot(second["value"] - second["low"], first["high"] - first["value"])
     high = change + math.hypot(second["high"] - second["value"], first["value"] - first["low"])
     reason = f"They share {shared} problems, so the test is unpaired, and holds only if both are draws from one task."
+    reason += " If a column of ids names the same problems in both, give it as --column question=NAME."
     return PairedChange(first["value"], second["value"], low, high, reason)

@@ -1,6 +1,5 @@
 """Where a gain in sampled accuracy came from: did RL amplify what was there, or find something new?"""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ Estimate = dict[str, Any]
 
 NO_DIFFERENT, WORSE, AMPLIFIED = "no different", "worse", "amplified"
 FORM, SOMETHING_NEW, CANNOT_TELL = "mostly form", "something new", "cannot tell"
-_FEWEST_PROBLEMS, _MOST_FACTOR_A_SAMPLE = 20, 4
+_FEWEST_PROBLEMS, _FEWEST_SOLVED, _ENORMOUS = 20, 10, 50
 
 
 @dataclass(frozen=True)
@@ -27,29 +26,33 @@ class GainSplit:
         problems: The number of problems that the parts are from.
         total: The change on those problems.
         form: The part from right answers that came to count, or None if their form is not known.
-        common: The part from one factor on every problem's odds.
-        rest: What neither explains.
-        odds_factor: That factor.
+        common: The part from one factor on every problem's odds, or None if too few were solved before to fit it.
+        rest: The gain on problems that were unsolved before, beyond what that factor gives them.
+        odds_factor: That factor, or None.
         gained: The number of problems that only the second solves, out of all that the two share.
         gained_by_noise: How many that would be if the two were one model, as a `value` with its 95% `high`.
         lost: The number that only the first solves.
         lost_by_noise: Likewise.
+        fewer_cut_off: How far the share of answers that were cut off has fallen.
     """
 
     verdict: str
     problems: int
     total: Estimate
     form: Estimate | None
-    common: Estimate
+    common: Estimate | None
     rest: Estimate
-    odds_factor: Estimate
+    odds_factor: Estimate | None
     gained: int
     gained_by_noise: Estimate
     lost: int
     lost_by_noise: Estimate
+    fewer_cut_off: float
 
 
-def split_gain(drawn: Array, right: Array, in_any_form: Array | None = None) -> GainSplit | None:
+def split_gain(
+    drawn: Array, right: Array, in_any_form: Array | None = None, fewer_cut_off: float = 0.0
+) -> GainSplit | None:
     """Split the change between counts of shape (2, problems), or return None if they are too few to tell anything.
 
     `in_any_form` counts the right answers whatever their form, and is NaN where a problem's are not known.
@@ -72,35 +75,28 @@ def split_gain(drawn: Array, right: Array, in_any_form: Array | None = None) -> 
         form = estimate(
             (any_before * ratio(scored, any_after, 1) - scored_before) / resampled_sums(np.ones(known.sum()))
         )
-    total, fit = paired_estimate(*(right / drawn)), fit_odds_factor(drawn, content)
+    total = paired_estimate(*(right / drawn))
     total.pop("n")
-    common = dict(zip(("value", "low", "high"), (counted * gain for gain in fit.gain), strict=True))
-    value = total["value"] - (form["value"] if form else 0) - common["value"]
-    margins = [math.hypot(common[end] - common["value"], 1.96 * counted * fit.noise) for end in ("high", "low")]
-    rest = {"value": value, "low": value - margins[0], "high": value + margins[1]}
-    factor = dict(zip(("value", "low", "high"), map(math.exp, fit.log_factor), strict=True))
-    return GainSplit(
-        _verdict(total, form, rest, factor["value"] / np.median(drawn[0])),
-        drawn.shape[1],
-        total,
-        form,
-        common,
-        rest,
-        factor,
-        **counts,
-    )
-
-
-def _verdict(total: Estimate, form: Estimate | None, rest: Estimate, factor_a_sample: float) -> str:
+    left = total["value"] - (form["value"] if form else 0)
+    if (content[0] > 0).sum() < _FEWEST_SOLVED:
+        # No factor can be fitted. The gain is new only if it would take an enormous one.
+        factor, common = None, None
+        rest = {part: total[part] - total["value"] + left for part in total}
+        is_new = rest["low"] > _ENORMOUS * (content[0].sum() + 3) / drawn[0].sum()
+        by_parts = SOMETHING_NEW if is_new else CANNOT_TELL
+    else:
+        fit = fit_odds_factor(drawn, content)
+        factor, common, rest = map(estimate, (np.exp(fit.log_factor), counted * fit.common, counted * fit.rest))
+        is_new = rest["low"] > 0 and rest["value"] > total["value"] / 5
+        fits = max(rest["high"], -rest["value"]) < total["value"] / 3
+        by_parts = SOMETHING_NEW if is_new else AMPLIFIED if fits else CANNOT_TELL
     if total["low"] <= 0:
-        return WORSE if total["high"] < 0 else NO_DIFFERENT
-    if form and form["low"] > total["value"] / 2:
-        return FORM
-    if rest["low"] > 0 and rest["value"] > total["value"] / 5:
-        return SOMETHING_NEW
-    # A huge factor fits any problem that was never solved before, by chances too small for the samples to have shown.
-    fits = max(rest["high"], -rest["low"]) < total["value"] / 2 and factor_a_sample <= _MOST_FACTOR_A_SAMPLE
-    return AMPLIFIED if fits else CANNOT_TELL
+        verdict = WORSE if total["high"] < 0 else NO_DIFFERENT
+    elif form and form["low"] > total["value"] / 2:
+        verdict = FORM
+    else:
+        verdict = CANNOT_TELL if fewer_cut_off > total["value"] / 2 else by_parts
+    return GainSplit(verdict, drawn.shape[1], total, form, common, rest, factor, fewer_cut_off=fewer_cut_off, **counts)
 
 
 def _solved_by_one(drawn: Array, right: Array, side: int) -> Estimate:

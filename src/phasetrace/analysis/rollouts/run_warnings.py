@@ -35,4 +35,10 @@ def imported_signs(rows: Sequence[Row]) -> list[str]:
         is_named = len(tasks[row["run"]]) > 1 or is_held_out(row["variant"])
         name = score_title(row) if is_named and row["metric"] not in ("length", "characters") else row["metric"]
         by_training[row["run"]].setdefault(name, {})[row["step"]] = row["value"]
+    folders = {row["run"]: row["source"].rpartition("/")[0] for row in rows}
+    for name in (name for name in by_training if all(map(is_held_out, tasks[name]))):
+        # verl saves a training's own rollouts beside those of its validation.
+        beside = [curves for other, curves in by_training.items() if other != name and folders[other] == folders[name]]
+        if len(beside) == 1 and (reward := beside[0].get("reward") or beside[0].get("accuracy")):
+            by_training[name].setdefault("reward", reward)
     return [f"{name}: {sign.message}" for name, curves in by_training.items() for sign in warning_signs(curves)]

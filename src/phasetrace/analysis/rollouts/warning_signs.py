@@ -24,10 +24,12 @@ _HELD_OUT = r"(?:.*[/_ ])?(?:eval|val|valid|validation|test|held.out)(?:[-/_ ].*
 # What each curve is, by its name in TRL, verl, OpenRLHF, phasetrace and people's own scripts. The first match counts.
 _NAMES = {
     "held-out accuracy": (
-        rf"{_HELD_OUT}[/_ ](?:acc|accuracy|exact_match|pass@1|test_score|score)(?:/mean(?:@\d+)?|/[\w/-]*)?",
+        rf"{_HELD_OUT}[/_ ](?:(?:acc|accuracy|accuracy_reward|exact_match|pass@1)(?:/mean(?:@\d+)?)?"
+        r"|test_score/[\w/-]*)",
+        r"(?:eval|val|test)[/_]score|val-core/.*/score/mean@\d+",
         rf"{_HELD_OUT}[/_ ]rewards?(?:/mean(?:@\d+)?)?",
     ),
-    "accuracy": (r"(?:\w+/)?(?:train_)?(?:acc|accuracy)",),
+    "accuracy": (r"(?:\w+/)?(?:train_)?(?:acc|accuracy)", r"(?:\w+/)?rewards/(?:accuracy|correctness)\w*(?:/mean)?"),
     "reward": (r"(?:\w+/)?(?:train_|avg_|mean_)?rewards?(?:[_/](?:avg|mean))?", r"critic/score/mean|objective/scores"),
     "entropy": (r"(?:\w+/)?(?:avg_|mean_|token_|policy_)?entropy(?:[_/](?:avg|mean|loss))?",),
     "length": (
@@ -88,14 +90,16 @@ def warning_signs(curves: Mapping[str, LoggedCurve]) -> list[WarningSign]:
     found = {role: read(chosen[0]) for role, chosen in names.items() if chosen}
     if "equal groups" not in found and "spread" in found:
         found["equal groups"] = (found["spread"].abs() < 1e-6).astype(float)
-    score = next((found[role] for role in ("held-out accuracy", "accuracy", "reward") if role in found), None)
+    scores = [found[role] for role in ("held-out accuracy", "accuracy", "reward") if role in found]
     signs = [*_equal_groups(found.get("equal groups")), *_entropy(found.get("entropy"))]
     signs += [
-        *_length_collapse(found.get("length"), score),
+        *_length_collapse(found.get("length"), scores),
         *_at_the_limit(found.get("truncated"), found.get("length")),
     ]
     for name in names["held-out accuracy"] or names["accuracy"][:1]:
-        signs += _falling_accuracy(name, read(name), found.get("reward") if names["held-out accuracy"] else None)
+        signs += _falling_accuracy(name, read(name), found.get("reward"))
+    if not is_scored and "reward" in found:
+        signs += _falling_reward(names["reward"][0], found["reward"])
     return sorted(signs, key=lambda sign: sign.step)
 
 
@@ -124,6 +128,8 @@ def _equal_groups(shares: "Series[float] | None") -> Iterator[WarningSign]:
 def _entropy(entropy: "Series[float] | None") -> Iterator[WarningSign]:
     if entropy is None:
         return
+    # As a loss, it is logged with its sign turned.
+    entropy = entropy.abs()
     recent, start = entropy.rolling(_FEWEST_POINTS).median(), entropy.iloc[:_FEWEST_POINTS].median()
     usual = entropy.expanding(_FEWEST_POINTS).median().shift(_FEWEST_POINTS)
     highest = entropy.rolling(2 * _FEWEST_POINTS).quantile(0.8)
@@ -143,19 +149,22 @@ def _entropy(entropy: "Series[float] | None") -> Iterator[WarningSign]:
         )
 
 
-def _length_collapse(length: "Series[float] | None", score: "Series[float] | None") -> Iterator[WarningSign]:
-    """Answers that get shorter while the score holds are no fault: the model has learned to stop."""
+def _length_collapse(length: "Series[float] | None", scores: "list[Series[float]]") -> Iterator[WarningSign]:
+    """Answers that get shorter while a score rises are no fault, unless the first score falls."""
     if length is None:
         return
     peak = length.rolling(_FEWEST_POINTS).median().cummax()
     is_short = length.rolling(_FEWEST_POINTS).max() < 0.25 * peak
-    if score is not None:
-        recent = score.rolling(3, 1).mean()
-        at_start = score.expanding().mean().where(np.arange(len(score)) < 3).ffill()
-        is_worse = (recent <= at_start) | (_falls(score, _noise(score).fillna(0), 0.75, 0) > 0)
-        is_short &= is_worse.astype(float).reindex(length.index, method="ffill") > 0
+
+    def so_far(test: "Series[bool]") -> "Series[bool]":
+        return test.astype(float).reindex(length.index, method="ffill") > 0
+
+    if scores:
+        starts = [score.expanding().mean().where(np.arange(len(score)) < 3).ffill() for score in scores]
+        are_flat = [so_far(score.rolling(3, 1).mean() <= start) for score, start in zip(scores, starts, strict=True)]
+        is_short &= so_far(_falls(scores[0], _noise(scores[0]).fillna(0), 0.75, 0) > 0) | np.all(are_flat, axis=0)
     if first := _first({1: is_short}):
-        step, no_gain = first[0], "" if score is None else ", and the score is no better for it"
+        step, no_gain = first[0], "" if not scores else ", and the score is no better for it"
         yield WarningSign(
             "length collapses",
             step,
@@ -177,7 +186,9 @@ def _at_the_limit(truncated: "Series[float] | None", length: "Series[float] | No
     elif length is not None:
         # Only a limit gives the very same mean again and again.
         is_longest = (
-            (length >= 0.995 * length.cummax()) & (length.diff() == 0) & (length >= 1.25 * length.expanding().median())
+            (length >= 0.995 * length.cummax())
+            & (length.diff().abs() <= 0.003 * length)
+            & (length >= 1.25 * length.expanding().median())
         )
         first = _first({1: is_longest.astype(float).rolling(2 * _FEWEST_POINTS).sum() >= 6})
         evidence = f"the mean stays at {length.cummax()[first[0]]:,.0f}" if first else ""
@@ -193,7 +204,8 @@ def _at_the_limit(truncated: "Series[float] | None", length: "Series[float] | No
 
 def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[float] | None") -> Iterator[WarningSign]:
     scale = np.where(accuracy.cummax() > 1.5, 100.0, 1.0) if "reward" not in name.lower() else 1.0
-    shares = accuracy / scale
+    # A score of -1 or 1 is a share on another scale.
+    shares = (accuracy / scale).mask(accuracy.cummin() < 0, (accuracy + 1) / 2)
     best = shares.cummax().clip(0.05, 0.5)
     noise = np.fmax(np.sqrt(best * (1 - best) / _problems_behind(shares)), _noise(shares))
     widths = _falls(shares, noise, 0.75, 0.05)
@@ -217,6 +229,14 @@ def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[floa
             f"At step {step:,.0f}, {name} has fallen to {number(earlier[step])}, from {number(earlier.max())} at step "
             f"{earlier.idxmax():,.0f}{f', as means of {width} values' if width > 1 else ''}.{advice}",
         )
+
+
+def _falling_reward(name: str, reward: "Series[float]") -> Iterator[WarningSign]:
+    widths = _falls(reward, _noise(reward), 0.5, 0.1)
+    if first := _first({1: widths >= _FEWEST_POINTS}):
+        means = reward.loc[: first[0]].rolling(int(widths[first[0]])).mean()
+        message = f"At step {first[0]:,.0f}, {name} has fallen to {number(means.iloc[-1])}, from {number(means.max())}."
+        yield WarningSign("reward falls", first[0], message)
 
 
 def _has_risen(values: "Series[float]", since: Any) -> bool:

@@ -25,7 +25,9 @@ _ROLLOUTS_AT_ONCE = 512
 _NUMBER_TYPES = {int, float, bool, type(None)}
 _WORDS = dict.fromkeys(("true", "yes", "correct", "right", "pass", "passed", "wahr", "vrai", "verdadero"), 1.0)
 _WORDS |= dict.fromkeys(("false", "no", "incorrect", "wrong", "fail", "failed", "falsch", "faux", "falso"), 0.0)
-_TOTALS = re.compile(r"\W*(grand |sub-?)?(totals?|sum|summary|average|avg|mean|overall)\W*", re.IGNORECASE)
+_TOTALS = re.compile(
+    r"\W*(grand |sub-?)?(totals?|sum|summary|average|avg|mean|overall|all( problems| questions)?)\W*", re.IGNORECASE
+)
 
 
 @dataclass
@@ -56,11 +58,11 @@ class RolloutBatch:
         return list(map(itemgetter(name), self.rows))
 
     def first_filled(self, names: Sequence[str]) -> list[str | None]:
-        """Return for each row the text of the first of these columns that is not empty in it, or None."""
+        """Return for each row the stripped text of the first of these columns that is not empty in it, or None."""
         found: list[Any] = [None] * len(self.rows)
         for rank, name in enumerate(self.layout.among(names)):
             cells = self.column(name)
-            cells = cells if set(map(type, cells)) == {str} else list(map(_as_key, cells))
+            cells = list(map(str.strip, cells if set(map(type, cells)) == {str} else map(_as_key, cells)))
             found = [old or new for old, new in zip(found, cells, strict=True)] if rank else cells
             if all(found):
                 return found
@@ -156,13 +158,19 @@ def _batch(
     cells = {field: batch.column(name) for field, name in names.items()}
     if column_key(str(names.get("completion"))).endswith("s"):
         cells["completion"] = [parsed_cell(cell) if str(cell)[:1] == "[" else cell for cell in cells["completion"]]
+    if column_key(str(names.get("correct"))) in columns.COUNTS and not names.keys() & {"samples", "completion"}:
+        raise InputError(
+            f"{batch.record(0).where}: {names['correct']} of how many? Name that column with --column samples=NAME."
+        )
     if are_plain(cells):
         batch.cells = cells
         return batch
+    score = column_key(str(names.get("correct", names.get("reward"))))
+    is_share = score in columns.SHARES
     parts: list[Mapping[str, list[Any]]] = []
     for index in range(len(rows)):
         try:
-            parts.append(rollouts_in_row({field: values[index] for field, values in cells.items()}))
+            parts.append(rollouts_in_row({field: values[index] for field, values in cells.items()}, is_share=is_share))
         except ValueError as error:
             raise InputError(f"{batch.record(index).where}: {error}.") from None
     counts = [len(next(iter(part.values()))) for part in parts]

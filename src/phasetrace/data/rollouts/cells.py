@@ -27,15 +27,18 @@ def are_plain(cells: Mapping[str, list[Any]]) -> bool:
     return True
 
 
-def rollouts_in_row(row: dict[str, Any]) -> dict[str, list[Any]]:
-    """Return each field's value for every rollout of a row, given its cells by field. A fault raises `ValueError`."""
+def rollouts_in_row(row: dict[str, Any], *, is_share: bool) -> dict[str, list[Any]]:
+    """Return each field's value for every rollout of a row, given its cells by field. A fault raises `ValueError`.
+
+    `is_share` says whether the score beside a number of samples is their share that is right, or their count.
+    """
     for field in row.keys() - {"completion"}:
         row[field] = parsed_cell(row[field]) if isinstance(row[field], str) and row[field][:1] in "[{" else row[field]
     if isinstance(reward := row.get("reward"), Mapping):
         row |= {"reward": None} | _fields_of(reward)
     samples, finished, cut_by = (row.pop(name, None) for name in ("samples", "finished", "cut_by"))
     if samples is not None and not any(isinstance(value, list) for value in row.values()):
-        return {"correct": _from_counts(samples, row.get("correct", row.get("reward")))}
+        return {"correct": _from_counts(samples, row.get("correct", row.get("reward")), is_share)}
     if finished not in (None, "") and row.get("finish_reason") in (None, ""):
         # The files that `grade` writes say it in these two columns.
         cause = cut_by if cut_by in ("max_new_tokens", "context") else "length"
@@ -45,25 +48,42 @@ def rollouts_in_row(row: dict[str, Any]) -> dict[str, list[Any]]:
     if "completion" in row:
         row |= _completions(row["completion"])
     lists = {field: value for field, value in row.items() if isinstance(value, list)}
-    first, count = next(((field, len(value)) for field, value in lists.items()), ("", 1))
+    first, count = next(((field, len(lists[field])) for field in FIELDS_OF_A_ROLLOUT if field in lists), ("", 1))
     if (tokens := lists.get("completion_tokens")) is not None and count == 1 != len(tokens):
         lists["completion_tokens"] = [tokens]
+    # Other numbers may go by these names, such as those of each token.
+    unrelated = {
+        field
+        for field in ("reward", "correct")
+        if "completion" in lists and len(lists.get(field, ())) not in (0, len(lists["completion"]))
+    }
+    row, lists = ({field: value for field, value in part.items() if field not in unrelated} for part in (row, lists))
     if other := next((field for field, value in lists.items() if len(value) != count), None):
         raise ValueError(f"{count} {first}s, but {len(lists[other])} of {other}")
     # One score beside several completions is their mean, or the best of them.
     summaries = {"reward", "correct", "completion_tokens"} - lists.keys() if count > 1 else set()
     result = {field: lists.get(field, [value] * count) for field, value in row.items() if field not in summaries}
+    if "finish_reason" in result:
+        # SGLang's is an object.
+        reasons = [reason.get("type") if isinstance(reason, Mapping) else reason for reason in result["finish_reason"]]
+        result["finish_reason"] = [reason if reason is None else str(reason) for reason in reasons]
     if "completion_tokens" in result:
         result["completion_tokens"] = [len(n) if isinstance(n, list) else n for n in result["completion_tokens"]]
     return result
 
 
-def _from_counts(samples: Any, right: Any) -> list[Any]:
+def _from_counts(samples: Any, right: Any, is_share: bool) -> list[Any]:
     """Return a 1 or a 0 for each sample, given their number and how many were right, or what share."""
     if is_missing(samples) or is_missing(right):
         return [None]
-    total, hits = parse_number(samples, None, count=True), parse_number(right, "," if "," in str(right) else ".")
-    hits = hits * total if 0 < hits < 1 else hits
+    total = parse_number(samples, None, count=True)
+    hits = parse_number(right, "," if "," in str(right) else ".")
+    # In a count, `1,000` and `1.000` are a thousand, if there are that many samples.
+    if not is_share and (grouped := parse_number(right, None, count=True)) <= total:
+        hits = grouped
+    if not is_share and (hits % 1 or "%" in str(right)):
+        raise ValueError(f"{right} is no count of right samples. For shares, give --column accuracy=NAME")
+    hits = hits * total if is_share else hits
     if not (0 <= hits <= total <= MAX_SAMPLES and total % 1 == 0 and abs(hits - round(hits)) <= 0.005 * total < 1e9):
         raise ValueError(f"{right} right of {samples} samples is impossible, or past the limit of {MAX_SAMPLES:,}")
     return [1] * round(hits) + [0] * round(total - round(hits))

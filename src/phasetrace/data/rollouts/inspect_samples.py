@@ -15,7 +15,9 @@ def rows(samples: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
     for sample in samples:
         output, target = sample.get("output") or {}, sample.get("target")
         choice = next(iter(output.get("choices") or ()), None)
-        row = {"problem_id": sample["id"], "question": sample["input"], "answer": target or None}
+        # Each message has an id of its own, which differs from one evaluation to the next.
+        question = given if isinstance(given := sample["input"], str) else str([turn["content"] for turn in given])
+        row = {"problem_id": sample["id"], "question": question, "answer": target or None}
         row |= {"completions": [choice] if choice else None}
         row |= {"completion_tokens": (output.get("usage") or {}).get("output_tokens")}
         if (choices := sample.get("choices")) and target in [*ascii_uppercase[: len(choices)]]:

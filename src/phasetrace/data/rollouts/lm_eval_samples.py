@@ -1,9 +1,12 @@
 """Read the samples that lm-eval writes with `--log_samples`."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from phasetrace.console import join_and, log
+
+_IS_VERDICT = re.compile("acc|match|pass|verify|^em$")
 
 
 def matches(row: dict[str, Any]) -> bool:
@@ -30,6 +33,7 @@ def _flatten(row: dict[str, Any]) -> dict[str, Any]:
     question = next((document[name] for name in ("question", "problem", "query") if name in document), None)
     flat = {"problem_id": row["doc_id"], "question": question or row.get("doc_hash") or row["doc_id"]}
     flat |= {"completions": texts, "answer": row["target"]} if texts else {}
-    metrics = [name for name in row.get("metrics") or ("exact_match", "acc") if isinstance(row.get(name), int | float)]
+    names = filter(_IS_VERDICT.search, row.get("metrics") or ("exact_match", "acc"))
+    metrics = [name for name in names if isinstance(row.get(name), int | float)]
     # With repeats, the score is that of a vote or of the first, and belongs to no one completion.
     return flat | ({"score": row[metrics[0]]} if metrics and len(texts) < 2 else {})

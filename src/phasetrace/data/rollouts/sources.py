@@ -32,7 +32,7 @@ Values = Iterator[tuple[str, Any]]
 ONLY_ROLLOUTS, IN_A_LOG = "only rollouts", "in a log"
 
 _SHARD = re.compile(
-    r"[-_.]?(?:(?:shard|part|rank|chunk|worker|gpu|proc|batch)[-_]?\d+|\d+-of-\d+|(?<![^-_.])\d+$)(?:-of-\d+)?", re.I
+    r"[-_.]?(?:(?:shard|part|rank|chunk|worker|gpu|proc)[-_]?\d+(?:-of-\d+)?|\d+-of-\d+)", re.IGNORECASE
 )
 _STEP = re.compile(r"[-_.]?(?:global[-_]?steps?|steps?|checkpoint|ckpt|iter(?:ation)?)[-_=]?\d[\d_]*[km]?[-_.]?", re.I)
 # lm-eval and Inspect put the time of an evaluation in its name.

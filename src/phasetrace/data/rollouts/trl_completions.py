@@ -1,12 +1,16 @@
 """Read the tables that TRL's trainers save with `log_completions`, which have a column for each reward function."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from phasetrace.data.formats.number_parsing import is_missing, looks_numeric, parse_number
 
 _OF_CORRECTNESS = re.compile(r"correct|accura|(?<![a-z])acc(?![a-z])|answer|verif|exact", re.IGNORECASE)
-_OF_FORM = re.compile(r"format|tag|len", re.IGNORECASE)
+_OF_FORM = re.compile(r"format|tag|xml|len|brief|repetition", re.IGNORECASE)
+_NO_REWARD = re.compile(
+    r"step|prompt|completion|advantage|answer|solution|gts?|ground_truth|target|level|idx|index|(\w+_)?id"
+)
 
 
 def matches(row: dict[str, Any]) -> bool:
@@ -15,23 +19,20 @@ def matches(row: dict[str, Any]) -> bool:
 
 
 def flatten(row: dict[str, Any]) -> dict[str, Any]:
-    """Return a row with the sum of its rewards, and as `correct` the one whose name says that it checks the answer.
+    """Return a row with the sum of its rewards, and as `correct` that of those which check the answer.
 
     The table does not hold the rewards' weights, so each counts once.
     """
-    others = {name: cell for name, cell in row.items() if name not in ("step", "prompt", "completion", "advantage")}
-    numbers = {
-        name: cell
-        for name, cell in others.items()
-        if name not in ("answer", "solution") and (cell is None or isinstance(cell, float) or _is_number_text(cell))
+    rewards = {
+        name: None if is_missing(cell) else parse_number(cell, "," if "," in str(cell) else ".")
+        for name, cell in row.items()
+        if not _NO_REWARD.fullmatch(name) and (is_missing(cell) or looks_numeric(str(cell)))
     }
-    rewards = [
-        parse_number(cell, "," if "," in str(cell) else ".") for cell in numbers.values() if not is_missing(cell)
-    ]
-    checks = [name for name in numbers if _OF_CORRECTNESS.search(name) and not _OF_FORM.search(name)]
-    correct = {"correct": numbers[checks[0]]} if len(checks) == 1 else {}
-    return correct | row | {"reward": sum(rewards) if rewards else None}
+    of_content = [name for name in rewards if not _OF_FORM.search(name)]
+    checks = list(filter(_OF_CORRECTNESS.search, of_content)) or of_content
 
+    def total(names: Iterable[str]) -> float | None:
+        values = [value for name in names if (value := rewards[name]) is not None]
+        return sum(values) if values else None
 
-def _is_number_text(cell: Any) -> bool:
-    return isinstance(cell, str) and (looks_numeric(cell) or is_missing(cell))
+    return ({"correct": total(checks)} if checks else {}) | row | {"reward": total(rewards)}

@@ -42,4 +42,8 @@ def by_checkpoint(
             )
         ]
         chance = chance_of_agreement((sample["problem"], sample["given"]) for sample in own)
+        values |= {
+            "files": list(problems.files[number]),
+            "names": problems.names and [problems.names[n] for n in numbers],
+        }
         yield Rollouts(origin.source, origin.step, chance=chance, keys=keys[numbers], samples=own, **shared, **values)

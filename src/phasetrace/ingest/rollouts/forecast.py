@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from phasetrace.analysis.forecast.problem_table import problem_rows
 from phasetrace.analysis.forecast.readiness import Readiness, readiness_of_rollouts, readiness_of_trace
 from phasetrace.analysis.forecast.rows import ForecastSettings
+from phasetrace.analysis.rollouts.scores import checkpoint_of
 from phasetrace.analysis.traces import read_behaviour
 from phasetrace.errors import InputError
 from phasetrace.ingest.rollouts.options import RolloutOptions
 from phasetrace.ingest.rollouts.reader import read_rollouts
+from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import is_run
 from phasetrace.runs.storage.rollouts import Rollouts, read_stored_rollouts
@@ -58,7 +61,7 @@ class SavedRollouts:
     run: Run | None
 
     @classmethod
-    def read(cls, source: Any, options: RolloutOptions) -> "SavedRollouts":
+    def read(cls, source: Any, options: RolloutOptions, *, keeps_names: bool = False) -> "SavedRollouts":
         """Open a run, or read files with these options."""
         source = (
             source[0]
@@ -69,7 +72,11 @@ class SavedRollouts:
         if not (is_path and is_run(Path(source).expanduser())):
             if is_path and not Path(source).expanduser().exists():
                 raise InputError(f"There is no run or file {source}.")
-            return cls(os.fspath(source) if is_path else "The source", read_rollouts(source, options), None)
+            return cls(
+                os.fspath(source) if is_path else "The source",
+                read_rollouts(source, options, keeps_names=keeps_names),
+                None,
+            )
         if options != RolloutOptions():
             raise InputError(f"{source} is a run, whose samples are scored already. Leave out the options for files.")
         return cls(os.fspath(source), read_stored_rollouts(run := Run.open(source)), run)
@@ -87,3 +94,23 @@ class SavedRollouts:
                 f"{self.name} has neither scores nor reference answers. Give the answers with --answers FILE."
             )
         raise InputError(f"{self.name} holds no sampled answers. To sample its checkpoints, give --task and --out.")
+
+    def problem_rows(self, results: list[Readiness]) -> list[Row]:
+        """Return a row for each problem of each checkpoint of other tools' rollouts that these forecasts are of."""
+        by_checkpoint = {checkpoint_of(rollouts): rollouts for rollouts in self.rollouts}
+        if not (
+            results := [each for each in results if each.checkpoint in by_checkpoint and each.details["samples"] > 1]
+        ):
+            raise InputError(
+                f"--problems needs saved rollouts with several samples of a problem, and {self.name} has none."
+            )
+        return [
+            row
+            for result in results
+            for row in problem_rows(
+                by_checkpoint[result.checkpoint],
+                result.name,
+                result.details["group_size"],
+                with_forecast=bool(result.row("forecast_accuracy")),
+            )
+        ]

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phasetrace.console import StatusLine, join_and, plural, time_left
+from phasetrace.data.chat_messages import parsed_cell
 from phasetrace.data.formats.text_files import ReadingMeter
 from phasetrace.data.records import Record
-from phasetrace.data.rollouts import columns
 from phasetrace.data.rollouts.batches import RolloutBatch
 from phasetrace.data.rollouts.sources import peeking
 from phasetrace.errors import InputError, warn
@@ -33,13 +33,14 @@ from phasetrace.tasks.problem import Problem
 
 # What is kept of every rollout, with its `array` type code.
 _ARRAYS = {"problem": "i", "score": "f", "reward": "f", "graded": "b", "finished": "b", "length": "i"}
+_TOTALS = "as a row of totals, or with no rollout"
 # It is called with each graded sample, its problem's number, and a function that returns the user's own cells.
 OnSample = Callable[[Sample, int, Callable[[], dict[str, Any]]], None]
 
 
-def read_rollouts(source: Any, options: RolloutOptions) -> list[Rollouts]:
+def read_rollouts(source: Any, options: RolloutOptions, *, keeps_names: bool = False) -> list[Rollouts]:
     """Return the rollouts of each checkpoint in a source, by its own scores if it has any, and else by a grader."""
-    return RolloutReader(source, options).read()
+    return RolloutReader(source, options, keeps_names=keeps_names).read()
 
 
 class RolloutReader:
@@ -49,9 +50,12 @@ class RolloutReader:
         source: What `RolloutSource` takes.
         options: How to read and score it.
         prefers_grader: Whether the grader decides where both could, and the options do not say.
+        keeps_names: Whether to keep each problem's id or question.
     """
 
-    def __init__(self, source: Any, options: RolloutOptions, *, prefers_grader: bool = False) -> None:
+    def __init__(
+        self, source: Any, options: RolloutOptions, *, prefers_grader: bool = False, keeps_names: bool = False
+    ) -> None:
         self.source, self._options = RolloutSource(source, options), options
         with peeking():
             start = list(islice(self.source.batches(), 3))
@@ -62,12 +66,17 @@ class RolloutReader:
         self._score_field = "correct" if any("correct" in batch.cells for batch in start) else "reward"
         column = str(first.layout.fields.get(self._score_field, "score"))
         self._score_column, self._has_scores = (options.columns or {}).get(column, column), False
-        # Beside reference answers, a column that is not of numbers is some other thing of that name.
-        with suppress(*([InputError] if self._can_grade and options.score_by != "file" else [])):
+        try:
             self._has_scores = not all(np.isnan(batch.numbers(self._score_field)).all() for batch in start)
+        except InputError as error:
+            if not self._can_grade or options.score_by == "file":
+                raise
+            # Beside reference answers, a column that is not of numbers may be some other thing of that name.
+            if not (prefers_grader or options.score_by):
+                warn(f"{error} So the grader decides, and not that column.")
         self.uses_grader = self._choose_grader(first, prefers_grader)
         self._unit = "tokens" if "completion_tokens" in first.cells else "characters"
-        self.problems, self._texts = ProblemIndex(), TextSample()
+        self.problems, self._texts = ProblemIndex(keeps_names=keeps_names), TextSample()
         self._arrays: dict[str, array[Any]] = {name: array(code) for name, code in _ARRAYS.items()}
         self._left_out = defaultdict[str, list[str]](list)
         # By hashes, since the answers of all problems together may be large.
@@ -95,9 +104,9 @@ class RolloutReader:
                     verb = "Graded" if self.uses_grader else "Read"
                     status.show(f"{verb} {len(self._arrays['problem']):,} completions{rest}")
         status.show("")
-        self._left_out["as a row of totals, or with no rollout"] += self.source.skipped
+        self._left_out[_TOTALS] += self.source.skipped
         reasons = [
-            f"{plural(len(places), 'rollout' if 'totals' not in why else 'row')} left out {why}: "
+            f"{plural(len(places), 'rollout') if why != _TOTALS else plural(len(set(places)), 'row')} left out {why}: "
             f"{join_and(list(dict.fromkeys(places)), 3)}."
             for why, places in self._left_out.items()
             if places
@@ -119,13 +128,13 @@ class RolloutReader:
         if prefers_grader:
             # verl's references may be anything that its reward function understands.
             references = [first.record(0).value.get(name) for name in ("gts", "ground_truth")]
-            return not any(isinstance(cell, dict) for cell in references) and (
-                has_reference(first.record(0)) or "gts" not in first.layout.spelling
-            )
+            return not any(
+                "{" in str(cell)[:2] and isinstance(parsed_cell(cell), dict | list) for cell in references
+            ) and (has_reference(first.record(0)) or "gts" not in first.layout.spelling)
         return False
 
     def _add(self, batch: RolloutBatch, on_sample: OnSample | None) -> None:
-        names, count = batch.first_filled(columns.PROBLEM), len(batch.owners)
+        names, count = batch.first_filled(batch.layout.problem_columns), len(batch.owners)
         completions = batch.cells.get("completion")
         reasons = batch.cells.get("finish_reason") or [None] * count
         values = {"problem": self.problems.number_rows(batch, names)[batch.owners], **self._numbers(batch)}
@@ -140,7 +149,15 @@ class RolloutReader:
             self._left_out[why] += [batch.record(row).place for row in batch.owners[chosen & kept]]
             kept[chosen] = False
 
-        leave_out(batch.totals_rows(names)[batch.owners], "as a row of totals, or with no rollout")
+        leave_out(batch.totals_rows(names)[batch.owners], _TOTALS)
+        if "samples" in batch.layout.fields:
+            # With no label, a row of totals still has as many samples as all the rows above it.
+            sizes = np.bincount(batch.owners, minlength=len(batch.rows))
+            above = len(self._arrays["problem"]) + np.cumsum(sizes) - sizes
+            leave_out(
+                ((sizes == above) & (values["problem"][np.cumsum(sizes) - 1] > 2))[batch.owners] if count else kept,
+                _TOTALS,
+            )
         is_null = np.array([text is None for text in completions]) if completions else np.ones(count, bool)
         if self._has_scores and not self.uses_grader:
             leave_out(np.isnan(values["score"]), f"with no {self._score_column}")
@@ -179,6 +196,12 @@ class RolloutReader:
         if self._unit == "characters" and "completion" in batch.cells:
             values["length"] = np.array([len(text or "") for text in batch.cells["completion"]], float)
         return values | {"length": np.nan_to_num(values["length"], nan=UNKNOWN).clip(UNKNOWN, 2**30)}
+
+    def references_of(self, origin: int) -> list[int]:
+        """Return the hashes of a checkpoint's reference answers, if the grader decided."""
+        return sorted(
+            answer for number, (answer, _) in self._references.items() if self.problems.origin_of[number] == origin
+        )
 
     def _checked_problem(self, record: Record, number: int) -> Problem:
         problem = self.grader.problem_of(record)
@@ -220,7 +243,7 @@ class RolloutReader:
 
     def _finish(self) -> list[Rollouts]:
         samples, arrays = self._samples(), {name: np.asarray(values) for name, values in self._arrays.items()}
-        stored, scored_by = self._stored_verdicts(arrays.pop("score"))
+        stored, scored_by, least = self._stored_verdicts(arrays.pop("score"))
         kind = self.grader.kind if (arrays["graded"] != UNKNOWN).any() else None
         arrays["correct"] = (arrays["graded"] == RIGHT).astype(np.int8) if self.uses_grader else stored
         arrays["stored"] = stored
@@ -229,21 +252,22 @@ class RolloutReader:
             "grader": kind,
             "is_by_grader": self.uses_grader,
             "length_unit": self._unit,
+            "least_right": least if self._score_field == "reward" and not self.uses_grader else None,
         }
         return list(by_checkpoint(arrays, self.problems, samples, shared))
 
-    def _stored_verdicts(self, scores: NDArray[Any]) -> tuple[NDArray[np.int8], str | None]:
-        """Return what the source's own scores say of each rollout, and words for the rule."""
+    def _stored_verdicts(self, scores: NDArray[Any]) -> tuple[NDArray[np.int8], str | None, float | None]:
+        """Return what the source's own scores say of each rollout, words for the rule, and its threshold."""
         verdicts, known = np.full(len(scores), UNKNOWN, np.int8), ~np.isnan(scores)
         if not known.any():
-            return verdicts, None
+            return verdicts, None, None
         try:
             least = self._options.right_from
             least = least_right_score(scores[known], self.source.name, self._score_column) if least is None else least
         except InputError:
             if self.uses_grader:
-                return verdicts, None
+                return verdicts, None, None
             raise
         verdicts[known] = scores[known] >= np.float32(least)
         rule = "" if np.isin(scores[known], (0, 1)).all() and 0 < least <= 1 else f" of {least:.4g} or more"
-        return verdicts, f"the file's {self._score_column!r}{rule}"
+        return verdicts, f"the file's {self._score_column!r}{rule}", least

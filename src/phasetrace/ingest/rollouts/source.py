@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -119,11 +119,14 @@ class RolloutSource:
 
     def _with_answer(self, record: Record) -> Record:
         row = record.value if isinstance(record.value, dict) else {}
-        if (column := next((name for name in self._answers if name in row), None)) is None:
+        pairs = [(name, name) for name in self._answers] + list(
+            product(self._answers.keys() & columns.QUESTION, columns.QUESTION)
+        )
+        if (pair := next((pair for pair in pairs if pair[1] in row), None)) is None:
             raise InputError(
                 f"{record.where} shares no column of ids or questions with {name_of(self._options.answers)}."
             )
-        found = self._answers[column].get(str(row[column]).strip(), {"answer": None})
+        found = self._answers[pair[0]].get(str(row[pair[1]]).strip(), {"answer": None})
         return replace(record, value=found | row | {name: found[name] for name in ANSWER_COLUMNS if name in found})
 
     @cached_property

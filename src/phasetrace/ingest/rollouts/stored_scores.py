@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from phasetrace.console import join_and
 from phasetrace.errors import InputError
 
+_MOST_LEVELS = 5
+
 
 def least_right_score(scores: NDArray[Any], source: str, column: str) -> float:
     """Return the least score that means a right answer, or raise an `InputError` if the scores leave that open.
@@ -16,13 +18,14 @@ def least_right_score(scores: NDArray[Any], source: str, column: str) -> float:
     still lie apart, on either side of a gap that is most of their range.
     """
     values = np.unique(scores).astype(float)
-    if values[-1] <= 0.5:
+    # No answer is right, and some may be paid for their form. Many different low scores are a reward model's.
+    if values[-1] <= 0.5 and len(values) <= _MOST_LEVELS:
         return 1.0
     gaps = np.diff(values)
     if not gaps.size:
         return float(values[0])
     upper = float(values[gaps.argmax() + 1])
-    if gaps.max() > (values[-1] - values[0]) / 2 and upper > 0.5:
+    if gaps.max() > 0.7 * (values[-1] - values[0]) and upper > 0.5:
         return upper
     # Partial credit, up to full marks.
     if values[0] >= 0 and values[-1] == 1 and np.mean((scores > 0.5) & (scores < 1)) < np.mean(scores == 1):

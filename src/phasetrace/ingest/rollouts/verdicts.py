@@ -9,6 +9,7 @@ from typing import Any
 from phasetrace.data.chat_messages import parsed_cell
 from phasetrace.data.formats.text_files import replace_surrogates
 from phasetrace.data.records import Record
+from phasetrace.data.rollouts.columns import COMPLETION
 from phasetrace.errors import InputError
 from phasetrace.grading.reasoning import OPENING_TAG, opening_tag_at_end, reasoning_end
 from phasetrace.ingest.rollouts.source import RolloutSource
@@ -132,4 +133,5 @@ def _suitable_grader(records: Sequence[Record]) -> type[Questions]:
     answers = [parsed_cell(row.get(questions.answer_column(row))) for row in rows]
     texts = [str(answer[0] if isinstance(answer, list) and answer else answer).strip() for answer in answers if answer]
     is_words = sum(bool(_WORDS.fullmatch(text)) for text in texts) > 0.6 * len(rows)
-    return ShortAnswer if is_words else Mathematics
+    is_boxed = any("\\boxed" in str(row.get(name)) for row in rows for name in COMPLETION)
+    return ShortAnswer if is_words and not is_boxed else Mathematics

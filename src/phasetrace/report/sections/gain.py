@@ -7,12 +7,12 @@ from phasetrace.analysis.rollouts.gain import GainSplit
 from phasetrace.console import join_and, plural
 
 _VERDICTS = {
-    gain.NO_DIFFERENT: "The two are no different, as far as these samples show.",
+    gain.NO_DIFFERENT: "In accuracy the two are no different, as far as these samples show.",
     gain.WORSE: "The second is worse.",
     gain.FORM: "Most of the gain is form: answers that were right already now count.",
     gain.AMPLIFIED: "The training mostly amplified what was there.",
-    gain.SOMETHING_NEW: "The training also found something new: some problems gained more than amplifying explains.",
-    gain.CANNOT_TELL: "These samples cannot tell amplifying from finding something new. More of each problem could.",
+    gain.SOMETHING_NEW: "The training also found something new: unsolved problems gained more than amplifying gives.",
+    gain.CANNOT_TELL: "These samples cannot tell amplifying from finding something new.",
 }
 
 
@@ -20,14 +20,16 @@ def gain_sentences(split: GainSplit) -> list[str]:
     """Return the verdict with the parts of the change, and the counts of problems gained and lost."""
     sentence = _VERDICTS[split.verdict]
     if split.verdict != gain.NO_DIFFERENT:
-        value, low, high = (
-            f"{split.odds_factor[part]:.3g}" if split.odds_factor[part] < 999 else "over 1,000"
-            for part in ("value", "low", "high")
-        )
         parts = [f"form is {_signed(split.form)}"] if split.form else []
-        parts += [f"one factor of {value} ({low} to {high}) on every problem's odds is {_signed(split.common)}"]
+        if split.odds_factor and split.common:
+            value, low, high = (f"{float(f'{split.odds_factor[part]:.3g}'):g}" for part in ("value", "low", "high"))
+            parts += [f"one factor of {value} ({low} to {high}) on every problem's odds is {_signed(split.common)}"]
         parts += [f"the rest is {_signed(split.rest)}"]
         sentence += f" Of {split.total['value']:+.3f} on {plural(split.problems, 'problem')}, {join_and(parts)}."
+        if split.fewer_cut_off > abs(split.total["value"]) / 2:
+            sentence += (
+                f" The share that is cut off fell by {split.fewer_cut_off:.3f}, which alone could give much of that."
+            )
     counts = [
         _beyond_noise(split.gained, split.gained_by_noise, "gained"),
         _beyond_noise(split.lost, split.lost_by_noise, "lost"),

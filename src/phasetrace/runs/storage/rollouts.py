@@ -41,6 +41,9 @@ class Rollouts:
         finished: 1, 0 if it was cut off, or `UNKNOWN`.
         length: Its length, or `UNKNOWN`.
         samples: The texts of a random sample of the problems, with the grader's verdicts. Each names its `rollout`.
+        files: The paths that it was read from.
+        least_right: The least `reward` that counts as right, if the reward decides that.
+        names: Each problem's id or question, if they were asked for. They are not stored.
     """
 
     source: str
@@ -59,6 +62,9 @@ class Rollouts:
     finished: NDArray[np.int8]
     length: NDArray[np.int32]
     samples: list[Sample] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    least_right: float | None = None
+    names: list[str] | None = None
 
     @property
     def scored_by(self) -> str | None:
@@ -92,10 +98,9 @@ class Rollouts:
 
 def store_rollouts(run: RunFolder, rollouts: Rollouts) -> None:
     """Store rollouts in a run, in place of any of the same source and step."""
-    values = {item.name: getattr(rollouts, item.name) for item in fields(rollouts)}
+    values = {item.name: getattr(rollouts, item.name) for item in fields(rollouts) if item.name != "names"}
     arrays = {name: values.pop(name) for name in list(values) if isinstance(values[name], np.ndarray)}
-    path = Path(run) / "rollouts" / f"{digest([rollouts.source, rollouts.step])}.json"
-    content = safetensors.numpy.save(arrays)
+    path, content = _path_of(run, rollouts), safetensors.numpy.save(arrays)
     # The arrays have a name of their own, so that a kill between the two writes leaves the earlier pair whole.
     values["arrays"] = f"{path.stem}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
     for target, encoded in ((path.with_name(values["arrays"]), content), (path, json.dumps(values).encode())):
@@ -104,6 +109,19 @@ def store_rollouts(run: RunFolder, rollouts: Rollouts) -> None:
     for old in path.parent.glob(f"{path.stem}-*.safetensors"):
         if old.name != values["arrays"]:
             old.unlink()
+
+
+def refuse_to_drop_shards(run: RunFolder, rollouts: Rollouts) -> None:
+    """Raise an `InputError` if storing these would replace the rollouts of other files that still exist."""
+    earlier = read_json(path)["files"] if (path := _path_of(run, rollouts)).is_file() else []
+    if missing := [name for name in earlier if name not in rollouts.files and Path(name).exists()]:
+        raise InputError(
+            f"{missing[0]} is another part of these rollouts, and is imported already. Import them together."
+        )
+
+
+def _path_of(run: RunFolder, rollouts: Rollouts) -> Path:
+    return Path(run) / "rollouts" / f"{digest([rollouts.source, rollouts.step])}.json"
 
 
 def read_stored_rollouts(run: RunFolder) -> list[Rollouts]:
