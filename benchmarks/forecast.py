@@ -95,8 +95,9 @@ def print_predictors(trials, geometry, tasks):
 
 def main(out, seed=20):
     workspace = Workspace(Path(out).resolve() / "runs" / "forecast-benchmark", (int(seed),), {}, workers=2)
+    cases = list(multiplication_cases(Path(out)))
     parity = workspace.map_jobs(parity_cases, [(workspace.seeds[0] + offset,) for offset in range(2)])
-    cases = [*multiplication_cases(Path(out)), *(case for seed_cases in parity for case in seed_cases)]
+    cases += [case for seed_cases in parity for case in seed_cases]
     trials, baselines, geometry = zip(*workspace.map_jobs(tried, cases), strict=True)
     print("| Checkpoint | Forecast | pass@k alone | STaR | Greedy accuracy | Switch: forecast | seen |")
     for (name, *_), result, baseline in zip(cases, trials, baselines, strict=True):
