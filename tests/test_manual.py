@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Examples with these need the hub's revisions or data sets, a server, an account, or many minutes.
 ELSEWHERE = re.compile(
-    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare runs|org/|\$|sciq|gsm8k|http|wandb|"
+    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare runs/(?!change)|seed\*|org/|\$|sciq|gsm8k|http|wandb|"
     r"reproduce|Monitor\(|--follow|--loader|--base|features/|torchrun|accelerate|winrate|narrow"
 )
 

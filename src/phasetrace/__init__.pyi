@@ -1,9 +1,9 @@
 # The one list of the public names. Type checkers read it, and `__init__.py` imports each name on first use.
 
 from .analysis.comparisons import compare_checkpoints as compare_checkpoints
-from .analysis.comparisons import compare_stages as compare_stages
 from .analysis.correlations import correlate as correlate
 from .analysis.forecast.readiness import readiness as readiness
+from .analysis.geometry_changes import compare_stages as compare_stages
 from .analysis.phases import find_phases as find_phases
 from .checkpoints.series import checkpoints as checkpoints
 from .data.examples import Examples as Examples
@@ -11,9 +11,9 @@ from .data.formats.feature_matrices import read_features as read_features
 from .errors import PhasetraceError as PhasetraceError
 from .errors import PhasetraceWarning as PhasetraceWarning
 from .grading.equivalence import answers_match as answers_match
+from .ingest.compare import compare_runs as compare_runs
 from .ingest.grade import grade as grade
 from .ingest.import_results import import_results as import_results
-from .ingest.rollouts.compare import compare_runs as compare_runs
 from .ingest.rollouts.forecast import forecast_rollouts as forecast_rollouts
 from .ingest.saved_features import trace_features as trace_features
 from .integrations.callback import MeasureCallback as MeasureCallback
@@ -22,12 +22,14 @@ from .integrations.trl_adapter import ForTRL as ForTRL
 from .integrations.verl_adapter import ForVerl as ForVerl
 from .measures.base import Measure as Measure
 from .measures.base import ReferenceCheckpoint as ReferenceCheckpoint
+from .measures.base import SavedReference as SavedReference
 from .measures.behaviour.accuracy import Accuracy as Accuracy
 from .measures.behaviour.forecast import Forecast as Forecast
 from .measures.behaviour.intervention import Ablation as Ablation
 from .measures.behaviour.intervention import Intervention as Intervention
 from .measures.behaviour.loss import Loss as Loss
 from .measures.behaviour.win_rate import WinRate as WinRate
+from .measures.change.change import Change as Change
 from .measures.corpus.alignment import Alignment as Alignment
 from .measures.feature_request import FeatureRequest as FeatureRequest
 from .measures.geometry.geometry import Geometry as Geometry

@@ -42,6 +42,7 @@ _REQUIRED_SETTINGS = {
     "loss": {"data", "rows", "max_tokens"},
     "win rate": {"against", "judge", "prompts", "problems"},
     "alignment": {"data", "rows"},
+    "change": {"probe", "texts", "against", "layers"},
 }
 
 
@@ -92,6 +93,11 @@ def without_dominant(metric: str) -> str:
     return f"{metric}_without_dominant"
 
 
+def without_massive(metric: str) -> str:
+    """Return the name of a spectrum metric without the coordinates of massive activations: `rankme_without_massive`."""
+    return f"{metric}_without_massive"
+
+
 def decoding_variant(temperature: float) -> str:
     """Return the variant of answers written at a temperature: `greedy`, `sampled`, or such as `sampled-0.7`."""
     return GREEDY if temperature == 0 else SAMPLED if temperature == 1 else f"{SAMPLED}-{temperature:g}"
@@ -125,6 +131,21 @@ def layer_variant(layer: int) -> str:
 def parse_layer(variant: str) -> int | None:
     """Return the layer in a variant such as `layer-3`."""
     return _number_after("layer-", variant)
+
+
+def block_variant(block: int) -> str:
+    """Return the variant of a change in the weights of the block, counted from 1, that gives this layer: `block-3`."""
+    return f"block-{block}"
+
+
+def parse_block(variant: str) -> int | None:
+    """Return the block in a variant such as `block-3`."""
+    return _number_after("block-", variant)
+
+
+def kind_variant(kind: str) -> str:
+    """Return the variant of a change in all the matrices of one kind: `kind:mlp.up_proj`."""
+    return f"kind:{kind}"
 
 
 def length_variant(variant: str, tokens: int) -> str:

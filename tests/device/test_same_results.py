@@ -5,7 +5,20 @@ import pytest
 import torch
 import transformers
 
-from phasetrace import LM, Ablation, Accuracy, Geometry, LoRA, Loss, MeasureCallback, Monitor, load_task, trace, train
+from phasetrace import (
+    LM,
+    Ablation,
+    Accuracy,
+    Change,
+    Geometry,
+    LoRA,
+    Loss,
+    MeasureCallback,
+    Monitor,
+    load_task,
+    trace,
+    train,
+)
 
 from support import plain, tiny
 from support import training as small
@@ -45,6 +58,7 @@ def test_a_series_with_all_layers(tmp_path, device):
         return [
             Geometry(texts, layers="all", robustness=True, other_texts=[tiny.texts(20, 1)]),
             Geometry(texts, pooling="tokens"),
+            Change(texts, layers=[1, "last"]),
         ]
 
     assert_same(*traced_on_both(tmp_path, device, measures))

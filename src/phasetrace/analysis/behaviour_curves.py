@@ -36,6 +36,9 @@ class Curve:
         if self.trace.kind is None:
             variant = "" if self.variant == keys.ALL else self.variant
             return " ".join(filter(None, [measure, variant, "" if self.metric == measure else self.metric]))
+        if self.trace.kind == "geometry":
+            title = "RankMe" if self.metric == "rankme" else metric
+            return title if measure == "geometry" else f"{measure} {title}"
         if self.trace.kind == "alignment" and (key := (self.variant, self.metric)) in ALIGNMENT_TITLES:
             title = alignment_title(self.trace, key)
             return title if measure == "alignment" else f"{measure} {title}"
@@ -66,7 +69,7 @@ def leading_curves(trace: Trace, beside: Sequence[Trace] = ()) -> list[Curve]:
     """
     if trace.kind is None:
         return [Curve(trace, *key) for key in trace.row_keys]
-    if trace.kind in ("ablation", "intervention"):
+    if trace.kind in ("ablation", "intervention", "change"):
         return []
     if trace.kind == "alignment":
         return [Curve(trace, *key) for key in ALIGNMENT_TITLES if key in trace.row_keys]

@@ -1,62 +1,28 @@
-"""Comparisons within a run: of geometry from stage to stage, and of behaviour between two checkpoints.
+"""Comparisons of two checkpoints, within a run or between two runs, on every measure that they share."""
 
-Both take their numbers from `paired_change`, and differ only in which checkpoints and metrics they choose.
-"""
-
-import math
 import os
-import re
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
 from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import Curve, leading_curves
-from phasetrace.analysis.paired_change import PairedChange, paired_change, problem_scores
+from phasetrace.analysis.geometry_changes import Span, named_span, stage_spans, whole_span
+from phasetrace.analysis.paired_change import PairedChange, excludes_zero, paired_change, problem_scores
 from phasetrace.analysis.rollouts.gain import GainSplit, split_gain
-from phasetrace.analysis.traces import Point, Stage, Trace, latest_geometry, read_behaviour, read_traces, run_names
+from phasetrace.analysis.traces import Point, Trace, find_point, read_behaviour, read_traces, run_names
 from phasetrace.console import join_and
 from phasetrace.errors import InputError
 from phasetrace.runs.records import Checkpoint
 from phasetrace.runs.run import Run
-from phasetrace.stats.curves.phases import MIN_CHECKPOINTS
 from phasetrace.stats.mean_intervals import paired_estimate
-
-_BRANCH_NUMBER = re.compile(r"[-_](ingredient|seed|branch)[-_]?\d+", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class StageChange:
-    """How RankMe or alpha moved from one stage of a run to the next.
-
-    Attributes:
-        start: The name of the earlier stage or checkpoint.
-        end: The name of the later one.
-        metric: `rankme` or `alpha`.
-        before: The metric's value at `start`.
-        after: Its value at `end`.
-        low: The lower end of the 95% interval for the paired change `after - before`, or None if there is none.
-        high: The upper end of that interval.
-        significant: Whether the interval excludes 0, or None if there is no interval.
-        reason: Why there is no interval, where the two were measured on different token ids or ranks.
-    """
-
-    start: str
-    end: str
-    metric: str
-    before: float
-    after: float
-    low: float | None
-    high: float | None
-    significant: bool | None
-    reason: str | None = None
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """How one metric of a measure other than geometry moved from one checkpoint to another.
+    """How one metric moved from one checkpoint to another, or from one group of seeds to another.
 
     Attributes:
         measure: The measure's name.
@@ -74,6 +40,9 @@ class Comparison:
         crossing_is_clear: For pass@k, whether each side leads at some k by more than the interval at that k.
         reason: Why there is no interval, or what else limits the comparison.
         split: For sampled accuracy, how much of the change is form, one factor on all odds, and the rest.
+        significant: Whether the interval excludes 0, or None if there is no interval.
+        parts: For RankMe, the change split among the ranks `top`, `2-10`, `11-100` and `tail`.
+        seeds: For two groups, each one's values. `before` and `after` are then their means.
     """
 
     measure: str
@@ -91,18 +60,9 @@ class Comparison:
     crossing_is_clear: bool
     reason: str | None = None
     split: GainSplit | None = None
-
-
-def compare_stages(run: str | os.PathLike[str]) -> list[StageChange]:
-    """Compute the change in RankMe and in alpha from each stage of a run to the next.
-
-    Args:
-        run: A run that has a geometry, or its folder.
-
-    Returns:
-        A record for each pair of stages and each of the two metrics, with a paired 95% interval for the change.
-    """
-    return stage_changes_of(latest_geometry(Run.open(run)))
+    significant: bool | None = None
+    parts: dict[str, float] | None = None
+    seeds: list[list[float]] | None = None
 
 
 def compare_checkpoints(
@@ -125,36 +85,13 @@ def compare_checkpoints(
     return [comparison for comparison, _ in comparisons_in(Run.open(run), first, second)]
 
 
-def stage_changes_of(trace: Trace) -> list[StageChange]:
-    """Return the change in RankMe and in alpha from each stage of a geometry to the next."""
-    changes: list[StageChange] = []
-    branch_parent = previous = None
-    branch_name, names = "", dict[Point, str]()
-    for stage in trace.stages:
-        # OLMo's ingredients are parallel: each leaves from the same parent, not from the one listed before it.
-        if _BRANCH_NUMBER.sub("", stage.name) != branch_name:
-            branch_parent, branch_name = previous, _BRANCH_NUMBER.sub("", stage.name)
-        previous = stage.parent or branch_parent
-        for point, name in _points_to_compare(stage).items():
-            names[point] = name
-            for metric in ("rankme", "alpha"):
-                if previous and (change := paired_change(previous, point, metric)):
-                    significant = excludes_zero(change.low, change.high)
-                    # Identical weights give a margin of nothing, which rounding alone would then exceed.
-                    significant = significant and not math.isclose(change.before, change.after, rel_tol=1e-5)
-                    start = names.get(previous, previous.name)
-                    changes.append(StageChange(start, name, metric, significant=significant, **asdict(change)))
-            previous = point
-    return changes
-
-
 def comparisons_in(run: Run, first: Any = None, second: Any = None) -> list[tuple[Comparison, Curve]]:
     """Return what `compare_checkpoints` does, each record with the curve that it is about."""
     traces, comparisons = read_behaviour([run]), []
     for trace in traces:
         if first is None:
             comparisons += compare_curves(leading_curves(trace), default_pairs(trace))
-        elif (start := _find_point(trace, first)) and (end := _find_point(trace, second)):
+        elif (start := find_point(trace, first)) and (end := find_point(trace, second)):
             comparisons += compare_curves(leading_curves(trace), [(start, end)])
     if not comparisons:
         known = join_and(list(dict.fromkeys(point.name for trace in traces for point in trace.points)), 8) or "none"
@@ -163,25 +100,52 @@ def comparisons_in(run: Run, first: Any = None, second: Any = None) -> list[tupl
 
 
 def comparisons_between(before: Run, after: Run) -> list[tuple[Comparison, str]]:
-    """Compare the last checkpoints of two runs on all that both measured alike, and give each curve's title."""
-    comparisons, names = [], run_names([before, after])
-    traces = [[trace for trace in read_traces([run]) if not trace.superseded] + read_behaviour([run]) for run in names]
-    for first, second in ((first, second) for first in traces[0] for second in traces[-1]):
-        if first.series.curve != second.series.curve:
-            continue
-        start, end = first.points[-1], second.points[-1]
-        is_geometry = first.kind == "geometry"
-        curves = (
-            [Curve(first, start.headline, name) for name in ("rankme", "alpha")]
-            if is_geometry
-            else leading_curves(first)
+    """Compare the last checkpoints of two runs on all but geometry, where both measured alike, and give each title."""
+    return [
+        (comparison, curve.title)
+        for span in _last_points(before, after, geometry=False)
+        for curve in leading_curves(span.trace)
+        if (comparison := _compare(curve, span.start, span.end, span.names))
+    ]
+
+
+def geometry_between(before: Run, after: Run) -> list[Span]:
+    """Return a span from one run's last checkpoint to another's, for each geometry that both measured alike."""
+    return _last_points(before, after, geometry=True)
+
+
+def geometry_in(run: Run, first: str | None, second: str | None) -> list[Span]:
+    """Return the spans of a run's geometries: between two checkpoints, or its stages, or else its two ends."""
+    traces = [trace for trace in read_traces([run]) if not trace.superseded]
+    return [
+        span
+        for trace in traces
+        for span in (named_span(trace, first, second) if first else stage_spans(trace) or whole_span(trace))
+    ]
+
+
+def comparisons_of(span: Span) -> list[Comparison]:
+    """Return the changes over a geometry's span, at every layer, in the form of any other measure's."""
+    no_problems: dict[str, Any] = {"only_before": [], "only_after": [], "crossings": [], "crossing_is_clear": False}
+    measure = span.trace.series.measure
+    return [Comparison(measure, **asdict(change), **no_problems) for change in span.changes(all_layers=True)]
+
+
+def _last_points(before: Run, after: Run, *, geometry: bool) -> list[Span]:
+    names = run_names([before, after])
+    traces = [
+        [trace for trace in read_traces([run], geometry=geometry) if not trace.superseded] for run in (before, after)
+    ]
+    return [
+        Span(
+            first,
+            start := first.points[-1],
+            end := second.points[-1],
+            (f"{names[before]} {start.name}", f"{names[after]} {end.name}"),
         )
-        for curve in curves:
-            if comparison := _compare(
-                curve, start, end, (f"{names[before]} {start.name}", f"{names[after]} {end.name}")
-            ):
-                comparisons.append((comparison, curve.title))
-    return comparisons
+        for first, second in product(*traces)
+        if first.series.curve == second.series.curve
+    ]
 
 
 def default_pairs(trace: Trace) -> list[tuple[Point, Point]]:
@@ -200,20 +164,6 @@ def default_pairs(trace: Trace) -> list[tuple[Point, Point]]:
 def compare_curves(curves: list[Curve], pairs: list[tuple[Point, Point]]) -> list[tuple[Comparison, Curve]]:
     """Return a comparison, with its curve, for each pair of checkpoints and each curve that both of them have."""
     return [(comparison, curve) for pair in pairs for curve in curves if (comparison := _compare(curve, *pair))]
-
-
-def excludes_zero(low: float | None, high: float | None) -> bool | None:
-    """Return whether an interval lies wholly above or below 0, or None if there is no interval."""
-    return None if low is None or high is None else low > 0 or high < 0
-
-
-def _points_to_compare(stage: Stage) -> dict[Point, str]:
-    """Return the end of a stage that is long enough for phases, or every point of a shorter one, each with a name."""
-    if len(stage.points) == 1:
-        return {stage.points[0]: stage.name}
-    if len(stage.points) >= MIN_CHECKPOINTS and stage.has_axis("step"):
-        return {stage.last_by_step: f"the end of {stage.name}"}
-    return {point: point.name for point in stage.points if not point.continues}
 
 
 def _compare(curve: Curve, start: Point, end: Point, names: tuple[str, str] | None = None) -> Comparison | None:
@@ -257,11 +207,5 @@ def compare_problems(
         crossings=[k for (_, earlier_lead), (k, lead) in pairwise(leads) if lead != earlier_lead],
         crossing_is_clear=each_leads,
         split=split,
+        significant=excludes_zero(change.low, change.high),
     )
-
-
-def _find_point(trace: Trace, name: Checkpoint | str) -> Point | None:
-    wanted = name.address if isinstance(name, Checkpoint) else name
-    spellings = {wanted, os.path.abspath(wanted)}  # noqa: PTH100 - a link's own name is the address
-    exact = [point for point in trace.points if spellings & {point.name, point.checkpoint.address}]
-    return next(reversed(exact or [point for point in trace.points if point.checkpoint.stage == wanted]), None)

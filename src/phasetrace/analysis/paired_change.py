@@ -48,11 +48,11 @@ def paired_change(
     before, after = start.value(metric, variant), end.value(metric, variant)
     if before is None or after is None:
         return None
-    if reason := _why_incomparable(start, end, metric):
+    if reason := _why_incomparable(start, end, metric, variant):
         return PairedChange(before, after, reason=reason)
     bounds: dict[str, Any] = {}
     if start.kind == "geometry":
-        bounds = _spectrum_bounds(start, end, metric, before, after)
+        bounds = _spectrum_bounds(start, end, metric, variant, before, after)
     elif start.kind == "loss":
         bounds = ratio_change_estimate(_loss_sums(start, metric), _loss_sums(end, metric))
     elif start.kind == "alignment":
@@ -61,6 +61,11 @@ def paired_change(
     elif scores := problem_scores(start, end, metric, variant):
         bounds = paired_estimate(scores[0][-1], scores[1][-1])
     return PairedChange(before, after, bounds.get("low"), bounds.get("high"))
+
+
+def excludes_zero(low: float | None, high: float | None) -> bool | None:
+    """Return whether an interval lies wholly above or below 0, or None if there is no interval."""
+    return None if low is None or high is None else low > 0 or high < 0
 
 
 def problem_scores(start: Point, end: Point, metric: str, variant: str | None) -> list[Any]:
@@ -78,12 +83,13 @@ def problem_scores(start: Point, end: Point, metric: str, variant: str | None) -
     return [(arrays[f"{variant}/correct"] / arrays[f"{variant}/samples"])[None] for arrays in sides]
 
 
-def _why_incomparable(start: Point, end: Point, metric: str) -> str | None:
+def _why_incomparable(start: Point, end: Point, metric: str, variant: str | None) -> str | None:
     same_ids = start.details.get("token_ids") == end.details.get("token_ids")
     if start.kind == "geometry":
         if not same_ids:
             return _OTHER_TOKENS
-        if metric == "alpha" and start.alpha_window != end.alpha_window:
+        fits = [point.details["variants"][variant or point.headline]["fit"] for point in (start, end)]
+        if metric == "alpha" and fits[0]["window"] != fits[1]["window"]:
             return _OTHER_RANKS
     if start.kind == "loss":
         if not np.array_equal(_scored_rows(start), _scored_rows(end)):
@@ -109,12 +115,15 @@ def _loss_sums(point: Point, metric: str) -> tuple[Any, Any]:
     return -logprobs[:, 0] / np.log(2), point.arrays["held-out/bytes"]
 
 
-def _spectrum_bounds(start: Point, end: Point, metric: str, before: float, after: float) -> dict[str, float]:
+def _spectrum_bounds(
+    start: Point, end: Point, metric: str, variant: str | None, before: float, after: float
+) -> dict[str, float]:
     spreads = []
     for point in (start, end):
-        if (errors := point.arrays.get(f"{point.headline}/{metric}_errors")) is None:
+        layer = variant or point.headline
+        if (errors := point.arrays.get(f"{layer}/{metric}_errors")) is None:
             return {}
-        spreads.append(Spread(errors, point.headline_details["freedom"]))
+        spreads.append(Spread(errors, point.details["variants"][layer]["freedom"]))
     margin = (spreads[1] - spreads[0]).margin()
     if metric == "rankme":
         # Its stored errors are those of ln RankMe.

@@ -1,5 +1,6 @@
 """Reads runs into traces. A trace holds one measure's results at every checkpoint, and every analysis starts there."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -234,6 +235,14 @@ def latest_geometry(run: Run) -> Trace:
     if not traces:
         raise InputError(f"{run.path} has no geometry yet. Run `phasetrace trace` first.")
     return traces[0]
+
+
+def find_point(trace: Trace, name: Checkpoint | str) -> Point | None:
+    """Return a trace's point for a checkpoint, its address or its short name; or a named stage's last point."""
+    wanted = name.address if isinstance(name, Checkpoint) else name
+    spellings = {wanted, os.path.abspath(wanted)}  # noqa: PTH100 - a link's own name is the address
+    exact = [point for point in trace.points if spellings & {point.name, point.checkpoint.address}]
+    return next(reversed(exact or [point for point in trace.points if point.checkpoint.stage == wanted]), None)
 
 
 def run_names(runs: Sequence[Run]) -> dict[Run, str]:

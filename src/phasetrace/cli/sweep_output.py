@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from phasetrace.cli.output import print_json, print_lines, print_table
@@ -32,22 +33,28 @@ def print_behaviour(run: "Run", addresses: set[str], measures: Sequence[str], js
 
 
 def print_geometry(run: "Run", addresses: set[str], measures: Sequence[str], json: bool) -> None:
-    """Print RankMe and alpha at the checkpoints with these addresses, and the phases of the whole series."""
+    """Print RankMe and alpha at the checkpoints with these addresses, any change, and the series' findings."""
     from phasetrace.analysis.robustness import robustness_variations
-    from phasetrace.analysis.traces import read_traces
+    from phasetrace.analysis.traces import read_behaviour, read_traces
+    from phasetrace.report.change.content import change_sentences
+    from phasetrace.report.change.movement import movement_table
     from phasetrace.report.sections.geometry_findings import findings
     from phasetrace.report.sections.geometry_tables import checkpoint_table, robustness_table
 
     traces = [trace for trace in read_traces([run]) if trace.series.measure in measures and not trace.superseded]
     points = [point for trace in traces for point in trace.measured if point.checkpoint.address in addresses]
     points = [point for point in points if point.continues not in points]
+    changes = [trace for trace in read_behaviour([run]) if trace.series.measure in measures]
+    moved = [[point for point in trace.measured if point.checkpoint.address in addresses] for trace in changes]
     if json:
-        print_json(row for point in points for row in point.rows.values())
+        print_json(row for point in chain(points, *moved) for row in point.rows.values())
     elif points:
         robustness = robustness_variations(traces[0])
         print_table(checkpoint_table(points, every_layer=not robustness, brief=True))
         print_table(robustness_table(robustness))
-        print_lines(findings(traces[0]))
+        for trace, listed in zip(changes, moved, strict=True):
+            print_table(movement_table(trace, listed))
+        print_lines([*findings(traces[0]), *(change_sentences(traces[0], changes) if changes else ())])
 
 
 def print_plan(plan: "Plan", json: bool) -> None:

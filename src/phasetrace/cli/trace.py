@@ -35,7 +35,9 @@ class GeometryOptions:
     other_texts: Annotated[
         list[str] | None, probe_option("--other-texts SOURCE", "Other texts to compare results on. May be repeated.")
     ] = None
-    layers: Annotated[str | None, feature_option("--layers LIST", "last (default), all, or such as 0,6,-2.")] = None
+    layers: Annotated[
+        str | None, feature_option("--layers LIST", "last (default), last-prenorm, all, or such as 0,6,-2.")
+    ] = None
     pooling: Annotated[
         str | None, feature_option("--pooling NAME", "How to pool a text: last (default), mean, or tokens to keep all.")
     ] = None
@@ -53,8 +55,27 @@ class GeometryOptions:
 
 
 @options.with_option_groups
-def trace(*, models: options.Models, out: options.Out, geometry: GeometryOptions, sweep: SweepOptions) -> None:
+def trace(
+    *,
+    models: options.Models,
+    out: options.Out,
+    against: Annotated[
+        str | None,
+        feature_option(
+            "--against REFERENCE",
+            "Also measure how far the features, predictions and weights are from the first checkpoint, the previous "
+            "one, or a model: first, previous or MODEL.",
+        ),
+    ] = None,
+    geometry: GeometryOptions,
+    sweep: SweepOptions,
+) -> None:
     """Measure RankMe and alpha-ReQ over a series of checkpoints, find its phases, and write a report."""
     window = options.parse_alpha_window(geometry.alpha_window)
     settings: dict[str, Any] = asdict(geometry) | {"alpha_window": window, "other_texts": geometry.other_texts or ()}
-    sweep.run(models, out, lambda: [phasetrace.Geometry(**settings)], print_results=print_geometry, previews=False)
+
+    def make_measures() -> list[Any]:
+        measure = phasetrace.Geometry(**settings)
+        return [measure] if against is None else [measure, phasetrace.Change(measure, against=against)]
+
+    sweep.run(models, out, make_measures, print_results=print_geometry, previews=False)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, SupportsFloat, runtime_checkable
 
 from numpy.typing import NDArray
@@ -34,6 +35,7 @@ class Measure(Protocol):
         prepare: See `HasSettings`.
         feature_request: See `UsesFeatures`.
         reference_checkpoint: See `UsesReference`.
+        save_reference: See `SavesReference`.
         task: See `HasTask`.
         can_reuse_samples: See `ReusesSamples`.
         estimate_memory: See `EstimatesMemory`.
@@ -100,6 +102,23 @@ class UsesReference(Protocol):
 
 
 @runtime_checkable
+class SavesReference(Protocol):
+    """A measure with a `reference_checkpoint` that keeps only a part of that model, on disk.
+
+    Its `reference` is then a `SavedReference`, and it also works while a model is trained or followed.
+    """
+
+    def save_reference(self, lm: LM, folder: Path, features: Features) -> None:
+        """Write what later comparisons need of a reference.
+
+        Args:
+            lm: The reference's model.
+            folder: An empty folder.
+            features: The model's features for the measure's `feature_request`. Empty if there is no request.
+        """
+
+
+@runtime_checkable
 class HasTask(Protocol):
     """A measure on the test problems of a task. Trainings that branch from its run keep those problems held out."""
 
@@ -145,6 +164,19 @@ class ReferenceCheckpoint:
     checkpoint: Checkpoint
     lm: LM
     features: Features
+
+
+@dataclass(frozen=True)
+class SavedReference:
+    """The reference of a measure that has `save_reference`.
+
+    Attributes:
+        checkpoint: Its address, stage and step.
+        folder: What that method wrote for it.
+    """
+
+    checkpoint: Checkpoint
+    folder: Path
 
 
 def measured_task(measure: Measure) -> Task | None:

@@ -29,7 +29,7 @@ class FeatureRequest:
     Args:
         texts: A list of strings; or token ids, as lists or as an array with a row for each text.
         max_tokens: Each text is cut to this many tokens.
-        layers: `"last"`, `"all"`, a layer's number, or a list of these. Layer 0 is the embeddings.
+        layers: `"last"`, `"last-prenorm"`, `"all"`, a layer's number, or a list of these. Layer 0 is the embeddings.
         pooling: `"last"` for each text's last token, `"mean"` for the mean over its tokens, or `"tokens"` for all.
         final_norm: Whether the last layer is read after the model's final norm.
         raw_cut: Whether to cut at exactly `max_tokens`, even inside a character.
@@ -73,8 +73,11 @@ class FeatureRequest:
 
     def specs(self, lm: LM) -> dict[str, FeatureSpec]:
         """Return the requested layers of this model by name, from the shallowest to the deepest."""
-        wanted: list[int | str] = [*range(lm.num_layers() + 1)] if self._layers == ["all"] else self._layers
-        return named_layers(lm, {lm.resolve_layer(layer, self._final_norm) for layer in wanted})
+        wanted: list[Any] = (
+            [*range(lm.num_layers() + 1), keys.LAST_PRENORM] if self._layers == ["all"] else self._layers
+        )
+        layers = {lm.resolve_layer(layer, self._final_norm) for layer in wanted if layer != keys.LAST_PRENORM}
+        return named_layers(lm, layers | ({lm.num_layers()} if keys.LAST_PRENORM in wanted else set()))
 
     def pass_key(self, lm: LM) -> tuple[Any, ...]:
         """Return a key that is equal for the requests that one forward pass of this model can serve."""
@@ -121,11 +124,13 @@ def parse_layers(layers: Layers) -> list[int | str]:
         layers = str(layers).split(",")
     names = {str(part).strip().lower() for part in layers}
     try:
-        numbers = sorted({int(name) for name in names - {"all", "last"}} - {-1})
+        numbers = sorted({int(name) for name in names - {"all", "last", keys.LAST_PRENORM}} - {-1})
     except ValueError:
         names = set()
     if not names:
-        raise InputError(f"Layers are `last`, `all`, or numbers such as 0,6,-2; not {','.join(map(str, layers))!r}.")
+        given = ",".join(map(str, layers))
+        raise InputError(f"Layers are `last`, `last-prenorm`, `all`, or numbers such as 0,6,-2; not {given!r}.")
     if "all" in names:
         return ["all"]
-    return [*numbers, "last"] if names & {"last", "-1"} else [*numbers]
+    named = [keys.LAST_PRENORM] * (keys.LAST_PRENORM in names) + [keys.LAST] * bool(names & {"last", "-1"})
+    return [*numbers, *named]

@@ -10,13 +10,14 @@ from phasetrace.measures.behaviour.accuracy import Accuracy
 from phasetrace.measures.behaviour.forecast import Forecast
 from phasetrace.measures.behaviour.intervention import Ablation, Intervention
 from phasetrace.measures.behaviour.loss import Loss
+from phasetrace.measures.change.change import Change
 from phasetrace.measures.geometry.geometry import GEOMETRY_SETTINGS, Geometry
 from phasetrace.measures.stored_probe import stored_probe
 from phasetrace.runs.records import Series
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.tasks.stored_tasks import rebuild_task
 
-BuiltIn = Geometry | Loss | Accuracy | Ablation | Intervention
+BuiltIn = Geometry | Change | Loss | Accuracy | Ablation | Intervention
 
 
 def keep_examples(inputs: Inputs, rows: Sequence[Example]) -> None:
@@ -30,6 +31,8 @@ def measure_from_settings(series: Series, inputs: Inputs) -> BuiltIn | None:
     settings = series.settings
     if settings.keys() >= {"probe", "other_probes", *GEOMETRY_SETTINGS}:
         return _geometry(series, inputs)
+    if settings.keys() >= {"probe", "against", "raw_cut"}:
+        return _change(series, inputs)
     if settings.keys() >= {"data", "rows", "max_tokens"} and (stored := inputs.get(f"examples {settings['data']}")):
         rows = [Example(**json.loads(line)) for line in stored[0].splitlines()]
         return Loss(
@@ -55,6 +58,16 @@ def _geometry(series: Series, inputs: Inputs) -> Geometry | None:
         return None
     options = {setting: settings[setting] for setting in (*GEOMETRY_SETTINGS, "robustness")}
     return Geometry(main, other_texts=list(filter(None, others)), name=name, **options)
+
+
+def _change(series: Series, inputs: Inputs) -> Change | None:
+    """Return a change that counts from the branch's own first or previous step, or from the same named model."""
+    name, settings = series.measure, series.settings
+    if not (probe := _find_probe(inputs, settings["probe"], settings["texts"], f"{name} probe", "geometry probe")):
+        return None
+    options = {setting: settings[setting] for setting in ("max_tokens", "layers", "pooling", "final_norm")}
+    geometry = Geometry(probe, convention="authors" if settings["raw_cut"] else None, name=name, **options)
+    return Change(geometry, against=settings["against"], name=name)
 
 
 def _task_measure(series: Series, inputs: Inputs) -> BuiltIn | None:

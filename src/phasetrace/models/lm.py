@@ -87,6 +87,11 @@ class LM:
         return self._tokenizer
 
     @property
+    def has_tokenizer(self) -> bool:
+        """Whether it can read text, and not just token ids."""
+        return self._tokenizer is not None
+
+    @property
     def vocabulary_size(self) -> int:
         """The number of token ids that it has embeddings for."""
         return len(self.model.get_input_embeddings().weight)

@@ -10,9 +10,10 @@ from phasetrace.analysis.imported_scores import imported_curves, imported_in, le
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.robustness import robustness_variations
 from phasetrace.analysis.rollouts.run_warnings import imported_signs
-from phasetrace.analysis.traces import Trace, read_behaviour, read_traces
+from phasetrace.analysis.traces import Trace, read_behaviour, read_traces, run_names
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study, read_studies
 from phasetrace.console import join_and
+from phasetrace.report.change.content import change_content
 from phasetrace.report.charts.behaviour import behaviour_charts
 from phasetrace.report.charts.forecast import forecast_charts
 from phasetrace.report.charts.imported import imported_charts
@@ -29,6 +30,7 @@ from phasetrace.report.sections.correlations import correlation_sentences, corre
 from phasetrace.report.sections.imported import import_summary, imported_findings, results_without_step
 from phasetrace.report.sections.method import method_sentences
 from phasetrace.report.sections.rollouts import disagreement_table
+from phasetrace.report.seed_content import seed_content
 from phasetrace.runs.claims import Reproduction, read_reproductions
 from phasetrace.runs.run import Run, outdated_warnings
 from phasetrace.runs.storage.manifest import training_of
@@ -46,7 +48,9 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     # Among several runs, a study's charts stand for its built-in measures: those of each seed would bury the rest.
     summarised = in_studies if len(runs) > 1 else []
     geometry = [trace for trace in all_geometry if trace.run not in summarised]
+    changes = [trace for trace in all_behaviour if trace.kind == "change"]
     behaviour = [trace for trace in all_behaviour if trace.run not in summarised or trace.kind is None]
+    behaviour = [trace for trace in behaviour if trace not in changes]
     # A training's own findings already say how its accuracy and loss moved.
     evaluated = [trace for trace in behaviour if not training_of(trace.run) or trace.kind not in ("accuracy", "loss")]
     tabled = [trace for trace in behaviour if trace in evaluated or largest_k(trace)]
@@ -113,10 +117,13 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         "summaries": list(map(training.summary_table, studies)),
         "groups": list(map(_group_content, groups)),
         "reproductions": reproductions,
+        "changes": _change_sections(runs, list(latest), changes, from_init, with_texts),
+        "seeds": seed_content(runs),
         "warnings": warnings if with_texts else list(map(without_quotations, warnings)),
     }
     content = dict(Redaction(list(dict.fromkeys([*runs, *(member.run for member in trainings)])))(content | charts))
-    chart_lists = [*(content[name] for name in charts), *(entry["charts"] for entry in content["reproductions"])]
+    parts = [*content["reproductions"], *content["changes"], content["seeds"]]
+    chart_lists = [*(content[name] for name in charts), *(part["charts"] for part in parts)]
     content["charts"] = [chart for chart_list in chart_lists for chart in chart_list]
     # Samples are the model's and the user's own words, and are not redacted.
     examples = [(group.name, samples.example_table(group.first)) for group in groups if with_texts]
@@ -138,6 +145,20 @@ def _geometry_content(trace: Trace, from_init: bool | None, labelled: bool, with
         "method": method_sentences(trace),
         "has_layers": len(trace.points[0].layers) > 1,
     }
+
+
+def _change_sections(
+    runs: list[Run], geometry: list[Trace], changes: list[Trace], from_init: bool | None, with_texts: bool
+) -> list[Content]:
+    """Return the section on what changed for each run that has anything to say there."""
+    sections = []
+    for run, suffix in _suffixed(runs):
+        own = next((trace for trace in geometry if trace.run is run), None)
+        moved = [trace for trace in changes if trace.run is run]
+        section = change_content(own, moved, from_init, suffix, with_texts=with_texts)
+        if section["sentences"] or section["tables"] or section["directions"]:
+            sections.append(section | {"label": run_names(runs)[run] if suffix else ""})
+    return sections
 
 
 def _group_content(group: SeedGroup) -> Content:

@@ -69,14 +69,16 @@ def follow_with(
     load_options, run = load_options_from(options), open_or_create(out)
     with Downloads(run.path / "cache").scratch() as scratch, Watcher(path, scratch, load_options) as watcher:
         from phasetrace.analysis.imported_scores import import_scores
-        from phasetrace.measures.base import requested_reference
+        from phasetrace.measures.base import SavesReference, requested_reference
         from phasetrace.sweep.setup import as_list
         from phasetrace.sweep.trace import run_sweep
 
         measures, said, last_news = as_list(make_measures()), set[str](), time.monotonic()
-        if any(requested_reference(measure) in ("first", "previous") for measure in measures):
+        in_memory = [measure for measure in measures if not isinstance(measure, SavesReference)]
+        if any(requested_reference(measure) in ("first", "previous") for measure in in_memory):
             raise InputError(
-                "A followed checkpoint's first or previous one may be gone. Name a model as the reference."
+                "A followed checkpoint's first or previous one may be gone. Name a model as the reference, or give "
+                "the measure `save_reference`."
             )
         absent = "" if path.exists() else ", which does not exist yet"
         log.info("Following %s%s. Ctrl-C stops, and the same command goes on.", path, absent)

@@ -9,7 +9,7 @@ from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.errors import CheckpointError, warn
 from phasetrace.machine import process_memory
-from phasetrace.measures.base import EstimatesMemory, Measure, requested_reference
+from phasetrace.measures.base import EstimatesMemory, Measure, SavesReference, requested_reference
 from phasetrace.models.loading import device_map, loader
 from phasetrace.sweep.plan import Plan
 
@@ -36,8 +36,9 @@ def with_memory_estimate(plan: Plan, measures: Sequence[Measure], options: LoadO
 
 def _estimate(plan: Plan, placement: device_map.Placement, measures: Sequence[Measure], options: LoadOptions) -> Plan:
     shape, on_gpu = placement.shape, placement.main.type == "cuda"
-    # Each reference stays in memory beside the checkpoint, and is taken to be as large.
-    copies = 1 + len(set(map(requested_reference, measures)) - {None})
+    # A reference is taken to be as large as the checkpoint. It stays in memory, unless its measure saves it.
+    copies = 1 + len({requested_reference(each) for each in measures if not isinstance(each, SavesReference)} - {None})
+    saved = sum(1 + (requested_reference(each) == "previous") for each in measures if isinstance(each, SavesReference))
     host_weights = copies * (placement.bytes_on("cpu") + placement.bytes_on("mps"))
     gpu_weights = copies * (shape.weights - placement.bytes_on("disk")) - host_weights
     spare = device_map.spare_memory(options.memory_bytes) - device_map.OVERHEAD_BYTES - host_weights
@@ -53,6 +54,6 @@ def _estimate(plan: Plan, placement: device_map.Placement, measures: Sequence[Me
         plan,
         memory_bytes=process_memory() + device_map.OVERHEAD_BYTES + host_weights + working,
         gpu_bytes=gpu_weights + forward if on_gpu else 0,
-        scratch_bytes=scratch,
+        scratch_bytes=scratch + saved * shape.weights,
         placement=str(placement) if placement.devices else "",
     )

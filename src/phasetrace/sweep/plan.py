@@ -93,7 +93,7 @@ class Plan:
         disk_bytes: The most of them that are on disk at one time.
         memory_bytes: The main memory that the largest model takes to measure.
         gpu_bytes: The GPU memory that it takes.
-        scratch_bytes: The size of the features that wait on disk.
+        scratch_bytes: The size of the features and references that wait on disk.
         placement: Where the blocks of a model go, if it does not fit on one device.
     """
 
@@ -140,9 +140,10 @@ def make_plan(
 ) -> Plan:
     """Locate each checkpoint's files, choose its references, and find out which measurements the run lacks.
 
-    `held` has the files of the checkpoints that have been located already.
+    `held` has the files of the newest checkpoints of a followed training. Their first and previous ones are in the run.
     """
     wanted = [requested_reference(measure) for _, measure in measures]
+    wanted = [None if held and reference in ("first", "previous") else reference for reference in wanted]
     # A reference's weights are part of a series, so they are read now.
     compared = checkpoints if "previous" in wanted else checkpoints[:1] if "first" in wanted else []
     needs_tokenizer = not any(TOKEN_IDS.items() <= series.settings.items() for series, _ in measures)
@@ -160,12 +161,12 @@ def make_plan(
     items = [replace(item, format=formats.get(item.checkpoint), served=served) for item in items]
     items = [replace(item, weights=item.read_weights()) if item.weights else item for item in items]
     all_series, references = [], {}
-    for series, measure in measures:
-        if requested_reference(measure) is not None:
+    for (series, measure), reference in zip(measures, wanted, strict=True):
+        if reference is not None:
             chosen = _choose_references(measure, items, find)
             fingerprints = {address: model.weights and model.weights.fingerprint for address, model in chosen.items()}
             # With one reference for all, a checkpoint that is added later joins the same series.
-            is_chain = requested_reference(measure) == "previous"
+            is_chain = reference == "previous"
             series = with_reference(series, digest(fingerprints if is_chain else list(fingerprints.values())[:1]))
             references[series.id] = chosen
         all_series.append(series)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from itertools import compress
 from typing import Any
 
 from phasetrace.checkpoints.load_options import LoadOptions
@@ -13,7 +12,7 @@ from phasetrace.checkpoints.model_files import locate
 from phasetrace.distributed import process_group
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError, warn
 from phasetrace.ingest.regrade import regrade_unloadable
-from phasetrace.measures.base import Measure, measured_task, requested_features
+from phasetrace.measures.base import Measure, measured_task, requested_features, requested_reference
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.lm import LM
 from phasetrace.models.temporary_modes import plain_inference, restored_random_state
@@ -24,7 +23,8 @@ from phasetrace.runs.records import Checkpoint, Entry, Measurement, Row, Series,
 from phasetrace.runs.run import Run, finished_keys, store_measurement
 from phasetrace.runs.storage.manifest import edit_manifest, read_entries, training_of
 from phasetrace.runs.storage.step_log import Step, append_steps, rewind_steps
-from phasetrace.sweep.runner import failure_reason
+from phasetrace.sweep.failures import failure_reason
+from phasetrace.sweep.live_references import compare_live
 from phasetrace.sweep.store import LoadedCheckpoint, measure_and_store
 
 
@@ -38,6 +38,11 @@ class Recorder:
     def __init__(self, run: Run, measures: Sequence[tuple[Series, Measure]], *, durable_log: bool = True) -> None:
         self.run, self._measures, self._durable_log = run, measures, durable_log
         self._steps: list[Step] = []
+
+    @property
+    def compares_with_previous(self) -> bool:
+        """Whether a measure needs the step that was measured before, of which the run keeps only the latest."""
+        return any(requested_reference(measure) == "previous" for _, measure in self._measures)
 
     def begin(
         self, training: Mapping[str, Any], parent: Mapping[str, Any] | None, step: int | None, *, rewind: bool = True
@@ -115,14 +120,15 @@ class Recorder:
         processes, errors = process_group(), {}
         keys = [series.key(entry.checkpoint, entry.weights) for series, _ in self._measures]
         lacking = processes.on_main_process("missing", lambda: [key not in finished_keys(self.run) for key in keys])
-        missing = list(compress(self._measures, lacking))
+        # A resumed training may have the rows of a comparison, and still need to be saved as the next one's reference.
+        pairs = zip(self._measures, lacking, strict=True)
+        missing = [(series, measure) for (series, measure), lacks in pairs if lacks or requested_reference(measure)]
         features = SharedFeatures(lm, [requested_features(measure) for _, measure in missing])
         for series, measure in missing:
             try:
                 with restored_random_state(lm.model.device), plain_inference(lm.model):
-                    measure_and_store(
-                        self.run, series, measure, LoadedCheckpoint(entry.checkpoint, entry.weights, lm, features)
-                    )
+                    take = compare_live if requested_reference(measure) else measure_and_store
+                    take(self.run, series, measure, LoadedCheckpoint(entry.checkpoint, entry.weights, lm, features))
             except Exception as error:
                 # A wrong input shows at step 0, where stopping loses nothing.
                 reason = error if isinstance(error, InputError) and entry.checkpoint.step else failure_reason(error)

@@ -10,22 +10,23 @@ from pathlib import Path
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.console import Progress, log
-from phasetrace.distributed import ProcessGroupError, process_group
-from phasetrace.errors import CheckpointError, DiskFullError, InputError, first_line, is_disk_full
+from phasetrace.distributed import process_group
+from phasetrace.errors import CheckpointError
 from phasetrace.measures.base import Measure, requested_features, requested_reference
-from phasetrace.measures.feature_request import FeatureRequest
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import LM, load_from_files
 from phasetrace.models.remote.served_model import served_model
-from phasetrace.models.remote.server import Server, ServerError
+from phasetrace.models.remote.server import Server
 from phasetrace.models.remote.server_command import ServerCommand
 from phasetrace.runs import manifest_updates
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.records import Series, Weights, digest
 from phasetrace.runs.run import Run
+from phasetrace.sweep.failures import failure_reason
+from phasetrace.sweep.live_references import compare_live
 from phasetrace.sweep.plan import Plan, PlannedCheckpoint
-from phasetrace.sweep.shared_tokenization import format_for_other_model
+from phasetrace.sweep.references import SweepReferences
 from phasetrace.sweep.store import LoadedCheckpoint, measure_and_store
 from phasetrace.sweep.work_queue import WorkQueue
 
@@ -46,8 +47,7 @@ class Sweep:
         self._measures = {series.id: measure for series, measure in zip(plan.series, measures, strict=True)}
         self._jobs = [item for item in plan.items if item.pending]
         self._fetch = Future[Weights]()
-        # The models that stay in memory as references, by address.
-        self._references: dict[str, tuple[PlannedCheckpoint, LoadedCheckpoint]] = {}
+        self._references = SweepReferences(plan, self._measures, options, downloads)
 
     def run(self) -> None:
         """Measure all pending checkpoints. The failure of a single one is recorded in the run, and is not raised."""
@@ -58,7 +58,7 @@ class Sweep:
             else:
                 self._work_through_queue()
         finally:
-            self._drop_references(keep=set())
+            self._references.close()
 
     def _work_through_queue(self) -> None:
         """In a process group, the main process takes each checkpoint from the queue, and all measure it together."""
@@ -95,18 +95,15 @@ class Sweep:
         weights, missing, paths = processes.on_main_process("fetching", await_files)
         if not missing:
             return
-        self._drop_references(keep=_reference_addresses([job]))
+        self._references.prepare_for(job, missing)
         key = digest([address, weights.fingerprint, [series.id for series in self._plan.series]])
         sample_cache = self._run.path / "cache" / "samples" / key
         with self._downloads.borrow(job.needed_files, paths), ExitStack() as serving:
             lm, notes = processes.collectively("loading", partial(self._load, job, sample_cache, serving))
-            is_reference = address in _reference_addresses(self._jobs)
             requests = [requested_features(self._measures[series.id]) for series in missing]
-            features = SharedFeatures(lm, [*requests, *(self._reference_requests() if is_reference else ())])
+            features = SharedFeatures(lm, [*requests, *self._references.feature_requests(job)])
             model = LoadedCheckpoint(job.checkpoint, weights, lm, features, notes)
-            if is_reference and address not in self._references:
-                self._downloads.reserve(job.needed_files)
-                self._references[address] = job, model
+            self._references.keep(job, model)
             if reasons := [reason for series in missing if (reason := self._try_measure(job, series, model))]:
                 raise CheckpointError(" ".join(dict.fromkeys(reasons)))
         shutil.rmtree(sample_cache, ignore_errors=True)
@@ -116,10 +113,12 @@ class Sweep:
     def _try_measure(self, job: PlannedCheckpoint, series: Series, model: LoadedCheckpoint) -> str | None:
         """Take one measurement. If it fails, return why, so that the checkpoint's other measures are still taken."""
         try:
-            reference = None
-            if planned := job.references.get(series.id):
-                reference = process_group().collectively("its reference", partial(self._reference, planned))
-            measure_and_store(self._run, series, self._measures[series.id], model, reference)
+            measure, reference = self._measures[series.id], self._references.get(job, series)
+            # A followed training's checkpoints come a few at a time, so the plan has no reference for them.
+            if reference is None and requested_reference(measure):
+                compare_live(self._run, series, measure, model)
+            else:
+                measure_and_store(self._run, series, measure, model, reference)
         except Exception as error:
             reason = failure_reason(error)
             return reason if isinstance(error, CheckpointError) else f"{series.measure}: {reason}"
@@ -135,44 +134,3 @@ class Sweep:
         else:
             lm, notes = load_from_files(files, self._downloads, self._options)
         return lm, [*notes, *(job.format.apply(lm) if job.format else ())]
-
-    def _reference(self, planned: PlannedCheckpoint) -> LoadedCheckpoint:
-        """Return a reference model, which is loaded unless it is still in memory."""
-        address = planned.checkpoint.address
-        if address in self._references:
-            return self._references[address][1]
-        if not (planned.files and planned.weights):
-            raise CheckpointError(f"Its reference {address} cannot be used. {planned.error}")
-        try:
-            with self._downloads.borrow(planned.files, {}):
-                self._downloads.fetch(planned.files)
-                lm, _ = load_from_files(planned.files, self._downloads, self._options)
-                self._downloads.reserve(planned.files)
-        except CheckpointError as error:
-            raise CheckpointError(f"Its reference {address} cannot be used. {error}") from error
-        features = SharedFeatures(lm, self._reference_requests())
-        self._references[address] = planned, LoadedCheckpoint(planned.checkpoint, planned.weights, lm, features)
-        if shared := planned.format or format_for_other_model(lm, [item.format for item in self._plan.items]):
-            shared.apply(lm)
-        return self._references[address][1]
-
-    def _reference_requests(self) -> list[FeatureRequest | None]:
-        return [requested_features(measure) for measure in self._measures.values() if requested_reference(measure)]
-
-    def _drop_references(self, keep: set[str]) -> None:
-        for address in self._references.keys() - keep:
-            self._downloads.release(self._references.pop(address)[0].needed_files)
-            release_memory()
-
-
-def _reference_addresses(jobs: Sequence[PlannedCheckpoint]) -> set[str]:
-    return {reference.checkpoint.address for job in jobs for reference in job.references.values()}
-
-
-def failure_reason(error: Exception) -> str:
-    """Return why one checkpoint failed. An error that would fail every other checkpoint too is raised again."""
-    if isinstance(error, DiskFullError | InputError | ServerError | ProcessGroupError):
-        raise error
-    if is_disk_full(error):
-        raise DiskFullError("The disk is full. Everything finished is kept: free some space and run again.") from error
-    return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {first_line(error)}"

@@ -28,6 +28,8 @@ from phasetrace.runs.records import Series
 from phasetrace.runs.run import Run, every_series
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.manifest import is_run, lock, read_manifest
+from phasetrace.sweep.live_references import named_reference_weights
+from phasetrace.sweep.store import REFERENCE_WEIGHTS
 from phasetrace.user_code.fingerprint import code_fingerprint
 
 
@@ -79,11 +81,12 @@ def as_list(measures: base.Measure | Sequence[base.Measure]) -> list[base.Measur
 
 
 def prepare_measures(
-    measures: base.Measure | Sequence[base.Measure], inputs: Inputs, dtype: str, *, allow_references: bool = False
+    measures: base.Measure | Sequence[base.Measure], inputs: Inputs, dtype: str, *, is_live: bool = True
 ) -> list[tuple[Series, base.Measure]]:
     """Check each measure, let it read its data, and return it with its series. A repeated name gets a number.
 
-    A series holds all that a result depends on but the weights, so that no stale result is ever reused.
+    A series holds all that a result depends on but the weights, so that no stale result is ever reused. `is_live`
+    says that the model is being trained, and so there is no plan to choose the references.
     """
     uses: Counter[str] = Counter()
     prepared = []
@@ -94,8 +97,11 @@ def prepare_measures(
         if name in ("training", keys.IMPORTED) or (name == "geometry" and base.measured_task(measure)):
             raise InputError(f"The name {name} is taken by other rows of a run. Give the measure another name.")
         if base.requested_reference(measure) is not None:
-            if not allow_references:
-                raise InputError(f"{name} has a reference_checkpoint, so trace the saved checkpoints with it instead.")
+            if is_live and not isinstance(measure, base.SavesReference):
+                raise InputError(
+                    f"{name} has a reference_checkpoint, so give it `save_reference`, or trace the saved checkpoints "
+                    "with it instead."
+                )
             if not base.accepts(measure, "reference"):
                 raise InputError(f"{name} has a reference_checkpoint, so give it a parameter named `reference`.")
         # One with `prepare` may be a subclass of a built-in measure, which then takes a pass of its own.
@@ -111,6 +117,8 @@ def prepare_measures(
             settings, code = {"held_values": digest_held_values(measure)}, code_fingerprint(measure)
         if request := base.requested_features(measure):
             settings |= request.settings
+        if is_live and (reference := base.requested_reference(measure)) not in ("first", "previous", None):
+            settings[REFERENCE_WEIGHTS] = named_reference_weights(reference).fingerprint
         prepared.append((Series(name, {**settings, "dtype": dtype, **({"code": code} if code else {})}), measure))
     return prepared
 

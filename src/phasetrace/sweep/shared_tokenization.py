@@ -54,6 +54,9 @@ class SharedFormat:
 
 def format_for_other_model(lm: LM, formats: Sequence[SharedFormat | None]) -> SharedFormat | None:
     """Return the format for a model that is not among the run's checkpoints, if one of `formats` has its vocabulary."""
+    # Models that are given token ids may have no tokenizer.
+    if not (any(formats) and lm.has_tokenizer):
+        return None
     settings = lm.tokenizer_settings()
     matching = (shared.format for shared in formats if shared and shared.format.vocabulary == settings.vocabulary)
     return next((SharedFormat(format, format.rules != settings.rules) for format in matching), None)

@@ -1,10 +1,12 @@
 """Calling one measure on a loaded checkpoint, with all that it has asked for, and storing the result in a run."""
 
 import math
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, SupportsFloat
 
 from phasetrace import keys
@@ -17,11 +19,12 @@ from phasetrace.models.precision import use_compute_dtype
 from phasetrace.models.tokenization.chat_detection import needs_chat_template
 from phasetrace.runs.records import BY_MODEL, Checkpoint, Measurement, Series, Weights
 from phasetrace.runs.run import Run, every_series, finished_keys, read_measurements, store_measurement
+from phasetrace.runs.storage.atomic_files import explain_write_errors
 from phasetrace.runs.storage.results import read_details, read_samples
 from phasetrace.runs.unsaved_steps import read_measurement
 
 # In a series' settings, a digest of all of its references. In a measurement's details, the fingerprint of its own.
-_REFERENCE_WEIGHTS = "reference_weights"
+REFERENCE_WEIGHTS = "reference_weights"
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,46 @@ class LoadedCheckpoint:
     notes: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    """A reference of which a measure has saved what it needs in `folder`."""
+
+    checkpoint: Checkpoint
+    weights: Weights
+    folder: Path
+
+
+def save_reference(series: Series, measure: base.Measure, model: LoadedCheckpoint, folder: Path) -> SavedCheckpoint:
+    """Let a measure save a model as a reference, unless the folder has it. Every process of a group must call this."""
+    assert isinstance(measure, base.SavesReference)
+    processes, request = process_group(), base.requested_features(measure)
+
+    def write(features: base.Features) -> None:
+        # Under another name until it is whole, since a kill may come at any time.
+        shutil.rmtree(unfinished := folder.with_suffix(".partial"), ignore_errors=True)
+        with explain_write_errors(folder):
+            unfinished.mkdir(parents=True)
+            measure.save_reference(model.lm, unfinished, features)
+            model.lm.require_unchanged_files()
+            unfinished.rename(folder)
+
+    if not processes.on_main_process("a saved reference", folder.exists):
+        with _series_precision(model.lm, series):
+            features = processes.collectively("reference", lambda: model.features.get(request) if request else {})
+            processes.on_main_process("saving a reference", partial(write, features))
+    return SavedCheckpoint(model.checkpoint, model.weights, processes.on_main_process("its folder", lambda: folder))
+
+
 def measure_and_store(
-    run: Run, series: Series, measure: base.Measure, model: LoadedCheckpoint, reference: LoadedCheckpoint | None = None
+    run: Run,
+    series: Series,
+    measure: base.Measure,
+    model: LoadedCheckpoint,
+    reference: LoadedCheckpoint | SavedCheckpoint | None = None,
 ) -> None:
     """Call a measure on `model`, and store its result in `series`. Every process of a group must make this call."""
     processes, lm, request = process_group(), model.lm, base.requested_features(measure)
-    models = [model, reference] if reference else [model]
+    models = [model, reference] if isinstance(reference, LoadedCheckpoint) else [model]
     details: dict[str, Any] = {}
     arguments: dict[str, Any] = {}
     if _follows_chat_models(series):
@@ -68,17 +105,20 @@ def measure_and_store(
             stack.enter_context(_series_precision(loaded.lm, series))
         if request:
             arguments["features"] = processes.collectively("requested features", partial(model.features.get, request))
-        if reference:
+        if isinstance(reference, SavedCheckpoint):
+            arguments["reference"] = base.SavedReference(reference.checkpoint, reference.folder)
+        elif reference:
             features = processes.collectively("reference", lambda: reference.features.get(request) if request else {})
             arguments["reference"] = base.ReferenceCheckpoint(reference.checkpoint, reference.lm, features)
-            details |= {"reference": reference.checkpoint.address, _REFERENCE_WEIGHTS: reference.weights.fingerprint}
+        if reference:
+            details |= {"reference": reference.checkpoint.address, REFERENCE_WEIGHTS: reference.weights.fingerprint}
         call = partial(measure, lm, **arguments)
         if base.runs_on_every_process(measure):
             processes.on_main_process("storing", partial(keep, processes.collectively(series.measure, call)))
         else:
             processes.on_main_process(series.measure, lambda: keep(call()))
     # The features of a comparison stay, since this checkpoint may be the reference of later ones.
-    if request and not reference:
+    if request and not isinstance(reference, LoadedCheckpoint):
         model.features.release(request)
 
 
@@ -144,7 +184,7 @@ def stage_uses_chat(run: Run, checkpoint: Checkpoint) -> bool | None:
 
 def with_reference(series: Series, references_digest: str | None) -> Series:
     """Return the series of the same measure against particular reference weights."""
-    return Series(series.measure, {**series.settings, _REFERENCE_WEIGHTS: references_digest})
+    return Series(series.measure, {**series.settings, REFERENCE_WEIGHTS: references_digest})
 
 
 def find_same_comparison(
@@ -156,8 +196,8 @@ def find_same_comparison(
         The id of `series` with the key of that measurement, or nothing if the run has none.
     """
     for earlier in reversed(every_series(run)):
-        key = with_reference(series, earlier.settings.get(_REFERENCE_WEIGHTS)).key(checkpoint, weights)
-        if key in finished_keys(run) and read_details(run, key)[0][_REFERENCE_WEIGHTS] == reference.fingerprint:
+        key = with_reference(series, earlier.settings.get(REFERENCE_WEIGHTS)).key(checkpoint, weights)
+        if key in finished_keys(run) and read_details(run, key)[0][REFERENCE_WEIGHTS] == reference.fingerprint:
             return {series.id: key}
     return {}
 

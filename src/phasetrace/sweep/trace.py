@@ -194,7 +194,7 @@ def _with_dtype(options: LoadOptions, run: Run | None, inputs: Inputs) -> LoadOp
 def _prepare(
     measures: Measure | Sequence[Measure], inputs: Inputs, options: LoadOptions, server: AnyServer
 ) -> list[tuple[Series, Measure]]:
-    if not (prepared := setup.prepare_measures(measures, inputs, options.dtype, allow_references=True)):
+    if not (prepared := setup.prepare_measures(measures, inputs, options.dtype, is_live=False)):
         raise InputError("Give at least one measure, such as Geometry(texts).")
     if server is None:
         return prepared

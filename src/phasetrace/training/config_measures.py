@@ -12,6 +12,7 @@ from phasetrace.measures.behaviour.forecast import Forecast
 from phasetrace.measures.behaviour.intervention import Ablation, Intervention
 from phasetrace.measures.behaviour.loss import Loss
 from phasetrace.measures.behaviour.win_rate import WinRate
+from phasetrace.measures.change.change import Change
 from phasetrace.measures.corpus.alignment import Alignment
 from phasetrace.measures.geometry.geometry import GEOMETRY_SETTINGS, Geometry
 from phasetrace.measures.stored_probe import stored_probe
@@ -100,8 +101,11 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
             elif name in tables:
                 remedy = f"Give it {default.data_key}, or hold some rows or problems out."
                 raise InputError(f"{where} has nothing to measure on. {remedy}")
+        elif kind == "change":
+            measures.append(_change({"name": name, **table}, where, measures))
         else:
-            refuse_unknown([kind], [*defaults, *BUILTIN_TASKS, *_TASK_MEASURES, "alignment", "win-rate"], "[measures]")
+            others = ("alignment", "change", "win-rate")
+            refuse_unknown([kind], [*defaults, *BUILTIN_TASKS, *_TASK_MEASURES, *others], "[measures]")
             measures.append(_other_measure(kind, {"name": name, **table}, where, task))
     return measures
 
@@ -112,6 +116,13 @@ def _user_measure(target: Any, name: str, table: Table, where: str) -> Any:
     if not hasattr(measure, "name"):
         measure.name = name
     return measure
+
+
+def _change(table: Table, where: str, earlier: list[Any]) -> Any:
+    """Build a `Change`. If its table sets nothing of the probe, it shares that of the geometry, with its settings."""
+    geometry = next((measure for measure in earlier if isinstance(measure, Geometry)), None)
+    shares = table.keys() <= {"name", "against"}
+    return build(Change, table, where, table.pop("texts", geometry if shares else None))
 
 
 def _other_measure(kind: str, table: Table, where: str, training_task: Task | None) -> Any:

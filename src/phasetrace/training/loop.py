@@ -110,8 +110,8 @@ class Loop:
         if not (save or measure):
             return
         process_group().on_main_process("the log", self.recorder.flush)
-        # The state first, so that no checkpoint is ever later than the step that a training resumes from.
-        if save:
+        # The state first, so that no checkpoint or reference is ever later than the step that a training resumes from.
+        if save or self.recorder.compares_with_previous:
             self._write_state()
         with self.context.full_weights():
             entry = process_group().on_main_process("a checkpoint", lambda: self._add_checkpoint(save))

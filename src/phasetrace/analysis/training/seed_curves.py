@@ -1,4 +1,4 @@
-"""Curves over training for a group of seeds, with the median over the seeds as the value and their range around it.
+"""Curves over training for a group of seeds, with the mean over the seeds as the value and their range around it.
 
 A curve is a list of rows, each with its `step`, its position `x`, and a `value`, `low` and `high`.
 """
@@ -60,4 +60,4 @@ def logged_curves(group: SeedGroup, most_points: int) -> dict[str, list[Row]]:
 
 def _over_seeds(values: list[float]) -> Row:
     low, high = (min(values), max(values)) if len(values) > 1 else (None, None)
-    return {"value": float(np.median(values)), "low": low, "high": high}
+    return {"value": float(np.mean(values)), "low": low, "high": high}

@@ -90,9 +90,10 @@ class TrainingRun:
     @cached_property
     def setup_id(self) -> str:
         """A digest that is equal for trainings that differ in nothing but their seeds, and those of their parents."""
-        if self.objective is None:
-            return str(self.run.path)
         settings = {name: value for name, value in self.record["settings"].items() if name not in _NOT_COMPARED}
+        if self.objective is None:
+            # Another library's training records only a few of its settings, so its name must agree too.
+            return digest([without_seed(self.run, self.seeds[0]), settings, sorted(each.id for each in self.series)])
         start = [self.parent.setup_id, self.start["step"]] if self.parent else self.record["model"]
         objective = {**self.record["objective"], "source": None}
         return digest([settings, objective, start, sorted(series.id for series in self.series)])
@@ -176,9 +177,16 @@ def read_studies(runs: Sequence[Run]) -> list[Study]:
     repeats: Counter[tuple[Any, ...]] = Counter()
     for training in sorted(trainings.values(), key=lambda training: len(training.seeds)):
         # Two runs with the same seeds too differ in something that was not recorded, or are copies.
-        repeats[key := (training.setup_id, *training.seeds)] += 1
+        seeds = training.seeds if training.objective else [training.run.path]
+        repeats[key := (training.setup_id, *seeds)] += 1
         by_setup.setdefault((training.setup_id, repeats[key]), []).append(training)
     return _join_into_studies(_name_groups(list(by_setup.values())))
+
+
+def without_seed(run: Run, seed: object) -> str:
+    """Return a run's path with a mark in place of its seed: as in `seed3`, or a closing number that equals `seed`."""
+    path = re.sub(r"(?<![a-z])seed[-_=]?\d+", "seed*", run.path.resolve().as_posix(), flags=re.IGNORECASE)
+    return re.sub(rf"(?<=[-_/])(s|run)?{seed}$", "*", path) if isinstance(seed, int) else path
 
 
 def _name_groups(member_lists: list[list[TrainingRun]]) -> list[SeedGroup]:

@@ -15,6 +15,7 @@ from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.base import Features
 from phasetrace.measures.feature_request import FeatureRequest, Layers, named_layers, parse_layers
 from phasetrace.measures.feature_store import FeatureMemory, FeatureStore, StoredFeatures
+from phasetrace.measures.geometry.directions import describe_activations, describe_directions
 from phasetrace.measures.geometry.probe_features import borrow_idle_cores, row_samples, token_samples
 from phasetrace.measures.stored_probe import Texts, prepare_probe, source_or_probe
 from phasetrace.models.features.hidden_states import FeatureSpec, check_pooling
@@ -25,7 +26,12 @@ from phasetrace.runs.storage.spectra import add_spectrum
 from phasetrace.stats.geometry.conventions import get_convention
 from phasetrace.stats.geometry.feature_samples import FeatureSample
 from phasetrace.stats.geometry.powerlaw import Window, check_window
-from phasetrace.stats.geometry.summary import Summary, metrics_at_common_counts, summarise_without_intervals
+from phasetrace.stats.geometry.summary import (
+    Summary,
+    add_without_massive,
+    metrics_at_common_counts,
+    summarise_without_intervals,
+)
 
 # The settings that a sweep takes over from the checkpoints' training, with their defaults.
 GEOMETRY_SETTINGS: dict[str, Any] = {
@@ -72,7 +78,8 @@ class Geometry:
         limit: The most texts to take. A file or data set gives 15,000 by default, and a list all of its texts.
         column: The column that holds the texts.
         max_tokens: Each text is cut to this many tokens, 512 by default.
-        layers: `"last"` (the default), `"all"`, a layer's number, or a list of these. Layer 0 is the embeddings.
+        layers: `"last"` (the default), `"last-prenorm"`, `"all"`, a layer's number, or a list of these. Layer 0 is
+            the embeddings.
         pooling: `"last"` (the default) for each text's last token, `"mean"` over its tokens, or `"tokens"` for all.
         final_norm: Whether the last layer is read after the model's final norm, as it is by default.
         convention: The name of the rules by which the spectrum and its metrics are computed.
@@ -118,6 +125,16 @@ class Geometry:
         self._probes: list[Probe] = []
         self.feature_request: FeatureRequest | None = None
 
+    @property
+    def probe(self) -> Probe | None:
+        """Its main probe, once `prepare` has read that."""
+        return self._probes[0] if self._probes else None
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """Its `max_tokens`, `layers` and the like. `prepare` may add those of the checkpoints' training."""
+        return self._settings
+
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Read the probes, and return the settings of the series. `inputs` is the run's store for its probes."""
         trained = inputs.settings_in_training() if self._texts is None else {}
@@ -151,7 +168,7 @@ class Geometry:
         texts = len(self._probes[0].texts) if self._probes else self._limit or PAPER_TEXTS
         # Robustness adds three layers and three cuts.
         layers, added = self._settings["layers"], 3 if self._robustness else 0
-        count = (blocks + 1 if layers == ["all"] else len(layers) + added) + added
+        count = (blocks + 2 if layers == ["all"] else len(layers) + added) + added
         needs = FeatureMemory(texts, width, count, self._settings["pooling"] == "tokens", spare_bytes, forward_bytes)
         return needs.memory_bytes, needs.scratch_bytes
 
@@ -166,7 +183,7 @@ class Geometry:
             unfinished: list[Future[None]] = []
 
             def summarise(variant: _Variant, make_sample: Callable[[], FeatureSample]) -> None:
-                finish = self._start_summary(result, variant, make_sample())
+                finish = self._start_summary(lm, result, variant, make_sample())
                 if lm.model.device.type == "cpu":
                     finish()
                 else:
@@ -183,6 +200,9 @@ class Geometry:
                             FeatureStore(lm, request.token_ids(lm), [*specs.values()], pooling), specs
                         )
                     samples = row_samples(lm, features)
+                if not probe:
+                    held = None if pooling == "tokens" else features
+                    processes.on_main_process("activations", partial(self._find_massive, lm, result, held))
                 for name, make_sample in samples:
                     variant = _Variant(name, specs[name], probe)
                     processes.on_main_process("statistics", partial(summarise, variant, make_sample))
@@ -214,7 +234,14 @@ class Geometry:
         }
         return Measurement(details=details, notes=notes)
 
-    def _start_summary(self, result: Measurement, variant: _Variant, sample: FeatureSample) -> Callable[[], None]:
+    def _find_massive(self, lm: LM, result: Measurement, features: Features | None) -> None:
+        """Look for massive activations in a few texts, and record them in the result's details."""
+        matrix = None if features is None else features[result.details["headline"]]
+        result.details["activations"] = describe_activations(lm, self._requests[0].token_ids(lm), matrix)
+
+    def _start_summary(
+        self, lm: LM, result: Measurement, variant: _Variant, sample: FeatureSample
+    ) -> Callable[[], None]:
         """Do the work that needs the features, and return a function that does the rest and adds it to `result`."""
         convention, window = self._settings["convention"], self._settings["alpha_window"]
         is_headline, width = variant.name == result.details["headline"], sample.width
@@ -226,6 +253,12 @@ class Geometry:
             return partial(result.notes.append, f"{variant.name} is left out. {error}")
         if is_headline:
             result.details["common_counts"] = metrics_at_common_counts(sample, summary, convention)
+            texts, places = self._requests[0].token_ids(lm), self._probes[0].places
+            at_head = variant.name == keys.LAST
+            result.details["directions"] = describe_directions(lm, sample, summary, texts, places, at_head=at_head)
+        massive = [each for each in result.details["activations"] if each["massive"] and each["width"] == width]
+        if massive and not (variant.probe or variant.spec.cut):
+            add_without_massive(summary, sample, [each["coordinate"] for each in massive], convention)
 
         def finish() -> None:
             add_intervals()

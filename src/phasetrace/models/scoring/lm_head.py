@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,7 +33,21 @@ def head_input(model: Any, **inputs: Any) -> Tensor:
     return states[0]
 
 
-def separate_head(model: Any) -> Head:
+@dataclass(frozen=True)
+class SeparateHead:
+    """A `Head`: the model's own module, whose output is multiplied by `scale` and held within any `cap` by a tanh."""
+
+    module: Any
+    scale: float
+    cap: float | None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """Return the model's final logits for these inputs of its head."""
+        logits: Tensor = self.module(states) if self.scale == 1 else self.module(states) * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def separate_head(model: Any) -> SeparateHead:
     """Return a function from the head's input to the model's final logits.
 
     Some models change the head's output: Gemma caps it and Cohere scales it. That is found by injecting known logits.
@@ -46,13 +61,7 @@ def separate_head(model: Any) -> Head:
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
         small, large = model(input_ids=ids, use_cache=False).logits[0, :, 0].tolist()
     scale = small * 2**10
-    cap = large if large < scale * 2**30 else None
-
-    def logits_of(states: Tensor) -> Tensor:
-        logits: Tensor = head(states) if scale == 1 else head(states) * scale
-        return logits if cap is None else torch.tanh(logits / cap) * cap
-
-    return logits_of
+    return SeparateHead(head, scale, large if large < scale * 2**30 else None)
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:

@@ -46,9 +46,7 @@ def study_charts(study: Study, axis: str | None, suffix: str) -> list[vl.Chart]:
     axis, charts = _choose_axis(study, axis), []
     shading = "Shading is the 95% interval over test examples."
     if study.has_several_seeds:
-        shading = (
-            "With several seeds, the line is their median and the shading their range; with one, its 95% interval."
-        )
+        shading = "With several seeds, the line is their mean and the shading their range; with one, its 95% interval."
     headlines = [headline for kind in _OVERVIEW_KINDS for headline in study.headlines if headline.kind == kind]
     overview: dict[str, RowPicker] = {upper_first(headline.title): headline.row for headline in headlines}
     branches = [group for group in study.groups if group.first.parent]

@@ -2,7 +2,7 @@
 
 from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
-from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs, excludes_zero
+from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs
 from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import join_and, number, plural
@@ -16,6 +16,8 @@ _MOST_CURVES = 8
 
 def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
     """Return a measure's findings. Without `levels`, leave out a lone checkpoint's values, as a table has them."""
+    if trace.kind == "change":
+        return []
     if trace.kind == "ablation":
         return _ablation_findings(trace) if levels else []
     if trace.kind == "intervention":
@@ -32,7 +34,7 @@ def comparison_sentences(change: Comparison, title: str) -> list[str]:
     sentence = (
         f"From {change.start} to {change.end}, {title} goes from {number(change.before)} to {number(change.after)}"
     )
-    sentence += significance_clause(change.low, change.high, excludes_zero(change.low, change.high))
+    sentence += significance_clause(change.low, change.high, change.significant)
     # A user's metric may be called pass@k too, but it has no interval, since its scores by problem are not known.
     if change.low is None or not keys.parse_pass_at(change.metric):
         return [f"{sentence}. {change.reason or ''}".rstrip(), *(gain_sentences(change.split) if change.split else ())]

@@ -1,8 +1,6 @@
 """The sentences that sum up a geometry: its phases, and its changes from stage to stage."""
 
-from itertools import groupby
-
-from phasetrace.analysis.comparisons import stage_changes_of
+from phasetrace.analysis.geometry_changes import stage_spans
 from phasetrace.analysis.phases import StagePhases, phases_of_stage
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import amount, join_and, number, plural
@@ -17,12 +15,14 @@ def findings(trace: Trace, from_init: bool | None = None, axis: str | None = Non
         if len(stage.points) >= MIN_CHECKPOINTS:
             result = phases_of_stage(trace, stage, from_init=from_init, axis=axis)
             sentences += phase_sentences(result, named=len(trace.stages) > 1)
-    for (start, end), changes in groupby(stage_changes_of(trace), lambda change: (change.start, change.end)):
-        clauses = []
+    for span in stage_spans(trace):
+        clauses, changes = [], span.changes()
         for change in changes:
             movement = _movement(METRIC_TITLES[change.metric], change.before, change.after)
             clauses.append(movement + significance_clause(change.low, change.high, change.significant))
-        sentences.append(f"From {start} to {end}, {'; '.join(clauses)}. {change.reason or ''}".rstrip())
+        if changes:
+            start, end = span.names
+            sentences.append(f"From {start} to {end}, {'; '.join(clauses)}. {changes[-1].reason or ''}".rstrip())
     last = trace.points[-1]
     values = [f"{title} {with_interval(row)}" for metric, title in METRIC_TITLES.items() if (row := last.row(metric))]
     return sentences or [f"{last.name} has {join_and(values)}."]

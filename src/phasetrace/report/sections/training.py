@@ -58,7 +58,7 @@ def summary_table(study: Study) -> Table:
         [upper_first(headline.title), *(cell(group, measured_curve(group, headline.row)) for group in study.groups)]
         for headline in study.headlines
     ]
-    footnote = "Medians over seeds, with the last step's range." if study.has_several_seeds else ""
+    footnote = "Means over seeds, with the last step's range." if study.has_several_seeds else ""
     return Table(["", *(group.name for group in study.groups)], [row for row in rows if any(row[1:])], footnote)
 
 

@@ -92,6 +92,12 @@ class FeatureSample(Protocol):
     def without(self, texts: Sequence[int], *, vectors: bool) -> Spectrum:
         """Return the spectrum without the texts at these indices, with `vectors` its eigenvectors too."""
 
+    def without_coordinates(self, coordinates: Sequence[int], *, vectors: bool) -> Spectrum:
+        """Return the spectrum without these coordinates, with `vectors` its eigenvectors too."""
+
+    def scores(self, mean: Floats, basis: Floats) -> Floats:
+        """Return how far each text's mean vector lies from `mean` along each column of `basis`."""
+
 
 class RowSample:
     """A `FeatureSample` with one vector a text, held as a matrix of shape (texts, width).
@@ -155,6 +161,14 @@ class RowSample:
     def without(self, texts: Sequence[int], *, vectors: bool) -> Spectrum:
         kept = on_device_of(self._matrix, np.delete(np.arange(self.texts), list(texts)))
         return decompose(self._xp.take(self._matrix, kept, axis=0), vectors=vectors)
+
+    def without_coordinates(self, coordinates: Sequence[int], *, vectors: bool) -> Spectrum:
+        kept = on_device_of(self._matrix, np.delete(np.arange(self.width), list(coordinates)))
+        return decompose(self._xp.take(self._matrix, kept, axis=1), vectors=vectors)
+
+    def scores(self, mean: Floats, basis: Floats) -> Floats:
+        columns = on_device_of(self._matrix, basis)
+        return to_host(self._xp.concat([centred @ columns for _, centred in self._centred(mean)]))
 
     def _centred(self, mean: Floats) -> Iterator[tuple[int, Array]]:
         """Yield the matrix less `mean` in chunks of rows, each after the index of its first row."""
@@ -270,6 +284,15 @@ class TokenSample:
         for features in self._recompute(texts):
             left_out.add_rows(on_device_of(self._means, features))
         return _spectrum_of(self._groups, left_out, vectors)
+
+    def without_coordinates(self, coordinates: Sequence[int], *, vectors: bool) -> Spectrum:
+        total = merge_all(self._groups)
+        kept = on_device_of(self._means, np.delete(np.arange(self.width), list(coordinates)))
+        total.mean, total.scatter = total.mean[kept], total.scatter[kept][:, kept]
+        return with_eigenvectors(*total.eigendecompose(len if vectors else None))
+
+    def scores(self, mean: Floats, basis: Floats) -> Floats:
+        return to_host((self._means - on_device_of(self._means, mean)) @ on_device_of(self._means, basis))
 
 
 def _spectrum_of(groups: Sequence[Covariance], without: Covariance | None, vectors: bool) -> Spectrum:

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 from phasetrace import keys
 from phasetrace.console import join_and, number
 from phasetrace.errors import InputError, warn
-from phasetrace.stats.arrays import Floats, as_matrix
+from phasetrace.stats.arrays import Floats, as_matrix, to_host
 from phasetrace.stats.geometry.conventions import get_convention
 from phasetrace.stats.geometry.eigen import Wanted
 from phasetrace.stats.geometry.feature_samples import FeatureSample, RowSample
 from phasetrace.stats.geometry.intervals import MIN_UNITS, Spread, directions_needed, prepare_replicates, spread_of
-from phasetrace.stats.geometry.metrics import compute_metrics
+from phasetrace.stats.geometry.metrics import HEAD, ZERO_SHARE, compute_metrics
 from phasetrace.stats.geometry.powerlaw import PowerLaw, Window, check_window, fit_power_law
 from phasetrace.stats.geometry.spectrum import Spectrum, small_sample_warning, uncentred_spectrum, with_eigenvectors
 
@@ -50,6 +50,7 @@ class Summary:
         estimates: The metrics, in the order of their rows.
         fit: The power law behind alpha, or None if there are too few eigenvalues for one.
         spreads: The sampling errors of ln RankMe and of alpha, under `rankme` and `alpha`.
+        top_directions: As columns, the top ten eigenvectors, or as many as have any variance.
         dominant: The share of the variance of each text that dominates the spectrum, by the text's index.
         notes: Warnings for the user.
     """
@@ -58,6 +59,7 @@ class Summary:
     estimates: list[Estimate] = field(default_factory=list)
     fit: PowerLaw | None = None
     spreads: dict[str, Spread] = field(default_factory=dict)
+    top_directions: Floats | None = None
     dominant: dict[int, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -119,6 +121,8 @@ def summarise_without_intervals(
     wanted: Wanted = len if uncentred else partial(directions_needed, top=(window or rules.window)[1])
     spectrum, basis = sample.eigendecompose(wanted)
     summary = Summary(with_eigenvectors(spectrum, basis if uncentred else None))
+    count = (spectrum.eigenvalues[:HEAD] > ZERO_SHARE * spectrum.eigenvalues[0]).sum()
+    summary.top_directions = to_host(basis[:, : int(count)])
     if warning := small_sample_warning(spectrum.n or 0, sample.width):
         summary.notes.append(warning)
     try:
@@ -162,6 +166,13 @@ def metrics_at_common_counts(sample: FeatureSample, summary: Summary, convention
                 if summary.fit:
                     values["alpha"] = spectrum.alpha(window=summary.fit.window)
     return by_count
+
+
+def add_without_massive(summary: Summary, sample: FeatureSample, coordinates: list[int], convention: str) -> None:
+    """Add RankMe and alpha of the features without the coordinates that hold massive activations."""
+    with suppress(InputError):
+        rest = sample.without_coordinates(coordinates, vectors=get_convention(convention).uncentred_singular_values)
+        _add_subsample_metrics(summary, keys.without_massive, rest, sample.texts, convention)
 
 
 def _add_intervals(summary: Summary, replicates: dict[str, Callable[[], Floats]], units: int, convention: str) -> None:

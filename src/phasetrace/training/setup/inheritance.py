@@ -122,7 +122,8 @@ def _add_parents_measures(measures: PreparedMeasures, job: TrainingJob, inputs: 
             by_name[new_name] = Series(new_name, displaced.settings), measure
         elif name in by_name:
             name = _claim_name(f"{name}-{training_of(parent)['stage']}", taken)
-        inherited.append((Series(name, {**rebuilt.prepare(inputs.of(name)), "dtype": dtype}), rebuilt))
+        rebuilt.name = name
+        inherited += prepare_measures(rebuilt, inputs, dtype)
     if inherited:
         log.info("Measured as in the parent: %s.", join_and([series.measure for series, _ in inherited], 12))
     if missing:

@@ -1,0 +1,154 @@
+"""The sentences, tables and charts of a `Change`: how far a model moved from its reference, and where."""
+
+from collections.abc import Callable
+from pathlib import PurePath
+
+from phasetrace import keys
+from phasetrace.analysis.traces import Point, Trace
+from phasetrace.console import Table, join_and, number
+from phasetrace.report.charts import vega_lite as vl
+from phasetrace.report.formatting import marked_name, with_interval, without_empty_columns
+from phasetrace.runs.checkpoint_labels import short_names
+from phasetrace.runs.storage.manifest import read_entries
+
+_OF_FEATURES = {"cka": "CKA", "neighbour_overlap": "Shared neighbours", "subspace_overlap": "Top directions' overlap"}
+_OF_WEIGHTS = {"weight_change": "Weight change", "update_rank": "Update's rank", "unchanged_share": "Unchanged"}
+
+
+def movement_sentences(trace: Trace) -> list[str]:
+    """Return how far the last checkpoint is from its reference, and in which layers and weights."""
+    point = trace.points[-1]
+    deepest, ckas = point.details["layers"][-1], point.rows_by_variant("cka")
+    figures = [f"the KL is {number(row['value'])} nats"] if (row := point.row("kl", keys.LAST)) else []
+    if deepest in ckas:
+        shared = point.value("neighbour_overlap", deepest) or 0
+        figures += [f"CKA is {number(ckas[deepest]['value'])}", f"{shared:.0%} of the neighbours are shared"]
+    if (moved := point.value("weight_change", keys.ALL)) is not None:
+        figures.append(f"the weights have moved by {number(100 * moved)}% of their size")
+    sentences = [f"From {reference_names(trace)[point]} to {point.name}, {join_and(figures)}."] if figures else []
+    if len(ckas) > 1 and (changed := [layer for layer, row in ckas.items() if row["value"] < 1 - 1e-9]):
+        least = min(ckas, key=lambda layer: ckas[layer]["value"])
+        start = "" if changed[0] == next(iter(ckas)) else f" They first differ at {changed[0]}."
+        sentences.append(
+            f"The features are least alike at {least}, with a CKA of {number(ckas[least]['value'])}.{start}"
+        )
+    return sentences + (_weight_sentences(point) if moved else [])
+
+
+def movement_table(trace: Trace, points: list[Point]) -> Table:
+    """Return each checkpoint's distance from its reference, with a line for each layer."""
+    rows, references = [], reference_names(trace)
+    others = [point for point in points if point.details["reference"] != point.checkpoint.address]
+    for point in others or points:
+        for layer in (layers := point.details["layers"]):
+            cells = [_value(point, metric, layer) for metric in _OF_FEATURES]
+            whole = [
+                with_interval(point.row("kl", keys.LAST)),
+                *(_value(point, name, keys.ALL) for name in _OF_WEIGHTS),
+            ]
+            labels = [marked_name(point), references[point], "" if layers == [keys.LAST] else layer]
+            rows.append([*labels, *cells, *(whole if layer == layers[-1] else [""] * len(whole))])
+    header = ["Checkpoint", "Against", "Layer", *_OF_FEATURES.values(), "KL (95%)", *_OF_WEIGHTS.values()]
+    if len(others or points) == 1 and len(rows) > 1:
+        header, rows = [f"{rows[0][1]} to {rows[0][0]}", *header[3:]], [row[2:] for row in rows]
+    halves = {point.details.get("weights_dtype", "") for point in points} & {"bfloat16", "float16"}
+    footnote = (
+        f"Weights were stored in {join_and(sorted(halves))}, so small updates count as unchanged." if halves else ""
+    )
+    return without_empty_columns(header, rows, footnote)
+
+
+def kind_table(point: Point) -> Table:
+    """Return the update of each kind of matrix at one checkpoint."""
+    kinds = [variant for variant in point.rows_by_variant("unchanged_share") if keys.is_breakdown(variant)]
+    rows = [[_kind_name(kind), *(_value(point, metric, kind) for metric in _OF_WEIGHTS)] for kind in kinds]
+    return without_empty_columns([f"Matrices of {point.name}", *_OF_WEIGHTS.values()], rows)
+
+
+def kl_table(point: Point, *, with_texts: bool) -> Table:
+    """Return the texts after which a checkpoint's next token differs most from its reference's."""
+    rows = [
+        [text["place"], number(text["kl"]), repr(text["loses"]), repr(text["gains"]), f"…{text['text']}" * with_texts]
+        for text in point.details.get("largest_kl", ())
+        if text["kl"] > 1e-9
+    ]
+    return without_empty_columns([f"Largest KL at {point.name}", "KL", "Loses most", "Gains most", "Text ends"], rows)
+
+
+def movement_charts(trace: Trace, suffix: str) -> list[vl.Chart]:
+    """Return the map of change by layer and checkpoint. `suffix` keeps several measures' files apart."""
+    references, by_step = reference_names(trace), len(trace.stages) == 1 and trace.stages[0].has_axis("step")
+    by_block = [(keys.parse_block, metric, _OF_WEIGHTS[metric], False) for metric in ("weight_change", "update_rank")]
+    maps: list[tuple[Callable[[str], object], str, str, bool]] = [
+        *((bool, metric, title, True) for metric, title in _OF_FEATURES.items()),
+        (bool, "kl", "KL from the reference", False),
+        *by_block,
+    ]
+    panels = []
+    for is_drawn, metric, title, is_likeness in maps:
+        cells = [
+            vl.datum(row, Layer=variant.removeprefix("layer-").removeprefix("block-"), Against=references[point])
+            | {"Checkpoint": point.name, "x": f"{point.checkpoint.step:,}" if by_step else point.name}
+            for point in trace.points
+            for variant, row in point.rows_by_variant(metric).items()
+            if is_drawn(variant)
+        ]
+        if cells:
+            panels.append(_map(cells, title, "Block" if metric in _OF_WEIGHTS else "Layer", by_step, is_likeness))
+    caption = "Darker is more change. Layer 0 is the embeddings, and block i gives layer i."
+    if len(trace.points[-1].details["layers"]) == 1:
+        caption += " For every layer's features, measure with --layers all."
+    body = {"concat": panels, "columns": 2, "spacing": 20, "resolve": {"scale": {"color": "independent"}}}
+    against = join_and(list(dict.fromkeys(references.values())))
+    title = f"Change from {'the previous checkpoint' if trace.series.settings['against'] == 'previous' else against}"
+    return [vl.Chart(f"change{suffix}", title + f": {trace.label}" * bool(suffix), caption, body)] if panels else []
+
+
+def reference_names(trace: Trace) -> dict[Point, str]:
+    """Return the short name of each point's reference."""
+    names = short_names([entry.checkpoint for entry in read_entries(trace.run)])
+    addresses = {point: point.details["reference"] for point in trace.measured}
+    return {point: names.get(address) or PurePath(address).name for point, address in addresses.items()}
+
+
+def _map(cells: list[vl.Spec], title: str, rows: str, by_step: bool, is_likeness: bool) -> vl.Spec:
+    """Return a heat map of layers by checkpoints, or bars or a curve where there is only one of either."""
+    layers, checkpoints = (list(dict.fromkeys(cell[field] for cell in cells)) for field in ("Layer", "x"))
+    thinned = {"labelOverlap": "greedy", "labelLimit": 120}
+    axis = thinned | {"labelAngle": -90 if len(checkpoints) > 4 else 0}
+    x = {"field": "x", "type": "ordinal", "sort": checkpoints, "title": "Step" if by_step else None, "axis": axis}
+    y = {"field": "Layer", "type": "ordinal", "sort": layers[::-1], "title": rows, "axis": thinned}
+    tips, value = ("Checkpoint", "Against", "Layer", "Value"), vl.quantity("value", None)
+    height = min(330, max(110, 14 * len(layers)))
+    if len(layers) == 1:
+        panel = vl.panel(290, 110, [vl.line(cells), vl.dots(cells, 25, tips)], x=x, y=value)
+    else:
+        colour = vl.quantity("value", None, scheme="blues", reverse=is_likeness) | {"legend": {"gradientLength": 90}}
+        panel = vl.panel(
+            240, height, [vl.layer(cells, {"type": "rect"}, tooltip=vl.tooltip(*tips))], x=x, y=y, color=colour
+        )
+    return {"title": {"text": title, "fontSize": 12, "fontWeight": "normal", "frame": "group"}, **panel}
+
+
+def _weight_sentences(point: Point) -> list[str]:
+    moved = {variant: row["value"] for variant, row in point.rows_by_variant("weight_change").items() if row["value"]}
+    clauses = []
+    for is_wanted, name in ((keys.parse_block, str), (keys.is_breakdown, _kind_name)):
+        every = list(filter(is_wanted, point.rows_by_variant("weight_change")))
+        if changed := [variant for variant in every if variant in moved]:
+            most = max(changed, key=moved.__getitem__)
+            is_few = len(changed) <= min(3, len(every) - 1)
+            clauses.append(f"only in {join_and(list(map(name, changed)))}" if is_few else f"most in {name(most)}")
+    rank = point.value("update_rank", keys.ALL)
+    ending = f" A matrix's update has a stable rank of {number(rank)} on average." if rank else ""
+    subjects = ["By block, the weights moved ", "; by kind of matrix, "] if len(clauses) > 1 else ["The weights moved "]
+    return ["".join(map("".join, zip(subjects, clauses, strict=True))) + f".{ending}"] if clauses else []
+
+
+def _kind_name(variant: str) -> str:
+    return variant.partition(":")[2]
+
+
+def _value(point: Point, metric: str, variant: str) -> str:
+    value = point.value(metric, variant)
+    return "" if value is None else number(value)
