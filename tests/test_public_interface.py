@@ -11,7 +11,7 @@ from phasetrace.training.job import SETTINGS
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 # Users are handed these, and never make one.
-NO_CONSTRUCTOR = {"Run", "NgramIndex", "ReferenceCheckpoint", "TrainingContext"}
+NO_CONSTRUCTOR = {"Run", "NgramIndex", "ReferenceCheckpoint", "SavedReference", "TrainingContext"}
 
 
 def arguments(name, function):

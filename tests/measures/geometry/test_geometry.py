@@ -29,6 +29,7 @@ def rankme(features):
 def test_every_layer_has_the_spectrum_of_its_features(lm, pooling):
     names = {"layer-0": 0, "layer-1": 1, "layer-2": 2, "last": -1}
     expected = {name: rankme(lm.features(TEXTS, layer=layer, pooling=pooling)) for name, layer in names.items()}
+    expected["last-prenorm"] = rankme(lm.features(TEXTS, final_norm=False, pooling=pooling))
     assert rankmes(Geometry(TEXTS, layers="all", pooling=pooling)(lm)) == expected
 
 
@@ -48,10 +49,11 @@ def test_robustness_shares_one_forward_pass_a_probe(lm):
     }
     lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     assert rankmes(Geometry(TEXTS, max_tokens=16, robustness=True, other_texts=[other])(lm)) == expected
-    assert sum(seen) <= 2 * (80 + 2)
+    # Two texts check each pass, and two are searched for massive activations.
+    assert sum(seen) <= 2 * (80 + 2) + 2
 
 
-@pytest.mark.parametrize(("pooling", "passes"), [("last", 1), ("tokens", 4)])
+@pytest.mark.parametrize(("pooling", "passes"), [("last", 1), ("tokens", 5)])
 def test_little_memory_means_disk_or_more_passes_and_the_same_rows(lm, monkeypatch, pooling, passes):
     expected, seen = rankmes(Geometry(TEXTS, layers="all", pooling=pooling)(lm)), []
     monkeypatch.setattr(LM, "free_host_memory", lambda _: 1)

@@ -94,7 +94,7 @@ def layer_table(spans: Sequence[Span], *, all_layers: bool = True) -> Table:
 
 
 def direction_table(point: Point, *, with_texts: bool) -> Table:
-    """Return two lines for each of a checkpoint's top directions. Without `with_texts`, texts are given by their place."""
+    """Return two lines for each of a checkpoint's top directions. Without `with_texts`, a text is just its place."""
     rows = []
     for rank, direction in enumerate(point.details.get("directions", ()), 1):
         coordinate = f"{direction['coordinate']} ({direction['coordinate_share']:.0%})"
