@@ -36,6 +36,9 @@ class Curve:
         if self.trace.kind is None:
             variant = "" if self.variant == keys.ALL else self.variant
             return " ".join(filter(None, [measure, variant, "" if self.metric == measure else self.metric]))
+        if self.trace.kind == "change":
+            title = metric if self.variant == keys.ALL else metric.upper()
+            return title if measure == "change" else f"{measure} {title}"
         if self.trace.kind == "geometry":
             title = "RankMe" if self.metric == "rankme" else metric
             return title if measure == "geometry" else f"{measure} {title}"

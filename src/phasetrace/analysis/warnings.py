@@ -118,8 +118,10 @@ def behaviour_warnings(trace: Trace) -> list[str]:
     addresses = dict.fromkeys(
         entry.checkpoint.address for series in every for entry, *_ in read_measurements(trace.run, series)
     )
-    # A change from the previous checkpoint has none at the first.
-    if trace.kind != "change" and (left_out := [address for address in addresses if address not in current]):
+    if trace.kind == "change":
+        # A change from the previous checkpoint has no row at the first.
+        current |= {point.details["reference"] for point in trace.measured}
+    if left_out := [address for address in addresses if address not in current]:
         notes["It has scores under earlier settings only, and so is left out. Evaluate it with the new ones."] = (
             left_out
         )

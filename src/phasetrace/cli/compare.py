@@ -38,7 +38,7 @@ def compare(
     from phasetrace.ingest.rollouts.forecast import SavedRollouts
 
     others, options = others or [], scoring.parse(task, columns)
-    if others and (groups := as_groups([source, *others])):
+    if groups := as_groups([source, *others]):
         compared = between_groups(groups)
     elif len(others) > 2 or (len(others) == 1 and not Path(others[0]).expanduser().exists()):
         raise InputError("Name two checkpoints to compare, or none; or other runs, or one other file, that exist.")

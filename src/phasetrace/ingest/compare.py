@@ -20,7 +20,7 @@ from phasetrace.analysis.rollouts.comparison import compare_rollouts, first_and_
 from phasetrace.analysis.rollouts.scores import by_training, names_of
 from phasetrace.analysis.training.seed_comparisons import RunGroup, compare_groups, group_by_seed
 from phasetrace.console import join_and
-from phasetrace.errors import InputError
+from phasetrace.errors import InputError, warn
 from phasetrace.ingest.rollouts.forecast import SavedRollouts
 from phasetrace.ingest.rollouts.options import RolloutOptions
 from phasetrace.runs.checkpoint_labels import short_names
@@ -80,7 +80,7 @@ def compare_runs(
 def as_groups(sources: list[Any]) -> list[RunGroup]:
     """Return the groups of seeds that some sources name, or an empty list if they are not more than two runs.
 
-    Two sources are a group each, as a list or a folder of runs. More are single runs, which are grouped by their seeds.
+    Two sources are a group each, as a list or a folder of runs. The runs of any other number are grouped by seed.
     """
     members = list(map(_runs_in, sources))
     runs = [run for each in members for run in each]
@@ -88,11 +88,14 @@ def as_groups(sources: list[Any]) -> list[RunGroup]:
         return []
     if len({run.path.resolve() for run in runs}) < len(runs):
         raise InputError("A run is named twice, and would count as two seeds.")
-    if len(sources) > 2:
+    if len(sources) != 2:
         return group_by_seed(runs)
-    names = [os.fspath(source) if isinstance(source, str | os.PathLike) else "" for source in sources]
+    for parts in (parts for parts in map(group_by_seed, members) if len(parts) > 1):
+        names = join_and([part.name for part in parts])
+        warn(f"{names} count as seeds of one setup, though their names or settings differ in more than a seed.")
+    given = [os.fspath(source) if isinstance(source, str | os.PathLike) else "" for source in sources]
     defaults = ("the first", "the second")
-    return [RunGroup(name or default, each) for name, default, each in zip(names, defaults, members, strict=False)]
+    return [RunGroup(name or default, each) for name, default, each in zip(given, defaults, members, strict=False)]
 
 
 def between_groups(groups: list[RunGroup]) -> Compared:

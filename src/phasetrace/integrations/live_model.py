@@ -14,7 +14,7 @@ from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import LM
 from phasetrace.models.loading.device_map import placement_of
 from phasetrace.models.loading.loader import quiet_transformers
-from phasetrace.models.plain.adapter import Part, as_language_model, is_hugging_face, unwrapped
+from phasetrace.models.plain.adapter import Part, PlainModel, as_language_model, is_hugging_face, unwrapped
 from phasetrace.models.private_apis import forwards_without_autocast, model_from_config, remove_distributed_hooks
 from phasetrace.models.temporary_modes import (
     fork_random_state,
@@ -84,6 +84,8 @@ class LiveModel:
             with restored_afterwards(self._model), patch_forwards(forwards_without_autocast(self._model)):
                 self._replace_weights(weights)
                 self._lm = self._lm or LM(as_language_model(self._model, *self._parts), self._tokenizer)
+                if isinstance(self._lm.model, PlainModel):
+                    self._lm.scorer.forget_head()
                 try:
                     yield self._lm
                 finally:

@@ -20,29 +20,31 @@ class NamedWeight(NamedTuple):
         block: The number of its block, counted from 1, or None if it is in none.
         kind: Its name within that block, such as `mlp.up_proj`; or else its whole name. `.weight` is left out.
         values: The tensor, which must not be changed.
+        tied_to: The name under which the very same tensor has been given before, if any.
     """
 
     name: str
     block: int | None
     kind: str
     values: Tensor
+    tied_to: str | None
 
 
 def effective_weights(model: Any, blocks: nn.ModuleList | None) -> Iterator[NamedWeight]:
-    """Yield each weight of a model. Of tied weights, only the first is given."""
+    """Yield each weight of a model."""
     numbers = {block: number for number, block in enumerate(blocks or (), 1)}
-    seen: set[int] = set()
+    first_names: dict[int, str] = {}
 
     def walk(module: Any, name: str, block: int | None, kind: str) -> Iterator[NamedWeight]:
         block, kind = (numbers[module], "") if module in numbers else (block, kind)
         module = _in_use(module)
         is_adapted = hasattr(module, "base_layer") and hasattr(module, "merge")
         plain = module.get_base_layer() if is_adapted else module
-        own = {part: id(weight) for part, weight in plain.named_parameters(recurse=False)}
-        fresh = [part for part, identity in own.items() if is_adapted or identity not in seen]
-        seen.update(own.values())
-        for part, values in _merged(module).items() if is_adapted else _fetched(plain, fresh).items():
-            yield NamedWeight(name + part, block, (kind + part).removesuffix(".weight"), values)
+        own = dict(plain.named_parameters(recurse=False))
+        for part, values in (_merged(module) if is_adapted else _fetched(plain, list(own))).items():
+            first = name + part if is_adapted else first_names.setdefault(id(own[part]), name + part)
+            tied_to = first if first != name + part else None
+            yield NamedWeight(name + part, block, (kind + part).removesuffix(".weight"), values, tied_to)
         for part, child in plain.named_children():
             yield from walk(child, f"{name}{part}.", block, f"{kind}{part}.")
 
@@ -83,5 +85,8 @@ def _merged(layer: Any) -> dict[str, Tensor]:
             deltas = [layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.lora_A]
             return weights | {"weight": sum(deltas, weights["weight"].to(dtype))}
         merged = copy.deepcopy(layer).to(dtype)
-        merged.merge()
-    return {name: weight.detach() for name, weight in merged.get_base_layer().named_parameters(recurse=False)}
+        # Fused experts have one wrapper around another, for each of their weights.
+        while hasattr(merged, "base_layer"):
+            merged.merge()
+            merged = merged.base_layer
+    return {name: weight.detach() for name, weight in merged.named_parameters(recurse=False)}

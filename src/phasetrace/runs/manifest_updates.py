@@ -24,7 +24,7 @@ def begin_command(
     pin_series(run, series)
     with edit_manifest(run) as manifest:
         manifest["status"] = "running"
-        manifest["checkpoints"] = [asdict(entry) for entry in _merge_entries(read_entries(run), checkpoints)]
+        manifest["checkpoints"] = [asdict(entry) for entry in merge_entries(read_entries(run), checkpoints)]
         ids = [used.id for used in series]
         manifest["series"] = [item for item in manifest["series"] if item["id"] not in ids]
         manifest["series"] += [{"id": used.id, **asdict(used)} for used in series]
@@ -77,7 +77,7 @@ def end_command(run: Run, status: str) -> None:
         manifest["status"] = status
 
 
-def _merge_entries(known: list[Entry], given: Sequence[Checkpoint]) -> list[Entry]:
+def merge_entries(known: list[Entry], given: Sequence[Checkpoint]) -> list[Entry]:
     """Return the run's entries with the given checkpoints added or updated.
 
     A list that covers the whole run sets its order. Otherwise each new checkpoint joins its stage, by step.

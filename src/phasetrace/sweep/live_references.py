@@ -16,6 +16,7 @@ from phasetrace.models.lm import load_checkpoint
 from phasetrace.runs.records import Entry, Series, Weights
 from phasetrace.runs.run import Run, finished_keys
 from phasetrace.runs.storage.manifest import read_entries
+from phasetrace.runs.storage.results import read_details
 from phasetrace.sweep.shared_tokenization import SharedFormat, format_for_other_model
 from phasetrace.sweep.store import (
     REFERENCE_WEIGHTS,
@@ -46,13 +47,16 @@ def compare_live(run: Run, series: Series, measure: Measure, model: LoadedCheckp
     if wanted == "previous" or (wanted == "first" and not earlier):
         reference = save_reference(series, measure, model, reference_folder(run, series, key))
         processes.on_main_process("clearing", partial(_clear, run, series, earlier, key))
-    is_done = processes.on_main_process("whether it is done", lambda: key in finished_keys(run))
-    if is_done or (wanted == "previous" and not earlier):
+    if wanted == "previous" and not earlier:
         return
-    if wanted not in ("first", "previous", None):
+    entry = None if wanted not in ("first", "previous") or not earlier else earlier[0 if wanted == "first" else -1]
+    expected = entry.weights if entry else reference.weights if reference else None
+    if processes.on_main_process("whether it is done", partial(_is_done, run, key, expected)):
+        return
+    if entry:
+        reference = processes.on_main_process("its reference", partial(_saved, run, series, entry))
+    elif wanted not in ("first", "previous", None):
         reference = _named_reference(run, series, measure, model, wanted)
-    elif earlier:
-        reference = processes.on_main_process("its reference", partial(_saved, run, series, earlier, wanted))
     measure_and_store(run, series, measure, model, reference)
 
 
@@ -75,11 +79,25 @@ def _earlier(run: Run, series: Series, model: LoadedCheckpoint) -> list[Entry]:
     ]
 
 
-def _saved(run: Run, series: Series, earlier: list[Entry], wanted: object) -> SavedCheckpoint:
-    entry = earlier[0] if wanted == "first" else earlier[-1]
+def _is_done(run: Run, key: str, reference: Weights | None) -> bool:
+    """Return whether the run has a comparison, and withdraw one that was made with another reference than this.
+
+    A training that is repeated may reach the very same weights, and measure other steps on the way.
+    """
+    if (
+        key in finished_keys(run)
+        and reference
+        and read_details(run, key)[0][REFERENCE_WEIGHTS] != reference.fingerprint
+    ):
+        run.metrics_log.withdraw(key)
+    return key in finished_keys(run)
+
+
+def _saved(run: Run, series: Series, entry: Entry) -> SavedCheckpoint:
     folder = reference_folder(run, series, _key(series, entry))
     if not (entry.weights and folder.exists()):
-        raise CheckpointError(f"The run no longer has its {wanted} checkpoint, {Path(entry.checkpoint.source).name}.")
+        cause = "failed" if entry.error else "is no longer in the run"
+        raise CheckpointError(f"Its reference {Path(entry.checkpoint.source).name} {cause}.")
     return SavedCheckpoint(entry.checkpoint, entry.weights, folder)
 
 

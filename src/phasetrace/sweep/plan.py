@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 from phasetrace.analysis.warnings import weight_warnings
 from phasetrace.checkpoints import hub
@@ -16,6 +17,7 @@ from phasetrace.console import byte_size, join_and, plural
 from phasetrace.errors import CheckpointError, InputError, PhasetraceError
 from phasetrace.measures.base import Measure, requested_reference
 from phasetrace.runs.duplicate_weights import find_copies
+from phasetrace.runs.manifest_updates import merge_entries
 from phasetrace.runs.records import TOKEN_IDS, Checkpoint, Entry, Series, Weights, digest
 from phasetrace.runs.run import Run, every_series, finished_keys
 from phasetrace.runs.stage_starts import stage_starts_of
@@ -24,6 +26,7 @@ from phasetrace.sweep.shared_tokenization import RunTokenizers, SharedFormat
 from phasetrace.sweep.store import find_same_comparison, with_reference
 
 _LISTINGS_AT_ONCE = 8
+_GONE = "It has been deleted. Name another model to compare with, or use --follow, which keeps what it needs."
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Plan:
         gpu_bytes: The GPU memory that it takes.
         scratch_bytes: The size of the features and references that wait on disk.
         placement: Where the blocks of a model go, if it does not fit on one device.
+        others: The run's other checkpoints, if one may be a first or previous one. None of them is measured.
     """
 
     items: list[PlannedCheckpoint]
@@ -105,6 +109,7 @@ class Plan:
     gpu_bytes: int | None = None
     scratch_bytes: int | None = None
     placement: str = ""
+    others: Sequence[PlannedCheckpoint] = ()
 
     def list_warnings(self) -> list[str]:
         """Return what the metadata already shows: unusable checkpoints, shared weights, stale files."""
@@ -144,8 +149,10 @@ def make_plan(
     """
     wanted = [requested_reference(measure) for _, measure in measures]
     wanted = [None if held and reference in ("first", "previous") else reference for reference in wanted]
+    entries = read_entries(run) if run else []
+    order = merge_entries([entry for entry in entries if entry.saved and (entry.weights or entry.error)], checkpoints)
     # A reference's weights are part of a series, so they are read now.
-    compared = checkpoints if "previous" in wanted else checkpoints[:1] if "first" in wanted else []
+    compared = checkpoints if "previous" in wanted else [order[0].checkpoint, *checkpoints[:1]] * ("first" in wanted)
     needs_tokenizer = not any(TOKEN_IDS.items() <= series.settings.items() for series, _ in measures)
 
     def find(checkpoint: Checkpoint) -> ModelFiles:
@@ -155,15 +162,18 @@ def make_plan(
         return locate(checkpoint, options, needs_tokenizer=needs_tokenizer)
 
     items = _locate_all(checkpoints, run, find, read_now=compared)
+    items += _earlier_references(order, items, wanted, find)
     formats = (
         tokenizers.shared_formats({item.checkpoint: item.files for item in items if item.files}) if tokenizers else {}
     )
     items = [replace(item, format=formats.get(item.checkpoint), served=served) for item in items]
-    items = [replace(item, weights=item.read_weights()) if item.weights else item for item in items]
+    items = [replace(item, weights=item.read_weights()) if item.weights and item.files else item for item in items]
+    by_address, items = {item.checkpoint.address: item for item in items}, items[: len(checkpoints)]
+    in_run = [by_address[entry.checkpoint.address] for entry in order if entry.checkpoint.address in by_address]
     all_series, references = [], {}
     for (series, measure), reference in zip(measures, wanted, strict=True):
         if reference is not None:
-            chosen = _choose_references(measure, items, find)
+            chosen = _choose_references(measure, in_run, find)
             fingerprints = {address: model.weights and model.weights.fingerprint for address, model in chosen.items()}
             # With one reference for all, a checkpoint that is added later joins the same series.
             is_chain = reference == "previous"
@@ -171,7 +181,10 @@ def make_plan(
             references[series.id] = chosen
         all_series.append(series)
     items = [_with_work(item, all_series, references, run) for item in items]
-    return Plan(items, all_series, *_sizes([item.downloads() for item in items if item.pending], keep_downloads))
+    others = [_with_work(item, all_series, references, run) for item in list(by_address.values())[len(items) :]]
+    return Plan(
+        items, all_series, *_sizes([item.downloads() for item in items if item.pending], keep_downloads), others=others
+    )
 
 
 def _locate_all(
@@ -212,6 +225,39 @@ def _locate_all(
     return items
 
 
+def _earlier_references(
+    order: list[Entry], named: list[PlannedCheckpoint], wanted: list[Any], find: Callable[[Checkpoint], ModelFiles]
+) -> list[PlannedCheckpoint]:
+    """Return the run's checkpoints that are not named, since `first` and `previous` count those too.
+
+    Only those that a named one may be compared with are located. A deleted one keeps its place, unless a named one's
+    weights show that its folder has been trained into again.
+    """
+    now = {item.checkpoint.address: item.weights for item in named}
+    if not {"first", "previous"} & set(map(str, wanted)):
+        return []
+    known = [(entry, now.get(entry.checkpoint.address)) for entry in order]
+    replaced = {
+        entry.checkpoint.origin for entry, new in known if new and entry.weights and new.files != entry.weights.files
+    }
+    order = [entry for entry in order if not (entry.is_gone() and entry.checkpoint.origin in replaced)]
+    parents = {start.parent for start in stage_starts_of(item.checkpoint for item in named).values()}
+    needed = [order[0]] if "first" in wanted else []
+    if "previous" in wanted:
+        needed += [
+            entry
+            for entry, after in pairwise(order)
+            if after.checkpoint.address in now or entry.checkpoint.address in parents
+        ]
+    items = []
+    for entry in (entry for entry in order if entry.checkpoint.address not in now):
+        if entry in needed and not entry.is_gone():
+            items += _locate_all([entry.checkpoint], None, find, read_now=[entry.checkpoint])
+        else:
+            items.append(PlannedCheckpoint(entry.checkpoint, weights=entry.weights, error=_GONE))
+    return items
+
+
 def _choose_references(
     measure: Measure, items: list[PlannedCheckpoint], find: Callable[[Checkpoint], ModelFiles]
 ) -> dict[str, PlannedCheckpoint]:
@@ -220,7 +266,16 @@ def _choose_references(
     if wanted == "previous":
         if len(items) < 2:
             raise InputError("To compare each checkpoint with the previous one, name at least two checkpoints.")
-        return {item.checkpoint.address: previous for previous, item in pairwise(items)}
+        by_address, starts = (
+            {item.checkpoint.address: item for item in items},
+            stage_starts_of(item.checkpoint for item in items),
+        )
+        chosen = {}
+        for previous, item in pairwise(items):
+            # A branch follows its parent, and not the sibling that is listed before it.
+            start = starts.get(item.checkpoint.origin) if previous.checkpoint.origin != item.checkpoint.origin else None
+            chosen[item.checkpoint.address] = by_address.get((start and start.parent) or "", previous)
+        return chosen
     if wanted not in ("first", None):
         checkpoint = one_checkpoint(wanted)
         (reference,) = _locate_all([checkpoint], None, find, read_now=[checkpoint])

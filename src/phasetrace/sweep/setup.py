@@ -90,6 +90,7 @@ def prepare_measures(
     """
     uses: Counter[str] = Counter()
     prepared = []
+    inputs.measures |= {measure_name(measure): measure for measure in reversed(as_list(measures))}
     for measure in as_list(measures):
         if not callable(measure) or isinstance(measure, type):
             raise InputError(f"A measure is a function of an LM, or an object like Geometry(...); not {measure!r:.60}.")

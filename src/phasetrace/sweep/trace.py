@@ -233,7 +233,7 @@ def _record_plan(run: Run, plan: Plan, options: LoadOptions, server: AnyServer) 
     manifest_updates.record_checkpoints(
         run, seen, errors, unfinished=[address for address in items if items[address].pending]
     )
-    for item in plan.items:
+    for item in [*plan.items, *plan.others]:
         for series in item.series:
             if item.weights and series.id in item.reusable:
                 copy_measurement(run, item.reusable[series.id], series, item.checkpoint, item.weights)

@@ -101,8 +101,6 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
             elif name in tables:
                 remedy = f"Give it {default.data_key}, or hold some rows or problems out."
                 raise InputError(f"{where} has nothing to measure on. {remedy}")
-        elif kind == "change":
-            measures.append(_change({"name": name, **table}, where, measures))
         else:
             others = ("alignment", "change", "win-rate")
             refuse_unknown([kind], [*defaults, *BUILTIN_TASKS, *_TASK_MEASURES, *others], "[measures]")
@@ -118,17 +116,12 @@ def _user_measure(target: Any, name: str, table: Table, where: str) -> Any:
     return measure
 
 
-def _change(table: Table, where: str, earlier: list[Any]) -> Any:
-    """Build a `Change`. If its table sets nothing of the probe, it shares that of the geometry, with its settings."""
-    geometry = next((measure for measure in earlier if isinstance(measure, Geometry)), None)
-    shares = table.keys() <= {"name", "against"}
-    return build(Change, table, where, table.pop("texts", geometry if shares else None))
-
-
 def _other_measure(kind: str, table: Table, where: str, training_task: Task | None) -> Any:
     """Build a built-in measure that is not a default one. Its table holds its keywords and its task's side by side."""
     if kind == "win-rate":
         return build(WinRate, table, where)
+    if kind == "change":
+        return build(Change, table, where, table.pop("texts", None))
     if kind == "alignment":
         if "index_tokenizer" in table and "index" in table:
             table["index"] = NgramIndex.open(table["index"], tokenizer=table.pop("index_tokenizer"))

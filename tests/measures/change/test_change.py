@@ -7,6 +7,7 @@ import torch
 
 from phasetrace import LM, Change, Geometry, PhasetraceError, PhasetraceWarning, compare_stages, trace
 from phasetrace.models.effective_weights import effective_weights
+from phasetrace.runs.run import every_series
 
 from support import tiny
 from support.adapters import edit_json
@@ -71,7 +72,10 @@ def test_an_edit_of_one_block_is_found_there_and_no_earlier(tmp_path, cli):
     found = run.arrays(run.checkpoints()[1], "change")["weights/model.layers.1.mlp.down_proj.weight"]
     assert found == pytest.approx([float(update.norm() / size), float(rank), 0.75], rel=1e-3)
     page = (run.path / "report.html").read_text()
-    assert "first differ at layer-2" in page and "only in block-2; by kind of matrix, only in mlp.down_proj" in page
+    assert (
+        "first differ at layer-2" in page
+        and "only block-2 moved. Of the kinds of matrix, only mlp.down_proj moved" in page
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -86,10 +90,17 @@ def test_a_lora_of_rank_four(tmp_path, dtype):
     assert all(1.5 < rank <= 4 for rank in ranks.values())
 
 
-@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"modules_to_save": ["embed_out"]}], ids=str)
-def test_an_adapted_models_weights_are_its_merged_ones(settings):
-    config = peft.LoraConfig(r=2, target_modules=["dense"], init_lora_weights=False, **settings)
-    adapted = peft.get_peft_model(tiny.model(), config)
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"use_dora": True}),
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("mixtral", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_an_adapted_models_weights_are_its_merged_ones(architecture, settings):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **settings)
+    adapted = peft.get_peft_model(tiny.model(architecture), config)
     for weight in adapted.parameters():
         weight.data += 0.1 * weight.requires_grad
     found = {weight.name: weight.values.clone() for weight in effective_weights(adapted, None)}
@@ -128,6 +139,24 @@ def test_models_of_different_width(tmp_path):
     assert values(run, "kl")["last"] == pytest.approx(plain_kl(*models).mean(), abs=1e-4)
 
 
+@pytest.mark.parametrize("edit", ["added tokens", "untied"])
+def test_an_edited_head_counts_however_it_is_stored(tmp_path, edit):
+    before, after = tiny.model("gpt2"), tiny.model("gpt2", tie_word_embeddings=edit != "untied")
+    after.load_state_dict(before.state_dict())
+    after.resize_token_embeddings(96 + 2 * (edit == "added tokens"))
+    after.lm_head.weight.data *= 1.5
+    moved = {kind: value for kind, value in values(traced(tmp_path, before, after), "weight_change").items() if value}
+    assert (
+        moved["kind:lm_head" if edit == "untied" else "kind:transformer.wte"] == pytest.approx(0.5) and len(moved) == 2
+    )
+
+
+def test_settings_that_are_not_given_are_the_geometrys(tmp_path):
+    measures = [Change(layers=1), Geometry(TEXTS, max_tokens=4, pooling="mean")]
+    settings = every_series(trace(tiny.save(tmp_path / "model"), measures, tmp_path / "run"))[0].settings
+    assert [settings[name] for name in ("texts", "max_tokens", "pooling", "layers")] == [120, 4, "mean", [1]]
+
+
 def test_another_vocabulary_has_no_kl(tmp_path, monkeypatch):
     base = tiny.save(tmp_path / "base")
     monkeypatch.setattr(tiny, "WORDS", tiny.WORDS[::-1])
@@ -148,6 +177,9 @@ def test_a_massive_activation_is_found_and_rankme_given_without_it(tmp_path):
     assert not values(run, "rankme_without_massive", 0) and values(run, "rankme")["layer-1"] < 1.1
     page = (run.path / "report.html").read_text()
     assert "massive activations in coordinate 9" in page and "on the token &#39;w5" in page
+    rare = [*(text.replace("w5 ", "w6 ").removesuffix("w5") for text in TEXTS), "w1 w5 w2"]
+    by_token = trace(run.checkpoints()[1], Geometry(rare, layers=1, pooling="tokens"), tmp_path / "tokens")
+    assert values(by_token, "rankme_without_massive")["layer-1"] > 10
     inner = trace(run.checkpoints()[1], Geometry(texts, layers=1), tmp_path / "inner")
     assert "It is coordinate 9 and fires on the token &#39;w5" in (inner.path / "report.html").read_text()
 

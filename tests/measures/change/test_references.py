@@ -69,6 +69,9 @@ def test_a_training_gives_the_rows_of_a_trace_and_its_branch_goes_on(tmp_path, a
     if not lora:
         branch = train(run.checkpoints()[-1], objective, out=tmp_path / "b", **settings)
         assert {step for step, *_ in changes(branch)} == {1, 2}
+        sibling = train(run.checkpoints()[-1], objective, out=tmp_path / "c", seed=1, inherit=False, **settings)
+        listed = [run.checkpoints()[-1], branch.checkpoints()[-1], sibling.checkpoints()[0]]
+        assert changes(trace(listed, measure, tmp_path / "tree"))[0, "all", "weight_change"] == 0
 
 
 def monitored(model, out, against, steps, saved=None, **options):
@@ -96,10 +99,47 @@ def test_a_monitor_resumes_with_its_reference(tmp_path, against):
     assert len(list(run.path.glob("references/*/*"))) == 1 + (against == "previous")
 
 
+@pytest.mark.parametrize(("against", "earlier"), [("previous", {"every": 4}), ("first", {"every": 1, "start": 2})])
+def test_the_same_weights_with_another_reference_are_compared_again(tmp_path, against, earlier):
+    def measured(out, every, start=0):
+        plain.train(model := plain.model(), range(start))
+        with Monitor(model, Change(plain.IDS, against=against), every, out=tmp_path / out, start=start) as monitor:
+            plain.train(model, range(start + 1, 5), lambda step, _: monitor.step(step))
+        return changes(monitor.run)
+
+    measured("run", **earlier)
+    assert same(measured("run", 2), measured("fresh", 2))
+
+
+@pytest.mark.parametrize("against", ["first", "previous"])
+def test_a_later_command_goes_on_with_the_runs_own_series(tmp_path, against):
+    folders, measure = tiny.save_series(tmp_path / "series", range(5)), Change(TEXTS, against=against)
+    whole = trace(folders, measure, tmp_path / "whole")
+    trace(folders[:3], measure, tmp_path / "run")
+    shutil.rmtree(folders[1])
+    assert same(changes(trace(folders[3], measure, tmp_path / "run")), changes(whole, 0, 1, 2, 3))
+    for folder in (folders[0], folders[3]):
+        shutil.rmtree(folder)
+    run = trace(tmp_path / "series", measure, tmp_path / "run")
+    assert same(changes(run), changes(whole, 0, 1, 2, 3)) and "has been deleted" in run.failures()[str(folders[4])]
+
+
+def test_a_scale_that_is_learned_after_the_head_counts_in_the_kl(tmp_path):
+    model, ids = plain.model("einsum"), torch.as_tensor(plain.IDS)
+    scale = torch.ones(())
+    model.register_forward_hook(lambda *given: given[-1] * scale)
+    before = model.eval()(ids)[:, -1].log_softmax(1).detach()
+    with Monitor(model, Change(plain.IDS), 1, out=tmp_path / "run") as monitor:
+        scale *= 3
+        monitor.step(1)
+    expected = (before.exp() * (before - (3 * before).log_softmax(1))).sum(1).mean()
+    assert changes(monitor.run)[1, "last", "kl"] == pytest.approx(float(expected), abs=1e-4)
+
+
 def test_a_lost_reference_is_never_replaced_by_another(tmp_path):
     run = monitored(model := plain.model(), tmp_path / "run", "first", range(1, 3))
     shutil.rmtree(run.path / "references")
-    with pytest.warns(PhasetraceWarning, match="no longer has its first checkpoint"):
+    with pytest.warns(PhasetraceWarning, match="step-0 is no longer in the run"):
         monitored(model, run.path, "first", range(3, 5), start=2)
     assert not changes(run, 4)
 

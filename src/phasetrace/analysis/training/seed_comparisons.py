@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from itertools import product
 from statistics import fmean
 
+from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import Curve, leading_curves
 from phasetrace.analysis.comparisons import Comparison
 from phasetrace.analysis.paired_change import excludes_zero, paired_change
 from phasetrace.analysis.traces import Point, Trace, read_traces, run_names
 from phasetrace.analysis.training.seed_groups import read_studies, without_seed
+from phasetrace.errors import warn
 from phasetrace.runs.lineage import parent_of
+from phasetrace.runs.records import digest
 from phasetrace.runs.run import Run
 from phasetrace.stats.seed_differences import seed_margin
 
@@ -32,10 +35,10 @@ class RunGroup:
         return any(parent_of(run, list(runs)) in self.runs for run in runs)
 
     def traces(self) -> dict[str, list[Trace]]:
-        """Return each run's trace for every series that all of them have, by the series' `curve`."""
+        """Return each run's trace for every series that all of them have, by a key that other groups share."""
         by_run = [
             {
-                trace.series.curve: trace
+                _curve_key(trace): trace
                 for kind in (True, False)
                 for trace in read_traces([run], geometry=kind)
                 if not trace.superseded
@@ -73,30 +76,46 @@ def common_points(traces: Sequence[Trace]) -> list[list[Point]]:
         {point.checkpoint.step: point for point in trace.stages[-1].points if point.checkpoint.step is not None}
         for trace in traces
     ]
-    steps = sorted(set.intersection(*map(set, by_step)))
-    return [[each[step] for each in by_step] for step in steps] or [[trace.points[-1] for trace in traces]]
+    if not any(by_step):
+        return [[trace.points[-1] for trace in traces]]
+    return [[each[step] for each in by_step] for step in sorted(set.intersection(*map(set, by_step)))]
 
 
 def summary_curves(trace: Trace) -> list[Curve]:
     """Return RankMe and alpha for a geometry, and the leading curves of any other measure."""
     if trace.kind == "geometry":
         return [Curve(trace, trace.points[-1].headline, metric) for metric in ("rankme", "alpha")]
+    if trace.kind == "change":
+        wanted = [(trace.points[-1].details["layers"][-1], "cka"), (keys.LAST, "kl"), (keys.ALL, "weight_change")]
+        return [Curve(trace, *key) for key in wanted]
     return leading_curves(trace)
 
 
 def compare_groups(before: RunGroup, after: RunGroup) -> list[tuple[Comparison, str]]:
-    """Compare two groups' means at the last step that each one's seeds share, and give each curve's title.
+    """Compare two groups' means at the last step that all their runs have, and give each curve's title.
 
-    The interval covers both the choice of seeds and that of the texts or problems.
+    If that is only step 0, each group's own last step counts. The interval covers both the choice of seeds and that of
+    the texts or problems.
     """
     comparisons, later = [], after.traces()
     for key, traces in before.traces().items():
         if key in later:
-            sides = [common_points(traces)[-1], common_points(later[key])[-1]]
+            each, both = [common_points(traces), common_points(later[key])], common_points(traces + later[key])
+            if not all(each):
+                warn(f"{traces[0].series.measure} is not compared, since the seeds of a group share no measured step.")
+                continue
+            is_shared = both and both[-1][0].checkpoint.step
+            sides = [both[-1][: len(traces)], both[-1][len(traces) :]] if is_shared else [points[-1] for points in each]
             names = [_with_step(group.name, points) for group, points in zip((before, after), sides, strict=True)]
             found = ((_compare(curve, sides, names), curve.title) for curve in summary_curves(traces[0]))
             comparisons += [(comparison, title) for comparison, title in found if comparison]
     return comparisons
+
+
+def _curve_key(trace: Trace) -> str:
+    # Each seed has a first and a previous checkpoint of its own.
+    is_relative = trace.kind == "change" and trace.series.settings["against"] in ("first", "previous")
+    return digest({**trace.series.settings, "reference_weights": None}) if is_relative else trace.series.curve
 
 
 def _with_step(name: str, points: list[Point]) -> str:

@@ -52,8 +52,8 @@ class Change:
     in memory. docs/change.md defines the metrics.
 
     Args:
-        texts: The probe, in any form that `Geometry` takes; or a `Geometry`, whose probe and settings it then shares,
-            and with them the forward pass. By default it is the probe of the run's geometry.
+        texts: The probe, in any form that `Geometry` takes; or a `Geometry`, whose probe it then shares, and any
+            setting that is not given here. By default it is the geometry measured beside it, or the run's probe.
         against: The reference: the `"first"` checkpoint, the `"previous"` one, or a model's name or folder.
         limit: The most texts to take. This and the next six are as for `Geometry`.
         column: The column that holds the texts.
@@ -79,24 +79,39 @@ class Change:
         token_dtype: str | None = None,
         name: str = "change",
     ) -> None:
-        options: dict[str, Any] = {"limit": limit, "column": column, "max_tokens": max_tokens, "layers": layers}
-        options |= {"pooling": pooling, "final_norm": final_norm, "token_dtype": token_dtype}
-        if isinstance(texts, Geometry) and any(value is not None for value in options.values()):
-            raise InputError("Change takes the settings of the Geometry that it is given. For others, give it texts.")
+        given = {"max_tokens": max_tokens, "layers": layers, "pooling": pooling, "final_norm": final_norm}
+        self._given: dict[str, Any] = {setting: value for setting, value in given.items() if value is not None}
+        has_own_probe = any(option is not None for option in (limit, column, token_dtype))
+        if isinstance(texts, Geometry) and has_own_probe:
+            raise InputError("Change takes the probe of the Geometry that it is given. For another, give it texts.")
         if not isinstance(against, str | os.PathLike) and not hasattr(against, "address"):
             raise InputError(f'`against` is "first", "previous", or a model\'s name or folder; not {against!r:.60}.')
         self.name, self.reference_checkpoint = name, against
         self._against = against if against in ("first", "previous") else one_checkpoint(against).address
-        self._is_shared = isinstance(texts, Geometry)
-        owner = "geometry" if all(given is None for given in (texts, limit, column)) else name
-        self._geometry = texts if isinstance(texts, Geometry) else Geometry(texts, **options, name=owner)
+        self._shared = texts if isinstance(texts, Geometry) else None
+        self._takes_runs_probe = texts is None and not has_own_probe
+        # It checks the options and reads the probe, unless one is shared.
+        self._own = Geometry(
+            None if isinstance(texts, Geometry) else texts,
+            limit=limit,
+            column=column,
+            token_dtype=token_dtype,
+            **self._given,
+        )
         self.feature_request: FeatureRequest | None = None
 
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Read the probe, and return the settings of the series. `inputs` is the run's store for its probes."""
-        if not (self._is_shared and self._geometry.probe):
-            self._geometry.prepare(inputs if self._geometry.name == self.name else inputs.of(self._geometry.name))
-        probe, settings = self._geometry.probe, self._geometry.settings
+        beside = inputs.measures.get("geometry") if self._takes_runs_probe else self._shared
+        geometry = beside if isinstance(beside, Geometry) else self._own
+        if geometry is self._own:
+            geometry.prepare(inputs.of("geometry") if self._takes_runs_probe else inputs)
+        elif not geometry.probe:
+            geometry.prepare(inputs.of(geometry.name))
+        probe, settings = (
+            geometry.probe,
+            {**geometry.settings, **{name: self._own.settings[name] for name in self._given}},
+        )
         assert probe
         if settings["pooling"] == "tokens":
             raise InputError("Change compares one vector a text, so its pooling is last or mean, and not tokens.")
@@ -111,7 +126,7 @@ class Change:
 
     def estimate_memory(self, width: int, blocks: int, spare_bytes: int, forward_bytes: int) -> tuple[int, int]:
         """Return the bytes of memory and of scratch disk that it takes. `EstimatesMemory` explains the arguments."""
-        memory, scratch = self._geometry.estimate_memory(width, blocks, spare_bytes, forward_bytes)
+        memory, scratch = (self._shared or self._own).estimate_memory(width, blocks, spare_bytes, forward_bytes)
         if self.feature_request is None:
             return memory, scratch
         texts, layers = len(self._probe.texts), self._options["layers"]
@@ -175,7 +190,10 @@ class Change:
                 values = {"neighbour_overlap": similarity.neighbour_overlap(old["neighbours"], found[0])}
                 if len(old["directions"]) == len(found[1]):
                     values["subspace_overlap"] = similarity.subspace_overlap(old["directions"], found[1])
-            result.rows += [{"variant": layer, "metric": "cka", **cka}] if cka else []
+            if cka:
+                result.rows.append({"variant": layer, "metric": "cka", **cka})
+            else:
+                result.notes.append(f"There is no CKA at {layer}, where one text has all of the variance.")
             result.rows += [{"variant": layer, "metric": name, "value": values[name], "n": count} for name in values]
         if left_out:
             result.notes.append(
@@ -185,7 +203,9 @@ class Change:
     def _add_kl(self, result: Measurement, lm: LM, features: Features, folder: Path, saved: Any) -> None:
         inputs = self._head_inputs(lm, features)
         if not (saved and (head := LinearHead.of(lm, inputs))):
-            result.notes.append("There is no KL, since an output head is more than one linear map.")
+            result.notes.append(
+                "There is no KL, since the logits of one model are not just its output head's, scaled or capped."
+            )
             return
         old_head = LinearHead.load(folder, **saved)
         if (extra := len(old_head.weight) - len(head.weight)) > 0:

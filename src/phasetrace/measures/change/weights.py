@@ -31,16 +31,17 @@ class _Update:
     stable_rank: float | None
 
 
-def save_weights(lm: LM, folder: Path) -> list[str]:
-    """Write a reference's weights into a folder, and return their names."""
-    names = []
+def save_weights(lm: LM, folder: Path) -> dict[str, str]:
+    """Write a reference's weights into a folder. Return by each one's name the name that it is saved under."""
+    names = {}
     for weight in _weights_of(lm):
-        save_tensor(folder, weight.name, weight.values)
-        names.append(weight.name)
+        if not weight.tied_to:
+            save_tensor(folder, weight.name, weight.values)
+        names[weight.name] = weight.tied_to or weight.name
     return names
 
 
-def add_weight_change(result: Measurement, lm: LM, folder: Path, names: list[str]) -> None:
+def add_weight_change(result: Measurement, lm: LM, folder: Path, names: dict[str, str]) -> None:
     """Add the rows for the whole model, each block and each kind of matrix, and an array for each tensor.
 
     `names` are those that `save_weights` returned for the folder.
@@ -48,24 +49,33 @@ def add_weight_change(result: Measurement, lm: LM, folder: Path, names: list[str
     groups, sizes, unmatched = defaultdict[str, list[_Update]](list), defaultdict[str, int](int), dict.fromkeys(names)
     arrays, total = {}, 0
     for weight in _weights_of(lm):
-        reference, total = load_tensor(folder, weight.name), total + weight.values.numel()
-        if reference is None or reference.shape != weight.values.shape or not _are_floats(reference, weight.values):
+        unmatched.pop(weight.name, None)
+        # What both models tie counts once.
+        if weight.tied_to and names.get(weight.name) == weight.tied_to:
+            continue
+        total += weight.values.numel()
+        if not (pair := _comparable(load_tensor(folder, names.get(weight.name, "")), weight)):
             unmatched[weight.name] = None
             continue
-        del unmatched[weight.name]
-        update, block = _update(reference, weight.values), keys.block_variant(weight.block) if weight.block else None
-        for variant in filter(None, (keys.ALL, block, keys.kind_variant(weight.kind) if reference.ndim > 1 else None)):
+        update, variants = _update(*pair), [keys.ALL]
+        variants += [keys.block_variant(weight.block)] if weight.block else []
+        variants += [keys.kind_variant(weight.kind)] if weight.values.ndim > 1 or not weight.block else []
+        for variant in variants:
             groups[variant].append(update)
         arrays[f"weights/{weight.name}"] = np.array([*_metrics([update]).values()], float)
-        narrower = min(reference.dtype, narrowest_dtype(weight.values), key=lambda dtype: dtype.itemsize)
-        sizes[str(narrower).removeprefix("torch.")] += update.size
+        sizes[str(narrowest_dtype(weight.values)).removeprefix("torch.")] += update.size
     if 2 * sum(sizes.values()) < total:
         result.notes.append("Most weights are quantised, or have other names or shapes, so none are compared.")
         return
     if unmatched:
         result.notes.append(f"Left out, for lack of a counterpart of the same shape: {join_and(list(unmatched), 3)}.")
+    if lm.model.dtype.itemsize < 4 and any(update.squares for update in groups[keys.ALL]):
+        result.notes.append(
+            "Its weights are compared in half precision. If its files have more, that rounding spoils weight_change, "
+            "update_rank and unchanged_share, so measure those with --dtype float32."
+        )
     result.arrays |= arrays
-    result.details["weights_dtype"] = max(sizes, key=sizes.__getitem__)
+    result.details |= {"weights_dtype": max(sizes, key=sizes.__getitem__), "weights_left_out": len(unmatched)}
     for variant in sorted(groups, key=lambda name: (name != keys.ALL, keys.is_breakdown(name))):
         count = sum(update.size for update in groups[variant])
         values = {metric: value for metric, value in _metrics(groups[variant]).items() if value is not None}
@@ -76,8 +86,15 @@ def _weights_of(lm: LM) -> Iterator[NamedWeight]:
     return (weight for weight in effective_weights(lm.model, lm.extractor.blocks) if weight.values.numel())
 
 
-def _are_floats(*tensors: Tensor) -> bool:
-    return all(tensor.is_floating_point() and tensor.itemsize > 1 for tensor in tensors)
+def _comparable(reference: Tensor | None, weight: NamedWeight) -> tuple[Tensor, Tensor] | None:
+    """Return the parts of a weight and its reference that correspond, or None if none do or they are quantised."""
+    values = weight.values
+    if reference is None or not all(each.is_floating_point() and each.itemsize > 1 for each in (reference, values)):
+        return None
+    # Added tokens add rows to the embeddings and the head.
+    if not weight.block and reference.ndim == 2 == values.ndim:
+        reference, values = reference[: len(values)], values[: len(reference)]
+    return (reference, values) if reference.shape == values.shape else None
 
 
 def _metrics(updates: list[_Update]) -> dict[str, float | None]:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from phasetrace.models.device_memory import to_device
-from phasetrace.models.features.massive_activations import largest_activations
+from phasetrace.models.features.massive_activations import Activation, largest_activations
 from phasetrace.models.lm import LM
 from phasetrace.stats.arrays import Floats
 from phasetrace.stats.geometry.feature_samples import FeatureSample, RowSample
@@ -18,7 +18,7 @@ from phasetrace.stats.geometry.summary import Summary
 _TEXTS_AT_AN_END, _TOKENS_AT_AN_END = 3, 6
 _EXCERPT_TOKENS, _EXCERPT_LENGTH = 24, 80
 _LENGTH_GROUPS = 12
-_MOST_SCANNED = 8
+_MOST_SEARCHED = 8
 
 
 def describe_directions(
@@ -66,21 +66,43 @@ def describe_directions(
     return directions
 
 
-def describe_activations(lm: LM, texts: Sequence[list[int]], features: NDArray[Any] | None) -> list[dict[str, Any]]:
-    """Return the model's massive activations as JSON values, or the one that comes nearest if it has none.
+class ActivationSearch:
+    """A search for a model's massive activations. They are on first tokens and delimiters, so a few texts show them.
 
-    They are on first tokens and delimiters, so a few texts show them. Half of those are the texts whose `features` have
-    the most extreme value, in case a rare token sets one off.
+    Attributes:
+        searched: The indices of the texts that have been read.
     """
-    if lm.extractor.blocks is None:
-        return []
-    count = min(_MOST_SCANNED, max(2, len(texts) // 32))
-    chosen = list(range(count))
-    if features is not None:
-        peaks = np.abs(features - features.mean(axis=0)).max(axis=1)
-        chosen[count // 2 :] = np.argsort(peaks)[-(count // 2) :].tolist()
-    found = largest_activations(lm.model, lm.extractor.blocks, [texts[index] for index in dict.fromkeys(chosen)])
-    return [asdict(each) | {"on": spell(lm, [each.token_id]), "massive": each.is_massive} for each in found]
+
+    def __init__(self, lm: LM, texts: Sequence[list[int]]) -> None:
+        self._lm, self._texts = lm, texts
+        self.searched: list[int] = []
+        self._found: list[Activation] = []
+
+    def read_some(self, features: NDArray[Any] | None) -> None:
+        """Read the first few texts, and as many whose `features` have the most extreme value, as a rare token gives."""
+        count = min(_MOST_SEARCHED, max(2, len(self._texts) // 32)) // 2
+        peaks = [] if features is None else np.abs(features - features.mean(axis=0)).max(axis=1)
+        self.read([*range(count), *np.argsort(peaks)[-count:].tolist()])
+
+    def read(self, indices: Sequence[int]) -> None:
+        """Read those of these texts that have not been read yet."""
+        new = [index for index in dict.fromkeys(indices) if index not in self.searched]
+        if new and (blocks := self._lm.extractor.blocks) is not None:
+            self.searched += new
+            self._found += largest_activations(self._lm.model, blocks, [self._texts[index] for index in new])
+
+    def coordinates(self, width: int) -> list[int]:
+        """Return the coordinates that hold massive activations, if the residual stream has this width."""
+        return sorted({each.coordinate for each in self._found if each.is_massive and each.width == width})
+
+    def described(self) -> list[dict[str, Any]]:
+        """Return the massive activations as JSON values, one a coordinate, or else the one that comes nearest."""
+        ranked = sorted(self._found, key=Activation.prominence, reverse=True)
+        massive = {each.coordinate: each for each in reversed(ranked) if each.is_massive}.values()
+        return [
+            asdict(each) | {"on": spell(self._lm, [each.token_id]), "massive": each.is_massive}
+            for each in [each for each in ranked if each in massive] or ranked[:1]
+        ]
 
 
 def ending_of(lm: LM, ids: Sequence[int]) -> str:
@@ -117,10 +139,12 @@ def _tokens_moved(lm: LM, mean: Floats, steps: Floats) -> list[dict[str, list[st
 
     By their logits, the tokens that move most are often ones that the model never predicts.
     """
+    if (head := lm.scorer.head) is None:
+        return []
     embeddings = lm.model.get_input_embeddings().weight
     inputs = to_device(embeddings.device, np.float32(mean + np.stack([steps.T, -steps.T]))).to(lm.model.dtype)
     with torch.no_grad():
-        high, low = lm.model.get_output_embeddings()(inputs).float().softmax(dim=-1)
+        high, low = head(inputs).float().softmax(dim=-1)
     count = min(_TOKENS_AT_AN_END, high.shape[-1] // 2)
     moved = torch.stack([high - low, low - high], dim=1).topk(count).indices.cpu().tolist()
     return [

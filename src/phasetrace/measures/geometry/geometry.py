@@ -15,7 +15,7 @@ from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.base import Features
 from phasetrace.measures.feature_request import FeatureRequest, Layers, named_layers, parse_layers
 from phasetrace.measures.feature_store import FeatureMemory, FeatureStore, StoredFeatures
-from phasetrace.measures.geometry.directions import describe_activations, describe_directions
+from phasetrace.measures.geometry.directions import ActivationSearch, describe_directions
 from phasetrace.measures.geometry.probe_features import borrow_idle_cores, row_samples, token_samples
 from phasetrace.measures.stored_probe import Texts, prepare_probe, source_or_probe
 from phasetrace.models.features.hidden_states import FeatureSpec, check_pooling
@@ -24,7 +24,7 @@ from phasetrace.runs.records import METHOD, TOKEN_IDS, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.spectra import add_spectrum
 from phasetrace.stats.geometry.conventions import get_convention
-from phasetrace.stats.geometry.feature_samples import FeatureSample
+from phasetrace.stats.geometry.feature_samples import FeatureSample, RowSample
 from phasetrace.stats.geometry.powerlaw import Window, check_window
 from phasetrace.stats.geometry.summary import (
     Summary,
@@ -179,11 +179,16 @@ class Geometry:
         # The report leads with the deepest layer that the user asked for, whatever robustness adds.
         headline, deepest = list(FeatureRequest.specs(self._requests[0], lm).items())[-1]
         result, processes, pooling = self._describe_probe(lm, headline), process_group(), self._settings["pooling"]
+        search = ActivationSearch(lm, self._requests[0].token_ids(lm))
+
+        def search_some(features: Features | None) -> None:
+            search.read_some(None if features is None else features[headline])
+
         with borrow_idle_cores(), ThreadPoolExecutor(1) as host:
             unfinished: list[Future[None]] = []
 
             def summarise(variant: _Variant, make_sample: Callable[[], FeatureSample]) -> None:
-                finish = self._start_summary(lm, result, variant, make_sample())
+                finish = self._start_summary(lm, search, result, variant, make_sample())
                 if lm.model.device.type == "cpu":
                     finish()
                 else:
@@ -201,13 +206,13 @@ class Geometry:
                         )
                     samples = row_samples(lm, features)
                 if not probe:
-                    held = None if pooling == "tokens" else features
-                    processes.on_main_process("activations", partial(self._find_massive, lm, result, held))
+                    processes.on_main_process("activations", partial(search_some, features))
                 for name, make_sample in samples:
                     variant = _Variant(name, specs[name], probe)
                     processes.on_main_process("statistics", partial(summarise, variant, make_sample))
                     wait(unfinished[:-1])
             processes.on_main_process("intervals", lambda: [future.result() for future in unfinished])
+        result.details |= {"activations": search.described(), "texts_searched": len(search.searched)}
         return result
 
     def _describe_probe(self, lm: LM, headline: str) -> Measurement:
@@ -234,13 +239,8 @@ class Geometry:
         }
         return Measurement(details=details, notes=notes)
 
-    def _find_massive(self, lm: LM, result: Measurement, features: Features | None) -> None:
-        """Look for massive activations in a few texts, and record them in the result's details."""
-        matrix = None if features is None else features[result.details["headline"]]
-        result.details["activations"] = describe_activations(lm, self._requests[0].token_ids(lm), matrix)
-
     def _start_summary(
-        self, lm: LM, result: Measurement, variant: _Variant, sample: FeatureSample
+        self, lm: LM, search: ActivationSearch, result: Measurement, variant: _Variant, sample: FeatureSample
     ) -> Callable[[], None]:
         """Do the work that needs the features, and return a function that does the rest and adds it to `result`."""
         convention, window = self._settings["convention"], self._settings["alpha_window"]
@@ -256,9 +256,12 @@ class Geometry:
             texts, places = self._requests[0].token_ids(lm), self._probes[0].places
             at_head = variant.name == keys.LAST
             result.details["directions"] = describe_directions(lm, sample, summary, texts, places, at_head=at_head)
-        massive = [each for each in result.details["activations"] if each["massive"] and each["width"] == width]
-        if massive and not (variant.probe or variant.spec.cut):
-            add_without_massive(summary, sample, [each["coordinate"] for each in massive], convention)
+        if not (variant.probe or variant.spec.cut):
+            # With a sample for every token, no features were at hand to choose the texts by.
+            if not isinstance(sample, RowSample) and (mean := summary.spectrum.mean) is not None:
+                search.read([int((sample.energies(mean) / sample.counts).argmax())])
+            if coordinates := search.coordinates(width):
+                add_without_massive(summary, sample, coordinates, convention)
 
         def finish() -> None:
             add_intervals()

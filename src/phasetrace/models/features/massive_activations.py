@@ -46,6 +46,10 @@ class Activation:
         """Whether it is over 100, and at least 1,000 times the median."""
         return self.size > _LEAST_SIZE and self.ratio >= _LEAST_RATIO
 
+    def prominence(self) -> tuple[bool, float]:
+        """Return a sort key: those over 100 come last, by their ratio."""
+        return self.size > _LEAST_SIZE, self.ratio
+
 
 def largest_activations(model: Any, blocks: Any, texts: Sequence[list[int]]) -> list[Activation]:
     """Return the activation that stands out most in each coordinate that has a massive one, by falling ratio.
@@ -79,5 +83,5 @@ def largest_activations(model: Any, blocks: Any, texts: Sequence[list[int]]) -> 
         (ids, layer), position = places[place], int(positions[place, coordinate])
         size, ratio = float(sizes[place, coordinate]), float(ratios[place, coordinate])
         activations.append(Activation(coordinate, sizes.shape[1], layer, position, ids[position], size, ratio))
-    activations.sort(key=lambda each: (each.size > _LEAST_SIZE, each.ratio), reverse=True)
+    activations.sort(key=Activation.prominence, reverse=True)
     return [each for each in activations if each.is_massive] or activations[:1]

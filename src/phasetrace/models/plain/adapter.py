@@ -54,7 +54,8 @@ class _Head(nn.Module):
     product: Product
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.product(states)
+        # An einsum takes only the number of axes that it names.
+        return self.product(states) if states.ndim == 3 else self.product(states[None])[0]
 
 
 class PlainModel(nn.Module):

@@ -46,10 +46,17 @@ class Scorer:
             windows.append(context_length(config) or 1024)
         self._longest_shared_row = min([*windows, 8192, long_inputs.threshold])
 
-    @property
+    @cached_property
     def head(self) -> Head | None:
         """The function from the output head's input to logits, or None if this model's head cannot run by itself."""
-        return self._shortcuts[0]
+        with self._checks.full_precision():
+            find_head, expected = cache(lambda: separate_head(self._model)), self._trial(None)
+            passes = self._checks.check("logits in chunks", lambda: self._trial(find_head()), expected)
+            return find_head() if passes else None
+
+    def forget_head(self) -> None:
+        """Find and check the head again at its next use, since a model may learn to change its logits after it."""
+        vars(self).pop("head", None)
 
     def score(
         self,
@@ -87,7 +94,7 @@ class Scorer:
         processes: ProcessGroup = SINGLE_PROCESS,
     ) -> list[ForwardPass]:
         """Plan this process's forward passes for the sequences, within this model's limits. See `plan_passes`."""
-        shared_row = self._longest_shared_row if self._shortcuts[1] else 0
+        shared_row = self._longest_shared_row if self._shares_prompts else 0
         limits = PassLimits(self.budget, self._overhead, shared_row, self._width, self._long_inputs.threshold)
         return plan_passes(sequences, limits, together, max_groups, processes)
 
@@ -148,23 +155,20 @@ class Scorer:
         return head_input(self._model, **inputs) if head else self._model(**inputs, use_cache=False).logits
 
     @cached_property
-    def _shortcuts(self) -> tuple[Head | None, bool]:
-        """The separate head, and whether rows may share prefixes. Each is used only if it passes its self-check."""
+    def _shares_prompts(self) -> bool:
+        """Whether rows may share prefixes, which they do only if that passes its self-check."""
+        head, attention = self.head, attention_implementation(self._model.config)
+        if "flash" in attention:
+            return self._checks.record("shared prompts", f"{attention} takes no mask")
+        with self._checks.full_precision():
+            return self._checks.check("shared prompts", lambda: self._trial(head, shared_row=64), self._trial(None))
+
+    def _trial(self, head: Head | None, shared_row: int = 0) -> Tensor:
+        """Return the log-probabilities of two short sequences with one prefix."""
         stem, *branches = trial_ids(self._vocabulary, [2, 3, 2])
         trial = [Tokens(stem + branch, range(1, 2 + len(branch))) for branch in branches]
-        apart, shared = (plan_passes(trial, PassLimits(64, 64, shared_row, 2**20)) for shared_row in (0, 64))
-
-        def run(passes: list[ForwardPass], head: Head | None) -> Tensor:
-            return in_token_order(passes, [self._logprobs(part, head, self._states(part, head), 1) for part in passes])
-
-        checks, attention = self._checks, attention_implementation(self._model.config)
-        with checks.full_precision():
-            expected = run(apart, None)
-            find_head = cache(lambda: separate_head(self._model))
-            head = find_head() if checks.check("logits in chunks", lambda: run(apart, find_head()), expected) else None
-            if "flash" in attention:
-                return head, checks.record("shared prompts", f"{attention} takes no mask")
-            return head, checks.check("shared prompts", lambda: run(shared, head), expected)
+        passes = plan_passes(trial, PassLimits(64, 64, shared_row, 2**20))
+        return in_token_order(passes, [self._logprobs(part, head, self._states(part, head), 1) for part in passes])
 
 
 def in_token_order(passes: Sequence[ForwardPass], values: Sequence[Tensor]) -> Tensor:

@@ -31,7 +31,8 @@ def change_content(
         content["tables"].append(explanations.layer_table(spans, all_layers=len(spans) == 1))
         if directions := last.details.get("directions"):
             first = f"The first has {directions[0]['share']:.1%} of the variance. "
-            first += f"It {explanations.direction_clause(directions[0])}."
+            clause = explanations.direction_clause(directions[0])
+            first += f"It {clause}." if clause else "No one cause in the table accounts for half of it."
             content["direction_sentences"] = [first, *explanations.activation_sentence(last)]
             content |= {
                 "directions_of": last.name,

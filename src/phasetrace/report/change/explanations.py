@@ -6,7 +6,7 @@ from typing import Any
 from phasetrace import keys
 from phasetrace.analysis.geometry_changes import Span
 from phasetrace.analysis.traces import Point
-from phasetrace.console import Table, join_and, number
+from phasetrace.console import Table, join_and, number, plural
 from phasetrace.report.formatting import without_empty_columns
 
 _BAND_TITLES = {
@@ -27,22 +27,27 @@ def span_sentences(span: Span) -> list[str]:
     if change.significant is False:
         return [f"RankMe moved by no more than its uncertainty {where}.", *_final_norm(span)]
     total = change.after - change.before
+    if abs(total) < 0.005 * change.before:
+        return [f"RankMe moved by under 0.5% {where}.", *_final_norm(span)]
     sentence = f"RankMe {'rose' if total > 0 else 'fell'} {_percent(abs(total) / change.before)} {where}"
-    if change.parts and total:
+    if change.parts:
         shares = {band: part / total for band, part in change.parts.items()}
         band = max(shares, key=shares.__getitem__)
         sentence += f"; {'all' if shares[band] >= 0.995 else _percent(shares[band])} of that is {_BAND_TITLES[band]}"
         # The direction that matters is that of the end at which it is the larger.
         point = max(span.start, span.end, key=lambda each: each.value("top_share") or 0)
         if band == "top" and (directions := point.details.get("directions")):
-            sentence += f", which at {point.name} {direction_clause(directions[0])}"
+            sentence += f", which at {point.name} {clause}" if (clause := direction_clause(directions[0])) else ""
         if against := [_BAND_TITLES[name] for name, share in shares.items() if share < -0.2]:
             sentence += f", while {join_and(against)} pulled the other way"
     return [f"{sentence}.", *_final_norm(span), *_without_massive(span)]
 
 
 def direction_clause(direction: dict[str, Any]) -> str:
-    """Return what a direction is, in words that can follow its name: `is coordinate 111 and fires on newlines`."""
+    """Return what a direction is, in words that can follow its name: `is coordinate 111 and fires on newlines`.
+
+    They are empty if nothing that was tested accounts for half of it.
+    """
     clauses = [f"is coordinate {direction['coordinate']}"] if direction["coordinate_share"] >= _MOST else []
     if direction.get("fires_on_r2", 0) >= _MOST:
         clauses.append(f"fires on {_token_name(direction['fires_on'])}")
@@ -50,7 +55,7 @@ def direction_clause(direction: dict[str, Any]) -> str:
         clauses.append("follows the last token's identity")
     elif direction.get("length_r2", 0) >= _MOST:
         clauses.append("follows the text's length")
-    return " and ".join(clauses) or "is no single coordinate, last token or length"
+    return " and ".join(clauses)
 
 
 def activation_sentence(point: Point) -> list[str]:
@@ -58,13 +63,14 @@ def activation_sentence(point: Point) -> list[str]:
     if not (activations := point.details.get("activations")):
         return []
     first = activations[0]
-    place = "the first token" if first["position"] == 0 else _token_name(first["on"], plural=False)
+    place = "the first token" if first["position"] == 0 else _token_name(first["on"], several=False)
     largest = (
         f"{number(first['size'])}, or {first['ratio']:,.0f} times the median, in coordinate {first['coordinate']} of "
         f"layer {first['layer']}, on {place}"
     )
     if not first["massive"]:
-        return [f"{point.name} has no massive activation. The nearest to one is {largest}."]
+        where = f"in the {plural(point.details['texts_searched'], 'text')} searched"
+        return [f"{point.name} has no massive activation {where}. The nearest to one is {largest}."]
     coordinates = join_and([str(each["coordinate"]) for each in activations], 6)
     sentence = f"{point.name} has massive activations in coordinate{'s' * (len(activations) > 1)} {coordinates}."
     if without := point.value(keys.without_massive("rankme")):
@@ -136,9 +142,9 @@ def _without_massive(span: Span) -> list[str]:
     return [f"Without the coordinates of massive activations, it goes from {before} to {after}."]
 
 
-def _token_name(token: str, *, plural: bool = True) -> str:
+def _token_name(token: str, *, several: bool = True) -> str:
     if token and not token.strip("\r\n"):
-        return "newlines" if plural else "a newline"
+        return "newlines" if several else "a newline"
     return f"the token {token!r}"
 
 

@@ -1,7 +1,6 @@
 """The sentences, tables and charts of a `Change`: how far a model moved from its reference, and where."""
 
 from collections.abc import Callable
-from pathlib import PurePath
 
 from phasetrace import keys
 from phasetrace.analysis.traces import Point, Trace
@@ -9,6 +8,7 @@ from phasetrace.console import Table, join_and, number
 from phasetrace.report.charts import vega_lite as vl
 from phasetrace.report.formatting import marked_name, with_interval, without_empty_columns
 from phasetrace.runs.checkpoint_labels import short_names
+from phasetrace.runs.records import Checkpoint
 from phasetrace.runs.storage.manifest import read_entries
 
 _OF_FEATURES = {"cka": "CKA", "neighbour_overlap": "Shared neighbours", "subspace_overlap": "Top directions' overlap"}
@@ -24,7 +24,8 @@ def movement_sentences(trace: Trace) -> list[str]:
         shared = point.value("neighbour_overlap", deepest) or 0
         figures += [f"CKA is {number(ckas[deepest]['value'])}", f"{shared:.0%} of the neighbours are shared"]
     if (moved := point.value("weight_change", keys.ALL)) is not None:
-        figures.append(f"the weights have moved by {number(100 * moved)}% of their size")
+        which = "the weights that both have" if point.details["weights_left_out"] else "the weights"
+        figures.append(f"{which} have moved by {number(100 * moved)}% of their size")
     sentences = [f"From {reference_names(trace)[point]} to {point.name}, {join_and(figures)}."] if figures else []
     if len(ckas) > 1 and (changed := [layer for layer, row in ckas.items() if row["value"] < 1 - 1e-9]):
         least = min(ckas, key=lambda layer: ckas[layer]["value"])
@@ -52,9 +53,7 @@ def movement_table(trace: Trace, points: list[Point]) -> Table:
     if len(others or points) == 1 and len(rows) > 1:
         header, rows = [f"{rows[0][1]} to {rows[0][0]}", *header[3:]], [row[2:] for row in rows]
     halves = {point.details.get("weights_dtype", "") for point in points} & {"bfloat16", "float16"}
-    footnote = (
-        f"Weights were stored in {join_and(sorted(halves))}, so small updates count as unchanged." if halves else ""
-    )
+    footnote = f"The weights are in {join_and(sorted(halves))}, which rounds small updates away." if halves else ""
     return without_empty_columns(header, rows, footnote)
 
 
@@ -62,7 +61,7 @@ def kind_table(point: Point) -> Table:
     """Return the update of each kind of matrix at one checkpoint."""
     kinds = [variant for variant in point.rows_by_variant("unchanged_share") if keys.is_breakdown(variant)]
     rows = [[_kind_name(kind), *(_value(point, metric, kind) for metric in _OF_WEIGHTS)] for kind in kinds]
-    return without_empty_columns([f"Matrices of {point.name}", *_OF_WEIGHTS.values()], rows)
+    return without_empty_columns([f"Weights of {point.name}", *_OF_WEIGHTS.values()], rows)
 
 
 def kl_table(point: Point, *, with_texts: bool) -> Table:
@@ -106,9 +105,11 @@ def movement_charts(trace: Trace, suffix: str) -> list[vl.Chart]:
 
 def reference_names(trace: Trace) -> dict[Point, str]:
     """Return the short name of each point's reference."""
-    names = short_names([entry.checkpoint for entry in read_entries(trace.run)])
-    addresses = {point: point.details["reference"] for point in trace.measured}
-    return {point: names.get(address) or PurePath(address).name for point, address in addresses.items()}
+    own = [entry.checkpoint for entry in read_entries(trace.run)]
+    names, addresses = short_names(own), {point: point.details["reference"] for point in trace.measured}
+    others = [Checkpoint(address) for address in set(addresses.values()) - names.keys()]
+    names = short_names([Checkpoint(checkpoint.address) for checkpoint in own] + others) | names
+    return {point: names[address] for point, address in addresses.items()}
 
 
 def _map(cells: list[vl.Spec], title: str, rows: str, by_step: bool, is_likeness: bool) -> vl.Spec:
@@ -131,18 +132,19 @@ def _map(cells: list[vl.Spec], title: str, rows: str, by_step: bool, is_likeness
 
 
 def _weight_sentences(point: Point) -> list[str]:
-    moved = {variant: row["value"] for variant, row in point.rows_by_variant("weight_change").items() if row["value"]}
-    clauses = []
-    for is_wanted, name in ((keys.parse_block, str), (keys.is_breakdown, _kind_name)):
-        every = list(filter(is_wanted, point.rows_by_variant("weight_change")))
-        if changed := [variant for variant in every if variant in moved]:
-            most = max(changed, key=moved.__getitem__)
-            is_few = len(changed) <= min(3, len(every) - 1)
-            clauses.append(f"only in {join_and(list(map(name, changed)))}" if is_few else f"most in {name(most)}")
-    rank = point.value("update_rank", keys.ALL)
-    ending = f" A matrix's update has a stable rank of {number(rank)} on average." if rank else ""
-    subjects = ["By block, the weights moved ", "; by kind of matrix, "] if len(clauses) > 1 else ["The weights moved "]
-    return ["".join(map("".join, zip(subjects, clauses, strict=True))) + f".{ending}"] if clauses else []
+    changes, clauses = {variant: row["value"] for variant, row in point.rows_by_variant("weight_change").items()}, []
+    for among, is_wanted, name in (
+        ("blocks", keys.parse_block, str),
+        ("kinds of matrix", keys.is_breakdown, _kind_name),
+    ):
+        every = list(filter(is_wanted, changes))
+        if changed := [variant for variant in every if changes[variant]]:
+            is_few, most = len(changed) <= min(3, len(every) - 1), name(max(changed, key=changes.__getitem__))
+            which = f"only {join_and(list(map(name, changed)))} moved" if is_few else f"{most} moved most"
+            clauses.append(f"Of the {among}, {which}.")
+    if rank := point.value("update_rank", keys.ALL):
+        clauses.append(f"A matrix's update has a stable rank of {number(rank)} on average.")
+    return [" ".join(clauses)] if clauses else []
 
 
 def _kind_name(variant: str) -> str:

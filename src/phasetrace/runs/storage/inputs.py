@@ -29,6 +29,7 @@ class Inputs:
 
     Attributes:
         measure: The name in the run of the measure that is being prepared.
+        measures: All the measures that are being prepared, by their name.
         chat: Whether the training at hand, or else the nearest one behind it, put its problems in the chat template.
         task_in_training: The description of the task that this very command trains on, if it does.
         tasks_carried: The tasks that were saved with checkpoints which have been copied out of their runs.
@@ -41,6 +42,7 @@ class Inputs:
         self.chat = any(training_of(training).get("chat") for training in self.trainings[:1])
         self.may_stream = may_stream
         self.measure = ""
+        self.measures: dict[str, Any] = {}
         self._run = run
         self._pending: dict[str, tuple[bytes, Mapping[str, Any]]] = {}
         self._callbacks: list[Callable[[Run], object]] = []

@@ -1,6 +1,7 @@
 """Store the rows of measurements as JSON Lines, in a file for each writer, and merge them on reading.
 
-A measurement counts as finished when all of its rows are there. Each row says how many that is.
+A measurement counts as finished when all of its rows are there. Each row says how many that is. A line that says
+there are none withdraws the measurement.
 """
 
 import json
@@ -32,6 +33,11 @@ class MetricsLog:
         lines = [{**row, "key": key, "row": [number, len(rows)]} for number, row in enumerate(rows, 1)]
         append_lines(self._file, lines)
 
+    def withdraw(self, key: str) -> None:
+        """Mark a measurement as unfinished again, so that a new one can take its place."""
+        self._file = self._file or unique_log_path(self._folder)
+        append_lines(self._file, [{"key": key, "row": [0, 0]}])
+
     def finished(self) -> dict[str, list[Row]]:
         """Return the rows of each finished measurement by key. A call reads only what is new since the last."""
         for path in sorted(self._folder.glob("*.jsonl")):
@@ -52,6 +58,9 @@ class MetricsLog:
             if line.endswith(b"\n") and line.strip():
                 warn(f"{path} has a damaged line. Trace again to repeat the measurement that it belonged to.")
             return False
+        if not count:
+            self.finished_rows.pop(key, None)
+            return True
         rows = self._partial.setdefault((path, key), {})
         rows[number] = row
         if len(rows) == count:
