@@ -71,10 +71,11 @@ def cli(capfd):
 @pytest.fixture
 def loads(monkeypatch):
     """One entry for each model that a sweep loads."""
-    from phasetrace.sweep import references, runner
+    from phasetrace.sweep import runner
+    from phasetrace.sweep.references import planned
 
     calls, load = [], runner.load_from_files
-    for module in (runner, references):
+    for module in (runner, planned):
         monkeypatch.setattr(module, "load_from_files", lambda *arguments: calls.append(1) or load(*arguments))
     return calls
 

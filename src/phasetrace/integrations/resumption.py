@@ -15,8 +15,8 @@ from phasetrace.runs.records import Series
 from phasetrace.runs.run import Run, finished_keys, open_or_create
 from phasetrace.runs.storage.manifest import read_entries
 from phasetrace.runs.unsaved_steps import read_measurement
-from phasetrace.sweep.live_references import reference_folder
 from phasetrace.sweep.recorder import Recorder
+from phasetrace.sweep.references.live import reference_folder
 
 
 class UnplacedMeasurement:

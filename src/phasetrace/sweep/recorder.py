@@ -24,7 +24,7 @@ from phasetrace.runs.run import Run, finished_keys, store_measurement
 from phasetrace.runs.storage.manifest import edit_manifest, read_entries, training_of
 from phasetrace.runs.storage.step_log import Step, append_steps, rewind_steps
 from phasetrace.sweep.failures import failure_reason
-from phasetrace.sweep.live_references import compare_live
+from phasetrace.sweep.references.live import compare_live
 from phasetrace.sweep.store import LoadedCheckpoint, measure_and_store
 
 

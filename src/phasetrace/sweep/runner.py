@@ -24,9 +24,10 @@ from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.records import Series, Weights, digest
 from phasetrace.runs.run import Run
 from phasetrace.sweep.failures import failure_reason
-from phasetrace.sweep.live_references import compare_live
-from phasetrace.sweep.plan import Plan, PlannedCheckpoint
-from phasetrace.sweep.references import SweepReferences
+from phasetrace.sweep.plan import Plan
+from phasetrace.sweep.planned_checkpoint import PlannedCheckpoint
+from phasetrace.sweep.references.live import compare_live
+from phasetrace.sweep.references.planned import SweepReferences
 from phasetrace.sweep.store import LoadedCheckpoint, measure_and_store
 from phasetrace.sweep.work_queue import WorkQueue
 

@@ -28,7 +28,7 @@ from phasetrace.runs.records import Series
 from phasetrace.runs.run import Run, every_series
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.manifest import is_run, lock, read_manifest
-from phasetrace.sweep.live_references import named_reference_weights
+from phasetrace.sweep.references.live import named_reference_weights
 from phasetrace.sweep.store import REFERENCE_WEIGHTS
 from phasetrace.user_code.fingerprint import code_fingerprint
 

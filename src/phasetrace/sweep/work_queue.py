@@ -20,7 +20,7 @@ from phasetrace.machine import local_lock_option, run_in_background
 from phasetrace.runs.records import Weights, digest
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import lock, read_entries
-from phasetrace.sweep.plan import PlannedCheckpoint
+from phasetrace.sweep.planned_checkpoint import PlannedCheckpoint
 
 _POLL_SECONDS = 1.0
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from phasetrace import LM, Change, Geometry, LoRA, Monitor, PhasetraceWarning, follow, trace, train, write_report
-from phasetrace.sweep import references, runner
+from phasetrace.sweep import runner
+from phasetrace.sweep.references import planned
 
 from support import plain, tiny
 from support import training as small
@@ -37,7 +38,7 @@ def test_one_model_at_a_time_and_one_pass_each(tmp_path, monkeypatch, cli, again
         models.append(weakref.ref(loaded[0].model))
         return loaded
 
-    for module in (runner, references):
+    for module in (runner, planned):
         monkeypatch.setattr(module, "load_from_files", load_alone)
     monkeypatch.setattr(LM, "extract_features", lambda *given, **named: passes.append(1) or extract(*given, **named))
     reference = tiny.save(tmp_path / "base", seed=9) if against == "named" else against

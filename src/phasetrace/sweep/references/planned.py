@@ -17,7 +17,8 @@ from phasetrace.models.device_memory import release_memory
 from phasetrace.models.lm import load_from_files
 from phasetrace.runs.records import Series
 from phasetrace.sweep.failures import failure_reason
-from phasetrace.sweep.plan import Plan, PlannedCheckpoint
+from phasetrace.sweep.plan import Plan
+from phasetrace.sweep.planned_checkpoint import PlannedCheckpoint
 from phasetrace.sweep.shared_tokenization import format_for_other_model
 from phasetrace.sweep.store import LoadedCheckpoint, SavedCheckpoint, save_reference
 
