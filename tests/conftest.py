@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -26,6 +27,13 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("PHASETRACE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """A sweep collects garbage after each checkpoint, which would walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -138,7 +138,7 @@ def test_two_checkpoints_are_compared_problem_by_problem(cli, work):
         comparison["low"] < comparison["after"] - comparison["before"] < comparison["high"] and solved[0] != solved[1]
     )
     assert compare_checkpoints(run, first, second)[-1].after == comparison["after"]
-    assert "Those evaluated: checkpoint-0" in cli("compare", work.out, "checkpoint-10", "absent").err
+    assert "It has checkpoint-0" in cli("compare", work.out, "checkpoint-10", "absent").err
 
 
 def test_ablate_uses_the_runs_probe(cli, work):

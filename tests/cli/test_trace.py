@@ -53,7 +53,7 @@ def test_a_dry_run_shows_the_plan(traced):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--layers", "top"], "Layers are `last`, `all`, or numbers"),
+        (["--layers", "top"], "`last-prenorm`, `all`, or numbers"),
         (["--layers", "9"], "no layer 9"),
         (["--pooling", "max"], "no pooling 'max'"),
         (["--dtype", "int8"], "no dtype 'int8'"),

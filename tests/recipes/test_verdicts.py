@@ -207,7 +207,10 @@ def test_only_a_correlation_that_passes_gives_a_verdict():
 
 def test_noisy_traces():
     def trials(greedy, sampled):
-        trial = ForecastTrial(Readiness(None, "", "ready", "", 1, 1.0), 0.9, [0.5, greedy], [1, 0], sampled, 0.2)
+        switch = {"variant": "forecast", "metric": "switch_round", "value": 1}
+        trial = ForecastTrial(
+            Readiness(None, "", "ready", "", "", "", [switch], {}), 0.9, [0.5, greedy], [1, 0], sampled, 0.2
+        )
         flaws = ("slips", "carried_slips", "partial", "mismatched")
         return dict.fromkeys([("clean", 0.0), *((flaw, 0.5) for flaw in flaws)], [trial] * 3)
 

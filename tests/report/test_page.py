@@ -103,7 +103,7 @@ def test_a_real_sweep_with_stages_layers_robustness_and_earlier_settings(visit, 
         tmp_path / "run",
     )
     with visit(run.path / "report.html") as page:
-        assert page.locator('[data-chart="layers-1"] .mark-rect.role-mark path').count() == 5 * 4
+        assert page.locator('[data-chart="layers-1"] .mark-rect.role-mark path').count() == 5 * 5
         changed = {row.split("\t")[0] for row in page.locator("#robustness tbody tr").all_inner_texts()}
         assert changed == {"nothing", "text count", "layer", "text length", "probe"}
         assert "(earlier settings)" in page.locator("#findings").inner_text()

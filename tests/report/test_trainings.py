@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from statistics import median
+from statistics import fmean
 
 import pytest
 
@@ -49,12 +49,12 @@ def test_steps_and_tokens_can_be_the_axis(runs, tmp_path, axis):
         write_report(runs / "grpo-seed0", tmp_path / "r.html", axis="time")
 
 
-def test_seeds_become_a_median_and_a_range(runs, tmp_path):
+def test_seeds_become_a_mean_and_a_range(runs, tmp_path):
     page = write_report(sorted(runs.glob("grpo-*")), tmp_path / "r.html")
     ends = [panel(runs / f"grpo-seed{seed}" / "report.html", "RankMe")[-1]["value"] for seed in range(3)]
     points = panel(page, "RankMe")
     assert {row["Curve"] for row in points} == {"pre (3 seeds)", "grpo (3 seeds)"}
-    assert [points[-1][part] for part in ("value", "low", "high")] == [median(ends), min(ends), max(ends)]
+    assert [points[-1][part] for part in ("value", "low", "high")] == pytest.approx([fmean(ends), min(ends), max(ends)])
     assert "over the seeds" in page.read_text()
 
 

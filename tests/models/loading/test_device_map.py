@@ -121,6 +121,6 @@ def test_the_dry_run_plans_all_layers_of_a_12b_model_within_its_budget(tmp_path,
     small_plan, whole = (
         plan_trace(folder, Geometry(layers="all"), tmp_path / "run", memory=memory) for memory in ("8GB", None)
     )
-    assert 6 * GB < small_plan.memory_bytes <= 8 * GB and small_plan.scratch_bytes == 37 * 15_000 * 5120 * 4
+    assert 6 * GB < small_plan.memory_bytes <= 8 * GB and small_plan.scratch_bytes == 38 * 15_000 * 5120 * 4
     assert "read from disk" in str(small_plan) and not whole.placement and not whole.scratch_bytes
     assert whole.memory_bytes > 4 * 11_846_072_320 + small_plan.scratch_bytes
