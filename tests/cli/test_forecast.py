@@ -55,7 +55,7 @@ def test_a_series_names_its_earliest_ready_checkpoint_and_star_bears_it_out(pret
     other = train(pretrained.checkpoints()[0], GRPO(Parity(7)), steps=1, out=tmp_path / "elsewhere")
     page = write_report([tmp_path / "told", star, grpo, other], tmp_path / "both.html")
     curves = set(re.findall(r'"Curve": "(\w+)"', json.dumps(specs_of(page)["forecast"])))
-    assert curves == {"forecast", "star", "grpo"}
+    assert curves == {"forecast", "measured", "baseline", "star", "grpo"}
 
 
 def test_stored_samples_are_reused_and_can_be_graded_again(pretrained, tmp_path, monkeypatch):

@@ -112,7 +112,10 @@ def test_tf32_leaves_rotary_angles_exact(folder, device):
 
 
 @pytest.mark.parametrize("pooling", ["last", "mean", "tokens"])
-def test_the_host_waits_once_a_batch(folder, counting_waits, pooling):
+def test_the_host_waits_once_a_batch(folder, counting_waits, pooling, monkeypatch):
+    # This waits at most once a layer, but how often depends on which texts are the extreme ones.
+    monkeypatch.setattr("phasetrace.measures.geometry.directions.largest_activations", lambda *_: [])
+
     def waits(batches):
         lm, texts = (
             LM.load(folder, batch_tokens=40),

@@ -129,7 +129,7 @@ class FSDPStrategy(SingleProcessStrategy):
         sharded = copy.deepcopy(lm.model, {id(weight): weight for weight in lm.model.parameters()})
         super().__init__(LM(sharded, lm.tokenizer), activation_checkpointing)
         # The self-checks run now, while the weights are whole.
-        if (self._scorer.head is None) != (lm.scorer.head is None):
+        if self._scorer.check_shortcuts()[0] != lm.scorer.check_shortcuts()[0]:
             raise InputError('This model cannot be copied, so it cannot be sharded. Use distributed="ddp".')
         self._original, self._depth, self.forward.is_sharded = lm.model, 0, True
         mesh = init_device_mesh(lm.model.device.type, (self.processes.world_size,))

@@ -49,8 +49,8 @@ def test_robustness_shares_one_forward_pass_a_probe(lm):
     }
     lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     assert rankmes(Geometry(TEXTS, max_tokens=16, robustness=True, other_texts=[other])(lm)) == expected
-    # Two texts check each pass, and two are searched for massive activations.
-    assert sum(seen) <= 2 * (80 + 2) + 2
+    # Two texts check each pass, and two are searched for massive activations. Five short rows check the head.
+    assert sum(seen) <= 2 * (80 + 2) + 2 + 5
 
 
 @pytest.mark.parametrize(("pooling", "passes"), [("last", 1), ("tokens", 5)])

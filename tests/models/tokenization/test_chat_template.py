@@ -60,7 +60,7 @@ def reference(tokenizer, messages, tools):
 
     def text(count, **options):
         written = tokenizer.apply_chat_template(messages[:count], tools=tools, tokenize=False, **options)
-        for format in ("%Y-%m-%d", "%d %b %Y"):
+        for format in ("%Y-%m-%d", "%d %B %Y", "%d %b %Y"):
             written = written.replace(datetime.now().strftime(format), datetime(2024, 7, 26).strftime(format))
         return written
 

@@ -54,6 +54,10 @@ class Scorer:
             passes = self._checks.check("logits in chunks", lambda: self._trial(find_head()), expected)
             return find_head() if passes else None
 
+    def check_shortcuts(self) -> tuple[bool, bool]:
+        """Run the self-checks now. Return whether the head runs by itself, and whether rows may share prefixes."""
+        return self.head is not None, self._shares_prompts
+
     def forget_head(self) -> None:
         """Find and check the head again at its next use, since a model may learn to change its logits after it."""
         vars(self).pop("head", None)
