@@ -7,6 +7,7 @@ and all saving; peak memory is that of the whole process.
 import argparse
 import json
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -126,8 +127,10 @@ def one_side(arguments):
     case, side = arguments.side
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as out:
-        model = arguments.parity if case == "grpo-parity" else SMOL
-        seconds, lengths = (ours if side == "ours" else trl_side)(case, model, rows_of(case, arguments), out)
+        # Inside its run, the checkpoint would start a branch, which has other random numbers and its parent's measures.
+        model = shutil.copytree(arguments.parity, f"{out}/start") if case == "grpo-parity" else SMOL
+        run = ours if side == "ours" else trl_side
+        seconds, lengths = run(case, model, rows_of(case, arguments), f"{out}/run")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     print(
         "\n"

@@ -144,7 +144,7 @@ def test_litgpts_model_works_unchanged(tmp_path):
     saved = trace(tmp_path / "step-4.pth", Geometry(plain.IDS, layers="all"), tmp_path / "saved", loader=litgpt_model)
     live = [row for row in monitor.run.rows() if (row["measure"], row["step"]) == ("geometry", 4)]
     assert [row["value"] for row in live] == [row["value"] for row in saved.rows()]
-    assert {row["variant"] for row in live} == {"layer-0", "layer-1", "last"}
+    assert {row["variant"] for row in live} == {"layer-0", "layer-1", "last", "last-prenorm"}
     model.lm_head.register_forward_pre_hook(lambda _, args: inputs.append(args[0][:, -1].detach()))
     model(torch.as_tensor(plain.IDS))
     assert plain.curve(saved)[4] == pytest.approx(plain.rankme(inputs[0]), rel=1e-5)
