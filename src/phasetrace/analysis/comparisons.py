@@ -82,7 +82,11 @@ def compare_checkpoints(
     """
     if (first is None) != (second is None):
         raise InputError("Name two checkpoints to compare, or none.")
-    return [comparison for comparison, _ in comparisons_in(Run.open(run), first, second)]
+    if not (comparisons := comparisons_in(saved := Run.open(run), first, second)):
+        names = dict.fromkeys(point.name for trace in read_behaviour([saved]) for point in trace.points)
+        known = join_and(list(names), 8) or "none"
+        raise InputError(f"{saved.path} has no task or loss that two such checkpoints share. Those evaluated: {known}.")
+    return [comparison for comparison, _ in comparisons]
 
 
 def comparisons_in(run: Run, first: Any = None, second: Any = None) -> list[tuple[Comparison, Curve]]:
@@ -93,9 +97,6 @@ def comparisons_in(run: Run, first: Any = None, second: Any = None) -> list[tupl
             comparisons += compare_curves(leading_curves(trace), default_pairs(trace))
         elif (start := find_point(trace, first)) and (end := find_point(trace, second)):
             comparisons += compare_curves(leading_curves(trace), [(start, end)])
-    if not comparisons:
-        known = join_and(list(dict.fromkeys(point.name for trace in traces for point in trace.points)), 8) or "none"
-        raise InputError(f"{run.path} has no task or loss that two such checkpoints share. Those evaluated: {known}.")
     return comparisons
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -145,8 +144,7 @@ def within(saved: SavedRollouts, first: str | None, second: str | None) -> Compa
     titled: Titled = []
     spans = geometry_in(saved.run, first, second) if saved.run else []
     if saved.run:
-        with suppress(InputError):
-            titled = [(comparison, curve.title) for comparison, curve in comparisons_in(saved.run, first, second)]
+        titled = [(comparison, curve.title) for comparison, curve in comparisons_in(saved.run, first, second)]
     names, pairs = names_of(saved.rollouts), first_and_last(saved.rollouts)
     if first is not None:
         found = [

@@ -113,7 +113,7 @@ def reference_names(trace: Trace) -> dict[Point, str]:
 
 
 def _map(cells: list[vl.Spec], title: str, rows: str, by_step: bool, is_likeness: bool) -> vl.Spec:
-    """Return a heat map of layers by checkpoints, or bars or a curve where there is only one of either."""
+    """Return a heat map of layers by checkpoints, or a curve if there is only one layer."""
     layers, checkpoints = (list(dict.fromkeys(cell[field] for cell in cells)) for field in ("Layer", "x"))
     thinned = {"labelOverlap": "greedy", "labelLimit": 120}
     axis = thinned | {"labelAngle": -90 if len(checkpoints) > 4 else 0}

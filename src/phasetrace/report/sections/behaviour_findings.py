@@ -16,8 +16,6 @@ _MOST_CURVES = 8
 
 def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
     """Return a measure's findings. Without `levels`, leave out a lone checkpoint's values, as a table has them."""
-    if trace.kind == "change":
-        return []
     if trace.kind == "ablation":
         return _ablation_findings(trace) if levels else []
     if trace.kind == "intervention":

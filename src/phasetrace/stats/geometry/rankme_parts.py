@@ -29,8 +29,8 @@ def rankme_parts(before: Floats, after: Floats, convention: Convention) -> dict[
         mixed, entropy = before.copy(), start
         for band in order:
             mixed[BANDS[band]] = after[BANDS[band]]
-            effects[band] += (convention.entropy(mixed) - entropy) / len(orders)
-            entropy = convention.entropy(mixed)
+            earlier, entropy = entropy, convention.entropy(mixed)
+            effects[band] += (entropy - earlier) / len(orders)
     # The effects are on ln RankMe.
     scale = math.exp(start) * (math.expm1(end - start) / (end - start) if end != start else 1)
     return {band: effect * scale for band, effect in effects.items()}
