@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import scipy.stats
+import threadpoolctl
 
 from phasetrace import PhasetraceWarning, Spectrum, spectrum_rows
 from phasetrace.stats.geometry.feature_samples import RowSample
@@ -100,3 +102,14 @@ def test_float32_features_get_the_intervals_of_their_float64_copy(alpha):
         assert single["value"] == pytest.approx(double["value"], rel=1e-10)
         if double["low"] is not None:
             assert single["high"] - single["low"] == pytest.approx(double["high"] - double["low"], rel=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_subsamples_that_are_decomposed_beside_the_whole_have_their_own_spectra(threads):
+    features = np.random.default_rng(0).standard_normal((1200, 140)) / np.arange(1, 141) ** 0.5
+    with threadpoolctl.threadpool_limits(threads):
+        values = {row["metric"]: row["value"] for row in spectrum_rows(features)}
+    for count in (75, 150, 300, 600, 1200):
+        shares = np.linalg.svd(features[:count] - features[:count].mean(axis=0), compute_uv=False) ** 2
+        expected = np.exp(scipy.stats.entropy(shares))
+        assert values["rankme" if count == 1200 else f"rankme@{count}"] == pytest.approx(expected, rel=1e-9)

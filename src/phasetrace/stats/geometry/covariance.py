@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phasetrace.errors import InputError, warn
-from phasetrace.stats.arrays import Array, as_matrix, on_device_of, to_host, zeros_on_device_of
+from phasetrace.stats.arrays import Array, as_matrix, float64_copy, on_device_of, to_host, zeros_on_device_of
 from phasetrace.stats.geometry.eigen import Wanted
 from phasetrace.stats.geometry.spectrum import (
     Spectrum,
@@ -80,6 +80,12 @@ class Covariance:
     def eigendecompose(self, wanted: Wanted | None) -> tuple[Spectrum, Array | None]:
         """Return the spectrum, and on this accumulator's device the eigenvectors that are `wanted`, if any."""
         return eigendecompose_scatter(self.scatter, self.n, self.mean, wanted)
+
+    def copy(self) -> "Covariance":
+        """Return an accumulator of the same samples, on the same device, that later additions leave unchanged."""
+        copy = Covariance(0)
+        copy.n, copy.mean, copy.scatter = self.n, float64_copy(self.mean), float64_copy(self.scatter)
+        return copy
 
     def to_host(self) -> "Covariance":
         """Return this accumulator with its arrays in main memory, so that it can be sent to another process."""

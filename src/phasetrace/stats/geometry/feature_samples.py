@@ -30,9 +30,9 @@ _ROWS_IN_CACHE = 512
 
 
 def statistics_bytes(texts: int, width: int) -> int:
-    """Return the peak bytes for summarising a `RowSample`: its matrix, a copy, and LAPACK's workspace."""
+    """Return the peak bytes for summarising a `RowSample`: its matrix, a copy, and two eigenproblems' workspace."""
     side = min(texts, width)
-    return 8 * texts * width + 8 * (5 * side * width + 2 * min(texts, ROWS_AT_ONCE) * width)
+    return 8 * texts * width + 8 * (7 * side * width + 2 * min(texts, ROWS_AT_ONCE) * width)
 
 
 def token_sample_bytes(texts: int, width: int) -> int:
@@ -67,12 +67,14 @@ class FeatureSample(Protocol):
         units: The number of independent draws that intervals are based on: the texts, or groups of them.
         width: The number of dimensions of a feature vector.
         counts: Each text's number of vectors.
+        is_on_host: Whether the features are NumPy arrays, so that the CPU's threads do the work.
     """
 
     texts: int
     units: int
     width: int
     counts: Floats
+    is_on_host: bool
 
     def eigendecompose(self, wanted: Wanted) -> tuple[Spectrum, Array]:
         """Return the spectrum of all the features, and as many leading eigenvectors as are `wanted`."""
@@ -84,7 +86,10 @@ class FeatureSample(Protocol):
         """
 
     def prefixes(self, *, vectors: bool) -> Iterator[tuple[int, Callable[[], Spectrum]]]:
-        """Yield subsamples from a sixteenth to a half of the texts: a count, and a function for the spectrum."""
+        """Yield subsamples from a sixteenth to a half of the texts: a count, and a function for the spectrum.
+
+        Those functions change nothing in the sample, so they may run while `eigendecompose` does.
+        """
 
     def energies(self, mean: Floats) -> Floats:
         """Return for each text the sum of its vectors' squared distances from `mean`."""
@@ -109,7 +114,7 @@ class RowSample:
         self._matrix, self._xp = matrix, array_namespace(matrix)
         self.texts, self.width = matrix.shape
         self.units = self.texts
-        self.counts = np.ones(self.texts)
+        self.counts, self.is_on_host = np.ones(self.texts), isinstance(matrix, np.ndarray)
         self._prefix: Covariance | None = None
         self._energies: dict[bytes, Floats] = {}
 
@@ -124,9 +129,12 @@ class RowSample:
     def _decompose_first(self, count: int, wanted: Wanted | None) -> tuple[Spectrum, Array]:
         if count <= self.width:
             return eigendecompose(self._matrix[:count], wanted)
+        return self._covariance_of_first(count).eigendecompose(wanted)
+
+    def _covariance_of_first(self, count: int) -> Covariance:
         if self._prefix is None or self._prefix.n > count:
             self._prefix = Covariance.on_device_of(self._matrix, self.width)
-        return self._prefix.add_rows(self._matrix[self._prefix.n : count]).eigendecompose(wanted)
+        return self._prefix.add_rows(self._matrix[self._prefix.n : count])
 
     def moments(self, mean: Floats, basis: Array, subsets: NDArray[np.bool_], head: int) -> Moments:
         xp, basis = self._xp, on_device_of(self._matrix, basis)
@@ -149,8 +157,10 @@ class RowSample:
 
     def prefixes(self, *, vectors: bool) -> Iterator[tuple[int, Callable[[], Spectrum]]]:
         for halvings in range(_HALVINGS, 0, -1):
-            if (count := self.texts >> halvings) >= _MIN_TEXTS:
-                yield count, partial(self.first, count, vectors=vectors)
+            if (count := self.texts >> halvings) >= max(_MIN_TEXTS, self.width + 1):
+                yield count, partial(_spectrum_of, self._covariance_of_first(count).copy(), vectors)
+            elif count >= _MIN_TEXTS:
+                yield count, partial(decompose, self._matrix[:count], vectors=vectors)
 
     def energies(self, mean: Floats) -> Floats:
         if mean.tobytes() not in self._energies:
@@ -209,12 +219,13 @@ class TokenSample:
         self._recompute = recompute
         self._accumulated: list[Covariance] = []
         self._pending: list[list[Array]] = [[] for _ in range(self.units)]
-        self.counts = np.zeros(texts)
+        self.counts, self.is_on_host = np.zeros(texts), True
 
     def add(self, text: int, vectors: Array) -> None:
         """Add the vectors, of shape (tokens, width), of the text with this index."""
         xp = self._xp = array_namespace(vectors)
         if not self._accumulated:
+            self.is_on_host = isinstance(vectors, np.ndarray)
             self._accumulated = [Covariance.on_device_of(vectors, self.width) for _ in range(self.units)]
             self._means = zeros_on_device_of(vectors, self.texts, self.width)
             self._squares_about_means = zeros_on_device_of(vectors, self.texts)
@@ -273,7 +284,7 @@ class TokenSample:
         for halvings in range(_HALVINGS, 0, -1):
             groups = self.units >> halvings
             if (count := int((np.arange(self.texts) % self.units < groups).sum())) >= _MIN_TEXTS:
-                yield count, partial(_spectrum_of, self._groups[:groups], None, vectors)
+                yield count, partial(_merged_spectrum, self._groups[:groups], vectors)
 
     def energies(self, mean: Floats) -> Floats:
         distances = to_host(self._xp.sum((self._means - on_device_of(self._means, mean)) ** 2, axis=1))
@@ -283,18 +294,21 @@ class TokenSample:
         left_out = Covariance.on_device_of(self._means, self.width)
         for features in self._recompute(texts):
             left_out.add_rows(on_device_of(self._means, features))
-        return _spectrum_of(self._groups, left_out, vectors)
+        return _spectrum_of(merge_all(self._groups).subtract(left_out), vectors)
 
     def without_coordinates(self, coordinates: Sequence[int], *, vectors: bool) -> Spectrum:
         total = merge_all(self._groups)
         kept = on_device_of(self._means, np.delete(np.arange(self.width), list(coordinates)))
         total.mean, total.scatter = total.mean[kept], total.scatter[kept][:, kept]
-        return with_eigenvectors(*total.eigendecompose(len if vectors else None))
+        return _spectrum_of(total, vectors)
 
     def scores(self, mean: Floats, basis: Floats) -> Floats:
         return to_host((self._means - on_device_of(self._means, mean)) @ on_device_of(self._means, basis))
 
 
-def _spectrum_of(groups: Sequence[Covariance], without: Covariance | None, vectors: bool) -> Spectrum:
-    total = merge_all(groups).subtract(without) if without else merge_all(groups)
-    return with_eigenvectors(*total.eigendecompose(len if vectors else None))
+def _spectrum_of(covariance: Covariance, vectors: bool) -> Spectrum:
+    return with_eigenvectors(*covariance.eigendecompose(len if vectors else None))
+
+
+def _merged_spectrum(groups: Sequence[Covariance], vectors: bool) -> Spectrum:
+    return _spectrum_of(merge_all(groups), vectors)

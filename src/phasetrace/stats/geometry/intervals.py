@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from phasetrace.stats.arrays import Array, Floats
-from phasetrace.stats.geometry.eigen import eigenvalues_of
 from phasetrace.stats.geometry.feature_samples import FeatureSample
 from phasetrace.stats.geometry.spectrum import Spectrum
 from phasetrace.stats.geometry.threads import run_in_threads
@@ -88,9 +87,13 @@ def prepare_replicates(
         weights = np.array([2 * tilt, 1 - tilt]) / (2 * tilt * sums.count[half] + (1 - tilt) * sums.count[-1])
         return np.asarray(weights[0] * part[half] + weights[1] * part[-1])
 
-    def top_eigenvalues(half: int, tilt: float) -> Floats:
+    def head_covariance(half: int, tilt: float) -> Floats:
         mean = reweighted_mean(sums.first, half, tilt)[:head] * centred
-        return eigenvalues_of(reweighted_mean(sums.head, half, tilt) - np.outer(mean, mean))
+        return reweighted_mean(sums.head, half, tilt) - np.outer(mean, mean)
+
+    def top_eigenvalues(half: int) -> Floats:
+        # In pairs, because NumPy holds the interpreter's lock through a call that returns 500 numbers or fewer.
+        return np.linalg.eigvalsh([head_covariance(half, tilt) for tilt in (_TILT, -_TILT)])[:, ::-1]
 
     def variances(half: int, tilt: float) -> Floats:
         squares = reweighted_mean(sums.diagonal, half, tilt)
@@ -98,7 +101,7 @@ def prepare_replicates(
         return np.concatenate([(squares - reweighted_mean(sums.first, half, tilt) ** 2 * centred)[head:], others])
 
     def compute_replicates() -> Floats:
-        heads = run_in_threads([partial(top_eigenvalues, *weighting) for weighting in weightings], head)
+        heads = np.vstack(run_in_threads([partial(top_eigenvalues, half) for half in range(SPLITS)], head))
         replicates = np.hstack([heads, [variances(*weighting) for weighting in weightings]])
         return replicates.clip(1e-16 * spectrum.eigenvalues[0]).reshape(SPLITS, 2, -1)
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from phasetrace import keys
 from phasetrace.console import join_and, number
 from phasetrace.errors import InputError, warn
-from phasetrace.stats.arrays import Floats, as_matrix, to_host
+from phasetrace.stats.arrays import Array, Floats, as_matrix, to_host
 from phasetrace.stats.geometry.conventions import get_convention
 from phasetrace.stats.geometry.eigen import Wanted
 from phasetrace.stats.geometry.feature_samples import FeatureSample, RowSample
@@ -20,6 +20,7 @@ from phasetrace.stats.geometry.intervals import MIN_UNITS, Spread, directions_ne
 from phasetrace.stats.geometry.metrics import HEAD, ZERO_SHARE, compute_metrics
 from phasetrace.stats.geometry.powerlaw import PowerLaw, Window, check_window, fit_power_law
 from phasetrace.stats.geometry.spectrum import Spectrum, small_sample_warning, uncentred_spectrum, with_eigenvectors
+from phasetrace.stats.geometry.threads import run_in_threads
 
 # A text is suspect when it lies this many times further out, in squared distance, than the median text...
 _FAR = 25
@@ -113,13 +114,9 @@ def summarise_without_intervals(
     That function needs neither the features nor their device, so it can run while a GPU goes on to the next layer.
     """
     rules = get_convention(convention)
-    uncentred, subsamples = rules.uncentred_singular_values, list[tuple[int, Spectrum]]()
-    # The smaller subsamples come first, since each covariance goes on from the one before.
-    for count, spectrum_of in sample.prefixes(vectors=uncentred):
-        with suppress(InputError):
-            subsamples.append((count, spectrum_of()))
+    uncentred = rules.uncentred_singular_values
     wanted: Wanted = len if uncentred else partial(directions_needed, top=(window or rules.window)[1])
-    spectrum, basis = sample.eigendecompose(wanted)
+    (spectrum, basis), subsamples = _decompose_with_subsamples(sample, wanted, vectors=uncentred)
     summary = Summary(with_eigenvectors(spectrum, basis if uncentred else None))
     count = (spectrum.eigenvalues[:HEAD] > ZERO_SHARE * spectrum.eigenvalues[0]).sum()
     summary.top_directions = to_host(basis[:, : int(count)])
@@ -173,6 +170,26 @@ def add_without_massive(summary: Summary, sample: FeatureSample, coordinates: li
     with suppress(InputError):
         rest = sample.without_coordinates(coordinates, vectors=get_convention(convention).uncentred_singular_values)
         _add_subsample_metrics(summary, keys.without_massive, rest, sample.texts, convention)
+
+
+def _decompose_with_subsamples(
+    sample: FeatureSample, wanted: Wanted, *, vectors: bool
+) -> tuple[tuple[Spectrum, Array], list[tuple[int, Spectrum]]]:
+    """Return the sample's spectrum with its leading eigenvectors, and each subsample's size and spectrum."""
+    # These come first, since the whole sample's covariance goes on from theirs.
+    prefixes = list(sample.prefixes(vectors=vectors))
+
+    def subsamples() -> list[tuple[int, Spectrum]]:
+        spectra = []
+        for count, spectrum_of in prefixes:
+            with suppress(InputError):
+                spectra.append((count, spectrum_of()))
+        return spectra
+
+    jobs: list[Callable[[], Any]] = [partial(sample.eigendecompose, wanted), subsamples]
+    side = min(int(sample.counts.sum()), sample.width)
+    whole, parts = run_in_threads(jobs, side) if sample.is_on_host else [job() for job in jobs]
+    return whole, parts
 
 
 def _add_intervals(summary: Summary, replicates: dict[str, Callable[[], Floats]], units: int, convention: str) -> None:

@@ -20,12 +20,12 @@ def blas() -> ThreadpoolController:
 
 
 def run_in_threads(jobs: Sequence[Callable[[], T]], size: int) -> list[T]:
-    """Run jobs on small matrices of this `size` in parallel, one BLAS thread each, and return their results.
+    """Run jobs on matrices of this `size` in parallel, sharing out the BLAS threads, and return their results.
 
-    This is faster than running them in turn, since one small matrix cannot keep a second thread busy.
+    This is faster than running them in turn, since one eigenproblem or small product makes poor use of more threads.
     """
     libraries = blas().info() if size >= _MIN_SIZE_FOR_THREADS else []
     if (threads := max((library["num_threads"] for library in libraries), default=1)) == 1:
         return [job() for job in jobs]
-    with blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
+    with blas().limit(limits=max(1, threads // len(jobs))), ThreadPoolExecutor(threads) as pool:
         return list(pool.map(lambda job: job(), jobs))
