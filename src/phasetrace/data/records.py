@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -155,14 +156,14 @@ def with_column_keys(value: Any) -> Any:
 
 
 def _json_values(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    may_wrap = file_format(path) == ".json"
-    for place, value in read_json_values(path):
-        items = _items(value, columns) if may_wrap and place.startswith("line") else None
-        may_wrap = False
+    values = read_json_values(path)
+    for place, value in islice(values, 1):
+        items = _items(value, columns) if file_format(path) == ".json" and place.startswith("line") else None
         if items is None:
             yield place, value
         else:
             yield from ((f"item {index}", item) for index, item in enumerate(items, 1))
+    yield from values
 
 
 def _items(document: Any, columns: Collection[str]) -> list[Any] | None:

@@ -62,7 +62,8 @@ class RolloutBatch:
         found: list[Any] = [None] * len(self.rows)
         for rank, name in enumerate(self.layout.among(names)):
             cells = self.column(name)
-            cells = list(map(str.strip, cells if set(map(type, cells)) == {str} else map(_as_key, cells)))
+            as_text = str if set(map(type, cells)) <= {str, int} else _as_key
+            cells = list(map(str.strip, map(as_text, cells)))
             found = [old or new for old, new in zip(found, cells, strict=True)] if rank else cells
             if all(found):
                 return found
