@@ -67,7 +67,7 @@ def tiny_run(name, out, settings, scale="paper", **options):
 
 @pytest.mark.slow
 def test_parity_resumes_and_workers_change_nothing(tmp_path):
-    settings = PARITY | {"early_steps": [2]}
+    settings = PARITY | {"steps": 52}
     first = tiny_run("parity", tmp_path / "a", settings)
     weights = {path: path.stat().st_mtime_ns for path in (tmp_path / "a").rglob("model.safetensors")}
     assert (
@@ -85,10 +85,11 @@ def test_parity_resumes_and_workers_change_nothing(tmp_path):
             7,
         ),
         ("geometry-intervention", {"layers": 1, "width": 16, "steps": 2, "checkpoints": 1, "problems": 4}, 6),
+        ("compression-causes", {"steps": 4, "probe_texts": 50, "checkpoints": 3}, 8),
         ("parity-threshold", PARITY | {"shares": [0.25, 0.5]}, 4),
         (
             "parity-protocols",
-            PARITY | {"longer_steps": 5, "partial_bits": 6, "partial_layers": 1, "length_penalties": [0.4]},
+            PARITY | {"longer_steps": 5, "length_penalties": [0.4]},
             7,
         ),
         (
@@ -137,11 +138,12 @@ def test_math_rl(tmp_path, publish, data, scale):
         "group_size": 2,
         "test_size": 4,
         "max_new_tokens": 6,
+        "forecast_samples": 4,
     }
     claims = tiny_run(
         "math-rl", tmp_path / "run", sizes | {"p_long": [0.5] * (1 + (scale == "paper"))}, scale, data=data
     )
-    assert [claim.measured is not None for claim in claims] == [True] * 5 + [scale == "paper"] * 2
+    assert [claim.measured is not None for claim in claims] == [True] * 4 + [scale == "paper"] * 6
 
 
 def test_pretraining_phases_on_published_series(tmp_path, publish, data):
@@ -160,7 +162,7 @@ def test_pretraining_phases_on_published_series(tmp_path, publish, data):
 
 @pytest.mark.slow
 def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
-    sizes = {"probe_texts": 60, "steps": 8, "narrow": 16, "wide": 32, "checkpoints": 4}
+    sizes = {"probe_texts": 60, "steps": 8, "narrow": 16, "checkpoints": 4}
     claims = tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data)
     assert "by the paper's rule" in next(claim.measured for claim in claims if "alignment rises" in claim.claim)
 
@@ -173,28 +175,12 @@ def test_pretraining_phases_on_models_of_its_own(tmp_path, data, monkeypatch):
     assert tiny_run("pretraining-phases", tmp_path / "run", sizes, "laptop", data=data) == claims
 
 
-@pytest.mark.parametrize("scale", ["laptop", "paper"])
-def test_post_training(tmp_path, publish, data, scale):
-    defaults = load_recipe("post-training").settings[scale]
-    for repo in (
-        defaults.model,
-        defaults.judge,
-        "meta-llama/Llama-3.1-8B",
-        *(f"allenai/Llama-3.1-Tulu-3-8B-{stage}" for stage in ("SFT", "DPO")),
-    ):
+def test_post_training(tmp_path, publish, data):
+    stages = [f"allenai/Llama-3.1-Tulu-3-8B-{stage}" for stage in ("SFT", "DPO")]
+    for repo in ("allenai/OLMo-2-0425-1B", "meta-llama/Llama-3.1-8B", *stages):
         publish(repo)
     publish("allenai/Llama-3.1-Tulu-3.1-8B", "step_40", "step_80")
-    sizes = {
-        "held_out": 4,
-        "sft_steps": 4,
-        "batch_size": 2,
-        "judged": 2,
-        "answer_tokens": 3,
-        "probe_texts": 80,
-        "probe_tokens": 8,
-    }
-    sizes |= {"problems": 1, "samples": 2, "small_k": 1, "large_k": 2, "dpo_steps": 2, "rl_steps": 2}
-    assert all(
-        claim.measured and "none" not in claim.measured
-        for claim in tiny_run("post-training", tmp_path / "run", sizes, scale, data=data)
-    )
+    sizes = {"held_out": 4, "sft_steps": 4, "batch_size": 2, "probe_texts": 80, "probe_tokens": 8}
+    sizes |= {"problems": 1, "samples": 2, "small_k": 1, "large_k": 2}
+    claims = tiny_run("post-training", tmp_path / "run", sizes, data=data)
+    assert all(claim.measured and "none" not in claim.measured for claim in claims if "win rate" not in claim.claim)

@@ -4,11 +4,20 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from phasetrace.analysis.forecast.readiness import Readiness
 from phasetrace.analysis.robustness import Variation
+from phasetrace.keys import format_variant
 from phasetrace.recipes.framework.curves import RunCurves
-from phasetrace.recipes.geometry import ablation, geometry_intervention, post_training, pretraining_phases
+from phasetrace.recipes.geometry import (
+    ablation,
+    compression_causes,
+    geometry_intervention,
+    post_training,
+    pretraining_phases,
+)
+from phasetrace.recipes.geometry.support.compression_runs import CONDITIONS, CompressionCurves, peak_of
 from phasetrace.recipes.geometry.support.echo_task import LAGS
 from phasetrace.recipes.geometry.support.post_training_runs import ChainCurves
 from phasetrace.recipes.geometry.support.pretraining_claims import judge_correlations
@@ -17,11 +26,6 @@ from phasetrace.recipes.rl import math_rl, multiplication, noisy_traces, parity,
 from phasetrace.recipes.rl.support.forecast_trials import ForecastTrial
 from phasetrace.recipes.rl.support.math_rl_runs import MathRLCurves
 from phasetrace.stats.curves.phases import detect_phases
-
-TESTABLE_ON_A_LAPTOP = {parity: [0, 2, 3, 4, 5, 6], parity_threshold: [0, 1, 2, 3], post_training: [7]}
-
-
-TESTABLE_ON_A_LAPTOP |= {noisy_traces: list(range(7)), geometry_intervention: list(range(6))}
 
 
 def run_curves(values):
@@ -38,25 +42,35 @@ def greedy(accuracy, length=(1, 1), sampled=(0, 0)):
 def holds(module, measured, scale="laptop"):
     settings = module.RECIPE.settings[scale]
     assert module.draw(measured, settings)
-    judged = module.judge(measured, settings)
-    # Only these may get a verdict on a laptop.
-    testable = [index for index, item in enumerate(judged) if not (item.needs_paper_scale or item.uses_stand_in)]
-    has_small_models = module is pretraining_phases and scale == "laptop"
-    assert testable == TESTABLE_ON_A_LAPTOP.get(module, [20, 21, 22] if has_small_models else [])
-    return [None if item.holds is None else bool(item.holds) for item in judged]
+    return [None if item.holds is None else bool(item.holds) for item in module.judge(measured, settings)]
 
 
 def test_parity():
-    chance, solved, early = (
-        greedy([0.5, 0.5], sampled=[0, 0.62]),
-        greedy([0.5, 1], [1, 50]),
-        ["GRPO from step 100", "GRPO from step 200", "GRPO from step 300"],
-    )
-    agreeing = dict.fromkeys(("pretrain", "more", "random", "no-long-grpo"), chance) | {"mature": solved}
-    assert holds(parity, agreeing | dict.fromkeys(early, greedy([0.5, 0.5], [1, 40]))) == [True] * 7
-    assert holds(parity, dict.fromkeys([*agreeing, *early], solved) | {"mature": chance}) == [False] * 7
-    no_gain = holds(parity, agreeing | dict.fromkeys(early, chance) | {"mature": greedy([1, 0.95])})
-    assert (no_gain[2], no_gain[6]) == (False, False)
+    def trained_long(seeds):
+        return [replace(run, sequences=[10**7, 10**7 + 1]) for run in seeds]
+
+    chance, solved = greedy([0.5, 0.5], sampled=[0, 0.62]), greedy([0.5, 1], [1, 50])
+    longer = greedy([0.5, 0.5], [1, 40])
+    agreeing = dict.fromkeys(("pretrain", "more", "random", "no-long-grpo"), chance) | {
+        "mature": solved,
+        "early": longer,
+    }
+    assert holds(parity, agreeing | {"more": trained_long(chance)}) == [True] * 8
+    assert holds(parity, dict.fromkeys(agreeing, trained_long(solved)) | {"mature": chance}) == [False] * 8
+    assert holds(parity, agreeing) == [True, None] + [True] * 6
+    assert holds(parity, agreeing | {"early": [*longer[:1], *chance[:2]]})[4] is False
+    assert holds(parity, agreeing | {"more": solved})[7] is False
+    no_gain = holds(parity, agreeing | {"mature": greedy([1, 0.95])})
+    assert (no_gain[2], no_gain[6], no_gain[7]) == (False, False, False)
+
+
+@pytest.mark.parametrize(
+    ("long_accuracy", "expected"),
+    [([1, 0.5, 0.6, 0.9], 100), ([math.nan, 0.5, 0.8, 0.7], 10), ([0.5, 0.8, 1, 1], 0), ([0.5] * 4, 1000)],
+)
+def test_the_early_branch_starts_before_long_answers_are_half_learned(long_accuracy, expected):
+    curves = run_curves({f"{format_variant('sampled', 'long')} accuracy": long_accuracy})
+    assert parity.last_step_before_learning(replace(curves, steps=[0, 10, 100, 1000]), [10, 100, 1000]) == expected
 
 
 def test_parity_threshold():
@@ -91,19 +105,25 @@ def test_parity_protocols():
     agreeing = dict.fromkeys(keys, solved) | dict.fromkeys(
         [("STaR", "answer", 2), ("rare", "early"), ("partial", "early", 0.4)], failed
     )
-    assert holds(parity_protocols, agreeing | {("partial", "late", 0.4): greedy([0.5, 1], [1, 13])}) == [True] * 7
-    assert holds(parity_protocols, dict.fromkeys(keys, failed) | {("partial", "early", 0.4): solved}) == [False] * 7
+    agreeing["partial", "late", 0.4] = greedy([0.5, 1], [1, 13])
+    assert holds(parity_protocols, agreeing, "paper") == [True] * 7
+    assert holds(parity_protocols, dict.fromkeys(keys, failed), "paper") == [False] * 7
+    assert holds(parity_protocols, agreeing) == [True] * 4 + [None] * 3
+    nearly = dict.fromkeys([("STaR", "answer", 2), ("rare", "early"), ("partial", "early", 0.4)], greedy([0.5, 0.89]))
+    barely = dict.fromkeys([("STaR", "answer", 1), ("rare", "late")], greedy([0.5, 0.91]))
+    assert holds(parity_protocols, agreeing | nearly | barely, "paper")[3:] == [False, False, True, False]
 
 
 def test_multiplication():
-    def verdicts(learnable, too_hard):
+    def verdicts(learnable, too_hard, scale="paper"):
         cases = {"learnable": learnable, "too-hard": too_hard}
-        return holds(multiplication, {case: list(zip(*stages, strict=True)) for case, stages in cases.items()})
+        return holds(multiplication, {case: list(zip(*stages, strict=True)) for case, stages in cases.items()}, scale)
 
     nothing, latent, solved = greedy([0, 0]), greedy([0, 0], sampled=[0, 0.25]), greedy([0, 1])
     assert verdicts((latent, solved), (nothing, nothing)) == [True] * 3
     assert verdicts((latent, nothing), (nothing, solved)) == [False] * 3
     assert verdicts((nothing, nothing), (nothing, nothing)) == [False, True, None]
+    assert verdicts((latent, solved), (nothing, nothing), "laptop") == [True, None, True]
     half_found = greedy([0, 0], sampled=[0, 0.045])
     assert verdicts((latent, solved), (half_found, nothing))[1] is False
 
@@ -119,37 +139,35 @@ def test_ablation():
 
 
 def test_math_rl():
-    def both(branch, overlap):
-        seed = MathRLCurves(greedy([0, 0.1])[0], greedy([0, 0.5], [1, 80])[0], branch[:1], overlap, 0.8)
-        return {"gsm8k": [seed], "math": [seed]}
+    def seeds(branch, overlap, bare=0.1):
+        sft = [greedy([0, accuracy], [1, 80])[0] for accuracy in (0.1, 0.5, bare)]
+        return [MathRLCurves(*sft, "ready", branch[:1], overlap, 0.8)]
 
-    assert holds(math_rl, both(greedy([0.1, 0.6], [4, 90]), [0.1, 0.6])) == [True] * 7
-    assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), [0.8, 0.8])) == [False] * 7
-    for too_short in ([0, 0], [math.nan, math.nan]):
-        assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), too_short)) == [False] * 7
+    def both(*arguments):
+        return dict.fromkeys(("gsm8k", "math"), seeds(*arguments))
+
+    assert holds(math_rl, both(greedy([0.1, 0.6], [4, 90]), [0.1, 0.6])) == [True] * 10
+    for overlap in ([0.8, 0.8], [0, 0], [math.nan, math.nan]):
+        assert holds(math_rl, both(greedy([0.1, 0.1], [4, 4]), overlap, 0.4)) == [False] * 10
+    assert holds(math_rl, {"word-problems": seeds(greedy([0.1, 0.45], [4, 90]), ())}) == [True] * 4 + [None] * 6
+    assert holds(math_rl, {"word-problems": seeds(greedy([0.1, 0.35], [4, 90]), ())})[1] is False
 
 
 def test_post_training(monkeypatch):
-    def outcome(rankme, inside, outside, wins, small, large, agreeing=0.8):
+    def outcome(rankme, inside, outside, small, large):
         geometry = run_curves({"geometry last rankme": rankme, "geometry last alpha": [1 / value for value in rankme]})
         chain = ChainCurves(
             geometry, ["base", "sft", "dpo", "rl"], run_curves({"sampled pass@16": small, "sampled pass@256": large})
         )
         losses = run_curves({"loss-id held-out loss": inside, "loss-ood held-out loss": outside})
-        judged = run_curves({"win-rate judged win_rate": wins, "win-rate judged orders_agree": [agreeing] * len(wins)})
-        return post_training.PostTrainingResults([chain], [losses], [judged])
+        return post_training.PostTrainingResults(chain, [losses])
 
     up, down = [1, 2, 3], [3, 2, 1]
-    assert (
-        holds(post_training, outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.14, 0.09], up, down), "paper")
-        == [True] * 10
-    )
-    judged_by_place = outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.14, 0.09], up, down, agreeing=0.1)
-    assert holds(post_training, judged_by_place, "paper")[6] is None
-    near_a_draw = outcome([670, 930, 1190, 1100], down, [3, 2, 2], [0.52, 0.49], up, down)
-    assert holds(post_training, near_a_draw, "paper")[6] is False
+    agreeing = outcome([670, 930, 1190, 1100], down, [3, 2, 2], up, down)
+    assert holds(post_training, agreeing, "paper") == [True] * 6 + [None] + [True] * 3
     monkeypatch.setattr(post_training, "dpo_losses", lambda chosen, rejected: (1 - chosen + rejected).relu())
-    assert holds(post_training, outcome([900, 800, 700, 800], up, down, [0.14, 0.2], down, up), "paper") == [False] * 10
+    contrary = outcome([900, 800, 700, 800], up, down, down, up)
+    assert holds(post_training, contrary, "paper") == [False] * 6 + [None] + [False] * 3
 
 
 def made_up_series(agreeing, shift=0):
@@ -184,13 +202,36 @@ def test_pretraining_phases():
     copied = agreeing | {"pythia-2.8b": replace(agreeing["pythia-2.8b"], duplicates=9)}
     judged = pretraining_phases.judge(copied, pretraining_phases.RECIPE.settings["paper"])
     assert all(item.measured.endswith("weights: 9 of pythia-2.8b") for item in judged)
-    small = {
-        "narrow-0": made_up_series(True),
-        "repeated-0": made_up_series(True),
-        "wide-0": made_up_series(False),
-    }
-    assert holds(pretraining_phases, small)[-3:] == [True, True, False]
-    assert holds(pretraining_phases, small | {"narrow-0": made_up_series(False)})[-3:] == [False, False, True]
+
+
+def test_pretraining_phases_of_small_models():
+    def verdicts(*seeds):
+        return holds(pretraining_phases, {f"narrow-seed-{index}": series for index, series in enumerate(seeds)})
+
+    three, one = made_up_series(True), made_up_series(False)
+    assert verdicts(*[three] * 4, one) == [True] * 8 + [None] * 13
+    assert verdicts(*[one] * 5) == [False] * 8 + [None] * 13
+    assert verdicts(*[three] * 3, one, one)[0] is False
+    for change in ({"alpha_agrees": False}, {"rankme_end": 760}):
+        phases = [replace(phase, **change) if phase.name == "compression" else phase for phase in three.phases]
+        assert verdicts(*[replace(three, phases=phases)] * 5)[0] is False
+
+
+def test_compression_causes():
+    def seeds(end, *, lowest=2, top=-1.0, class_share=0.95):
+        rankme = np.repeat([20, lowest, 10, end], 3)
+        curves = run_curves({"geometry last rankme": rankme, "geometry last alpha": 10 / rankme})
+        parts = {"top": top, "2-10": end - 10 - top}
+        shares = [0.8] * 11 + [class_share]
+        return [CompressionCurves(PretrainingSeries(curves, [], []), shares, peak_of(list(rankme)), parts)] * 5
+
+    removed = dict.fromkeys(CONDITIONS, seeds(9.9)) | {"as it is": seeds(8.5), "weight decay": seeds(8)}
+    assert holds(compression_causes, removed) == [True] * 8
+    unmoved = dict.fromkeys(CONDITIONS, seeds(8.5, top=-0.1, class_share=0.85))
+    assert holds(compression_causes, unmoved) == [True] + [False] * 7
+    assert holds(compression_causes, removed | {"as it is": seeds(9.9)}) == [False] + [None] * 7
+    never_learned = removed | {"squared error": seeds(9.9, lowest=9)}
+    assert holds(compression_causes, never_learned)[3] is False
 
 
 def test_only_a_correlation_that_passes_gives_a_verdict():
@@ -227,10 +268,14 @@ def test_geometry_intervention():
             by_variant |= {f"{name}-random": accuracy for name in ("head-remove", "tail-remove", "tail-noise-2")}
             scores |= {f"lag-{lag} {variant} accuracy": [value] for variant, value in by_variant.items()}
         training = run_curves({"geometry last rankme": [rankme], "loss held-out loss": [loss]})
-        return [geometry_intervention.ArmCurves(training, 0, run_curves(scores), run_curves(scores))]
+        return [geometry_intervention.ArmCurves(training, 0, run_curves(scores), run_curves(scores))] * 2
 
     agreeing = {"up": arm(20, 0.7), "none": arm(10, tail_cost=0.02), "down": arm(5, noise_cost=0.1)}
     assert holds(geometry_intervention, agreeing) == [True] * 6
     assert holds(geometry_intervention, dict.fromkeys(agreeing, arm(10))) == [False] * 6
     unmatched = agreeing | {"up": arm(20, 0.7, loss=3.0)}
     assert holds(geometry_intervention, unmatched) == [False, None, True, True, True, None]
+    at_the_ceiling = agreeing | {"up": arm(20, 0.99), "down": arm(5, 1.0)}
+    assert holds(geometry_intervention, at_the_ceiling)[1:3] == [None, None]
+    noisy = agreeing | {"none": [arm(10, tail_cost=cost)[0] for cost in (0.002, 0.005)]}
+    assert holds(geometry_intervention, noisy)[4] is False

@@ -21,7 +21,7 @@ class Claim:
         measured: What the recipe measured, or None if it did not test the claim.
         verdict: `reproduced`, `not reproduced` or `not run`.
         rule: What the data had to show for the claim to count as reproduced.
-        analogue: Where only a smaller experiment ran, whether that met the rule.
+        analogue: Where the user changed the experiment, whether that `agrees` or `disagrees` with the rule.
     """
 
     claim: str

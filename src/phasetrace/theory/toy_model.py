@@ -1,7 +1,8 @@
 """The linear model of the phases (Li et al., section 3.3): logits Z = FW, with free features F and a head W."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,8 @@ Initialisation = Literal["figure", "random", "balanced"]
 # Read off the paper's figure by a public replication: where the two frequent classes and their head vectors start.
 _FREQUENT_CENTRES = np.array([[-0.1, 0.6], [0.75, 0.0]])
 _SAMPLE_OFFSET, _JITTER, _RANDOM_SCALE = 0.05, 1e-3, 0.3
+# Rare classes move as one until their own small differences have grown, so the smaller the start, the longer they do.
+_SMALL_SCALE, _WEIGHTED_RATE = 1e-6, 0.5
 _DIVERGED_LOGIT = 1e30
 
 
@@ -39,8 +42,7 @@ class ToyTrajectory:
 
     def rankme(self) -> Array:
         """Return RankMe at each step. The features are not centred, as in the paper's figure."""
-        energies = np.linalg.svd(self.features, compute_uv=False) ** 2
-        return np.asarray(np.exp(entr(energies / energies.sum(axis=1, keepdims=True)).sum(axis=1)))
+        return _rankme(self.features)
 
     def steps_to_learn(self) -> Array:
         """Return, for each class, the step from which all its samples give it a probability over 1/2, or infinity."""
@@ -92,16 +94,44 @@ def train_toy_model(
     """
     labels = np.repeat(np.arange(len(class_sizes)), class_sizes)
     features, weights = _start(np.random.default_rng(seed), init, labels, width)
-    targets, eta, history = np.eye(len(class_sizes))[labels], learning_rate / len(labels), []
-    for _ in range(steps + 1):
+    targets, eta = np.eye(len(class_sizes))[labels], learning_rate / len(labels)
+    history = _descend(features, weights, targets, np.full(len(labels), eta), squared_error, learning_rate)
+    all_features, all_weights, all_residuals = map(np.array, zip(*islice(history, steps + 1), strict=True))
+    return ToyTrajectory(labels, all_features, all_weights, all_residuals, eta)
+
+
+def weighted_toy_rankme(
+    seed: int, frequencies: Array, *, width: int, steps: Sequence[int], squared_error: bool = False
+) -> Array:
+    """Return RankMe at the given steps of a toy model of many classes, which starts from small random values.
+
+    Each class has one row of F, whose loss is weighted by its frequency. The most frequent has a learning rate of 1/2.
+    """
+    rng, classes = np.random.default_rng(seed), len(frequencies)
+    features, weights = (rng.normal(0, _SMALL_SCALE, shape) for shape in ((classes, width), (width, classes)))
+    rates = _WEIGHTED_RATE * frequencies / frequencies.max()
+    history = islice(_descend(features, weights, np.eye(classes), rates, squared_error, _WEIGHTED_RATE), max(steps) + 1)
+    return _rankme(np.array([features for step, (features, *_) in enumerate(history) if step in steps]))
+
+
+def _descend(
+    features: Array, weights: Array, targets: Array, rates: Array, squared_error: bool, learning_rate: float
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Yield F, W and the residuals A at each step of gradient descent, in which each row has its own rate."""
+    while True:
         logits = features @ weights
         residuals = (logits if squared_error else softmax(logits, axis=1)) - targets
-        history.append((features, weights, residuals))
+        yield features, weights, residuals
         if np.abs(logits).max() > _DIVERGED_LOGIT:
             raise InputError(f"The toy model diverges at a rate of {learning_rate:g}. Choose a lower one.")
-        features, weights = features - eta * residuals @ weights.T, weights - eta * features.T @ residuals
-    all_features, all_weights, all_residuals = map(np.array, zip(*history, strict=True))
-    return ToyTrajectory(labels, all_features, all_weights, all_residuals, eta)
+        scaled = rates[:, None] * residuals
+        features, weights = features - scaled @ weights.T, weights - features.T @ scaled
+
+
+def _rankme(features: Array) -> Array:
+    """Return RankMe of each matrix of a stack, without centring."""
+    energies = np.linalg.svd(features, compute_uv=False) ** 2
+    return np.asarray(np.exp(entr(energies / energies.sum(axis=1, keepdims=True)).sum(axis=1)))
 
 
 def _start(rng: np.random.Generator, init: Initialisation, labels: NDArray[Any], width: int) -> tuple[Array, Array]:

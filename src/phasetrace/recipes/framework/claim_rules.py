@@ -4,12 +4,27 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import stdtrit
 
 
 def most(outcomes: Iterable[object]) -> bool:
     """Return whether more than half of the outcomes are true."""
     passes = list(map(bool, outcomes))
     return sum(passes) > len(passes) / 2
+
+
+def four_in_five(outcomes: Iterable[object]) -> bool:
+    """Return whether at least four fifths of the outcomes are true."""
+    passes = list(map(bool, outcomes))
+    return bool(passes) and 5 * sum(passes) >= 4 * len(passes)
+
+
+def clearly_above(differences: Sequence[float], least: float) -> bool:
+    """Return whether the seeds' differences have a mean over `least`, and a 95% interval that lies above 0."""
+    if len(differences) < 2:
+        return False
+    margin = stdtrit(len(differences) - 1, 0.975) * np.std(differences, ddof=1) / len(differences) ** 0.5
+    return bool(np.mean(differences) > max(least, margin))
 
 
 def every(outcomes: Iterable[object]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from phasetrace.console import join_and, plural
-from phasetrace.errors import InputError
+from phasetrace.errors import InputError, warn
 from phasetrace.recipes.framework.catalogue import CATALOGUE, load_recipe
 from phasetrace.recipes.framework.data_sources import DEFAULT_SOURCES, resolve_sources
 from phasetrace.recipes.framework.recipe import SCALES, Evidence, Recipe
@@ -34,9 +34,8 @@ class ConfiguredRecipe:
 
     @property
     def folder(self) -> str:
-        """The name of the folder for its trainings and sweeps. Each scale and set of overrides has its own."""
-        name = f"{self.name}-paper" if self.scale == "paper" else self.name
-        return f"{name}-{digest(self.overrides)[:6]}" if self.overrides else name
+        """The name of the folder for its trainings and sweeps. Each scale, version and set of overrides has its own."""
+        return self._variant if self.recipe.version == 1 else f"{self._variant}-v{self.recipe.version}"
 
     @property
     def label(self) -> str:
@@ -45,7 +44,12 @@ class ConfiguredRecipe:
         Other seeds share the folder, but get their own label, so that they never replace the default seeds' claims.
         """
         has_default_seeds = self.seeds == tuple(self.recipe.seeds[self.scale])
-        return self.folder if has_default_seeds else f"{self.folder}-seeds-{digest(self.seeds)[:6]}"
+        return self._variant if has_default_seeds else f"{self._variant}-seeds-{digest(self.seeds)[:6]}"
+
+    @property
+    def _variant(self) -> str:
+        name = f"{self.name}-paper" if self.scale == "paper" else self.name
+        return f"{name}-{digest(self.overrides)[:6]}" if self.overrides else name
 
     @property
     def modifications(self) -> list[str]:
@@ -55,9 +59,9 @@ class ConfiguredRecipe:
 
     def judge(self, evidence: Evidence) -> Claim:
         """Return the claim with its verdict. If that takes the user's data to be the paper's, the rule says so."""
-        claim = evidence.to_claim(self.scale, unmodified=not self.modifications)
+        claim = evidence.to_claim(unmodified=not self.modifications)
         given = [name for name, source in self.data.items() if DEFAULT_SOURCES[name] not in ("", source)]
-        if given and evidence.needs_paper_scale and claim.verdict != NOT_RUN:
+        if given and self.scale == "paper" and claim.verdict != NOT_RUN:
             return replace(
                 claim, rule=f"{claim.rule}; taking the data given for {join_and(given, 9)} to be the paper's"
             )
@@ -100,18 +104,22 @@ def configure_recipe(
 def configure_recipes(
     name: str, scale: str, seeds: Sequence[int] | None, data: Mapping[str, str], overrides: Mapping[str, Any]
 ) -> list[ConfiguredRecipe]:
-    """Configure one recipe, or `all`, for the command line, which refuses data or seeds that none of them would use."""
+    """Configure one recipe, or `all`, for the command line, which refuses data or seeds that none of them uses."""
     if overrides and name == "all":
         raise InputError("--set is for one recipe at a time.")
     names = [listing.recipe for listing in CATALOGUE] if name == "all" else [name]
     recipes = [configure_recipe(recipe_name, scale, seeds, data, overrides) for recipe_name in names]
-    needed = dict.fromkeys(key for recipe in recipes for key in recipe.data)
-    if unused := [key for key in data if key not in needed]:
-        raise InputError(
-            f"At {scale} scale, {name} does not read {unused[0]}. It reads: {', '.join(needed) or 'none'}."
-        )
-    if seeds and not any(recipe.seeds for recipe in recipes):
-        raise InputError(f"At {scale} scale, {name} trains nothing, and so takes no --seeds.")
+    # One command line serves both scales, though laptop scale may need less of it.
+    every_scale = [(recipe.recipe, scale) for recipe in recipes for scale in SCALES]
+    needed = dict.fromkeys(key for recipe, scale in every_scale for key in recipe.data(recipe.settings[scale]))
+    needed |= dict.fromkeys(read := [key for recipe in recipes for key in recipe.data])
+    if unknown := [key for key in data if key not in needed]:
+        raise InputError(f"{name} does not read {unknown[0]}. It reads: {', '.join(needed) or 'none'}.")
+    if seeds and not any(recipe.seeds[scale] for recipe, scale in every_scale):
+        raise InputError(f"{name} trains nothing, and so takes no --seeds.")
+    unused = [f"--data {key}" for key in data if key not in read]
+    if unused := unused + (["--seeds"] if seeds and not any(recipe.seeds for recipe in recipes) else []):
+        warn(f"At {scale} scale, {name} does not use {join_and(unused, 9)}.")
     return recipes
 
 

@@ -22,9 +22,7 @@ class Evidence:
         paper: What the paper reports.
         measured: What the recipe measured, as text, or None if it measured nothing.
         rule: What the data have to show for the claim to hold.
-        holds: Whether they show it, or None if they cannot tell.
-        needs_paper_scale: Whether only the paper's models and sizes can test the claim.
-        uses_stand_in: Whether something stands in for the paper's, such as another judge, so that no scale can.
+        holds: Whether they show it, or None if they cannot tell, as when the experiment is too small for the claim.
     """
 
     claim: str
@@ -32,27 +30,18 @@ class Evidence:
     measured: str | None
     rule: str
     holds: bool | None
-    needs_paper_scale: bool = False
-    uses_stand_in: bool = False
 
-    def to_claim(self, scale: str, *, unmodified: bool) -> Claim:
-        """Return the claim with its verdict, which is "not run" unless the paper's own experiment was run.
+    def to_claim(self, *, unmodified: bool) -> Claim:
+        """Return the claim with its verdict.
 
-        `unmodified` is false for a recipe with other settings or fewer seeds, which counts only as an analogue.
+        `unmodified` is false where the user gave other settings or fewer seeds, which counts only as an analogue.
         """
         if self.holds is None:
             return Claim(self.claim, self.paper, self.measured, NOT_RUN, self.rule)
-        if not unmodified or self.uses_stand_in or (self.needs_paper_scale and scale != "paper"):
+        if not unmodified:
             analogue = "agrees" if self.holds else "disagrees"
             return Claim(self.claim, self.paper, self.measured, NOT_RUN, self.rule, analogue)
         return Claim(self.claim, self.paper, self.measured, REPRODUCED if self.holds else NOT_REPRODUCED, self.rule)
-
-
-@dataclass(frozen=True)
-class PaperScaleEvidence(Evidence):
-    """Evidence for a claim that only paper scale can test. At laptop scale it counts as a small analogue."""
-
-    needs_paper_scale: bool = True
 
 
 @dataclass(frozen=True)
@@ -68,6 +57,7 @@ class Recipe:
         seeds: The default seeds for each scale. A scale that trains nothing has none.
         data: Takes the settings, and returns the names of the data sets that are read.
         downloads: Takes the settings, and returns each model to fetch with its number of checkpoints, or None for all.
+        version: Raised whenever its trainings change. They then get a new folder, and leave the earlier ones alone.
     """
 
     settings: Mapping[str, Any]
@@ -78,3 +68,4 @@ class Recipe:
     seeds: Mapping[str, Sequence[int]] = field(default_factory=lambda: dict.fromkeys(SCALES, (0, 1, 2)))
     data: Callable[[Any], Sequence[str]] = lambda _: ()
     downloads: Callable[[Any], Sequence[tuple[str, int | None]]] = lambda _: ()
+    version: int = 1

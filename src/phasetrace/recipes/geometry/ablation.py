@@ -12,7 +12,7 @@ from phasetrace.keys import ORIGINAL, ablation_variant, control_variant
 from phasetrace.recipes.framework.claim_rules import every, within
 from phasetrace.recipes.framework.curves import RunCurves, list_values, read_curves
 from phasetrace.recipes.framework.figures import median_line
-from phasetrace.recipes.framework.recipe import SCALES, Evidence, PaperScaleEvidence, Recipe
+from phasetrace.recipes.framework.recipe import SCALES, Evidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.runs.claims import Figure, Panel
 from phasetrace.settings import Count, ValidatedSettings
@@ -61,9 +61,9 @@ def judge(runs: dict[str, RunCurves], settings: AblationSettings) -> list[Eviden
     ours = {model: [run.final(variant, measure="ablation") for variant in VARIANTS] for model, run in runs.items()}
     top_10 = {model: accuracies[:3] for model, accuracies in ours.items()}
     summaries = [f"{_short_name(model)}: {list_values(top_10[model])} (original, removed, kept)" for model in ours]
-    evidence: list[Evidence] = [
-        PaperScaleEvidence(
-            "The top 10 directions can be removed, but do not suffice",
+    evidence = [
+        Evidence(
+            "A pretrained model's top 10 directions can be removed, but do not suffice",
             "accuracy within 0.011 without them, and at most 0.232 with them alone",
             "; ".join(summaries),
             "a loss of under 0.05 without them, and under 0.35 left with them alone, in every model",
@@ -74,7 +74,7 @@ def judge(runs: dict[str, RunCurves], settings: AblationSettings) -> list[Eviden
         claim = f"{_short_name(model)} on SciQ: original; top 10 removed, kept; top 50 removed, kept"
         measured = list_values(ours[model]) if model in ours else None
         holds = within(ours[model], paper, 0.05) if model in ours else None
-        evidence.append(PaperScaleEvidence(claim, list_values(paper), measured, "each within 0.05", holds))
+        evidence.append(Evidence(claim, list_values(paper), measured, "each within 0.05", holds))
     return evidence
 
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from phasetrace import NTP, Accuracy, Geometry, Intervention, Loss, RankPenalty, Run, Scratch, trace, train
+from phasetrace.console import join_and
 from phasetrace.keys import CHOICES, ORIGINAL, control_variant, noise_variant, scale_variant
-from phasetrace.recipes.framework.claim_rules import every
+from phasetrace.recipes.framework.claim_rules import clearly_above, every
 from phasetrace.recipes.framework.curves import LOSS, RANKME, CurveKey, RunCurves, list_values, read_curves
 from phasetrace.recipes.framework.figures import LINES_CAPTION, median_line, runs_line
-from phasetrace.recipes.framework.recipe import OPEN_QUESTION, Evidence, Recipe
+from phasetrace.recipes.framework.recipe import OPEN_QUESTION, SCALES, Evidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.geometry.support.echo_task import LAGS, Echoes, NextEcho
 from phasetrace.runs.claims import Figure, Panel
@@ -25,6 +26,8 @@ from phasetrace.settings import Count, Positive, ValidatedSettings
 # The direction of each arm's penalty on RankMe, with its title.
 _ARMS = {"up": "held up", "none": "no penalty", "down": "driven down"}
 _MAX_LOSS_GAP, _MIN_DIFFERENCE = 0.02, 0.02
+# An arm that is more accurate than this leaves another no room to be better.
+_CEILING = 0.95
 
 
 @dataclass(kw_only=True)
@@ -37,12 +40,12 @@ class GeometryInterventionSettings(ValidatedSettings):
 
     layers: Count = 2
     width: Count = 32
-    steps: Count = 2000
+    steps: Count = 1000
     batch_size: Count = 32
     learning_rate: Positive = 5e-3
     penalty: Positive = 0.1
     compressed_to: Positive = 8.0
-    checkpoints: Count = 20
+    checkpoints: Count = 10
     head: Count = 4
     noise: Positive = 2.0
     problems: Count = 300
@@ -86,7 +89,7 @@ def describe(settings: GeometryInterventionSettings) -> list[str]:
         f"A GPT-NeoX of {settings.layers} layers and width {settings.width} takes {settings.steps:,} steps of "
         f"{settings.batch_size} texts, in which a word mostly repeats the one {list(LAGS)} places before. Its RankMe "
         f"is held up, left alone, or driven down to {settings.compressed_to:g}, with a weight of {settings.penalty}.",
-        f"At equal steps and at equal loss, each arm picks the next of four words, {settings.problems} times a lag. "
+        f"At equal steps and at equal loss, each arm picks the next of 16 words, {settings.problems} times a lag. "
         f"Its top {settings.head} directions and the rest are then removed, or given noise of {settings.noise:g} times "
         "the total variance.",
     ]
@@ -121,7 +124,8 @@ def _evaluate(
     saved, probe = Run.open(workspace.out(arm, "seed", seed)).checkpoints(), Echoes().probe()
     edits, accuracies = [], []
     for lag in LAGS:
-        task, name = NextEcho(lag=lag, test_size=settings.problems), f"lag-{lag}"
+        # Each seed has problems of its own, so that the interval over seeds covers their noise too.
+        task, name = NextEcho(lag=lag, test_size=settings.problems, seed=seed), f"lag-{lag}"
         edits.append(Intervention(task, probe, head=settings.head, scales=[0], noise=[settings.noise], name=name))
         accuracies.append(Accuracy(task, name=name))
     edited = trace(saved[matched], edits, **workspace.trace_options(arm, "seed", seed, "step", saved[matched].step))
@@ -140,11 +144,18 @@ def judge(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSettin
     gaps = losses.max(axis=0) / losses.min(axis=0) - 1
     losses_match = every(gaps < _MAX_LOSS_GAP)
 
-    def exceeds(claim: str, quantity: str, differences: Sequence[float], *, needs_match: bool = False) -> Evidence:
-        holds = every(value > _MIN_DIFFERENCE for value in differences) if losses_match or not needs_match else None
-        rule = f"over {_MIN_DIFFERENCE} in every seed{', if the losses match' if needs_match else ''}"
+    def exceeds(claim: str, quantity: str, differences: Sequence[float], *conditions: tuple[str, bool]) -> Evidence:
+        """Judge a difference. There is no verdict unless each condition, which is words and a truth, is met."""
+        rule = f"over {_MIN_DIFFERENCE} on average, and beyond the 95% interval over seeds"
+        rule += f"; if {join_and([words for words, _ in conditions])}" if conditions else ""
+        holds = clearly_above(differences, _MIN_DIFFERENCE) if all(is_met for _, is_met in conditions) else None
         return Evidence(claim, OPEN_QUESTION, f"{quantity}: {list_values(differences)}", rule, holds)
 
+    def has_room(accuracies: list[float]) -> tuple[str, bool]:
+        return f"the other arm is under {_CEILING}", bool(np.mean(accuracies) < _CEILING)
+
+    matched = ("the losses match", losses_match)
+    held_up = [up.accuracy()[-1] for up in arms["up"]]
     no_head, no_tail = scale_variant("head", 0), scale_variant("tail", 0)
     noisy_tail, pairs = noise_variant("tail", settings.noise), list(zip(arms["down"], arms["up"], strict=True))
     by_arm = [f"{title} {list_values(seeds)}" for title, seeds in zip(_ARMS.values(), rankme, strict=True)]
@@ -158,14 +169,16 @@ def judge(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSettin
         ),
         exceeds(
             "At equal loss, compression helps with long contexts",
-            f"accuracy at lag {LAGS[-1]}, driven down less held up",
+            f"accuracy at lag {LAGS[-1]}, driven down less held up (which has {list_values(held_up)})",
             [down.accuracy()[-1] - up.accuracy()[-1] for down, up in pairs],
-            needs_match=True,
+            matched,
+            has_room(held_up),
         ),
         exceeds(
             "At equal steps, it does",
             "the same",
             [down.last_accuracy()[-1] - up.last_accuracy()[-1] for down, up in pairs],
+            has_room([up.last_accuracy()[-1] for up in arms["up"]]),
         ),
         exceeds(
             "Removing the tail costs more than removing the head",
@@ -181,7 +194,7 @@ def judge(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSettin
             "Compression makes the tail more fragile",
             "the cost of noise there beyond its control, driven down less held up",
             [np.mean(down.edit_cost(noisy_tail) - up.edit_cost(noisy_tail)) for down, up in pairs],
-            needs_match=True,
+            matched,
         ),
     ]
 
@@ -208,7 +221,7 @@ def draw(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSetting
     scores = [lag_panel("at equal loss", ORIGINAL), Panel("Lag", "Accuracy, at equal steps", ends, log_x=True)]
     edits = [lag_panel(f"{part} removed", scale_variant(part, 0)) for part in ("head", "tail")]
     edits += [lag_panel(f"noisy {part}", noise_variant(part, settings.noise)) for part in ("head", "tail")]
-    caption = f"{LINES_CAPTION} Ignoring the context gets about 0.3."
+    caption = f"{LINES_CAPTION} Guessing gets 0.06."
     return [
         Figure("Three geometries from one training", caption, [*training, *scores]),
         Figure("Head and tail, perturbed at equal loss", f"{caption} Dashed: as far, in random directions.", edits),
@@ -216,4 +229,12 @@ def draw(arms: dict[str, list[ArmCurves]], settings: GeometryInterventionSetting
 
 
 _PAPER = GeometryInterventionSettings(layers=6, width=48, steps=50_000, batch_size=256, checkpoints=100, problems=5000)
-RECIPE = Recipe({"laptop": GeometryInterventionSettings(), "paper": _PAPER}, describe, run, judge, draw)
+RECIPE = Recipe(
+    {"laptop": GeometryInterventionSettings(), "paper": _PAPER},
+    describe,
+    run,
+    judge,
+    draw,
+    seeds=dict.fromkeys(SCALES, range(5)),
+    version=2,
+)

@@ -3,14 +3,13 @@
 Behaviour changes with those phases. Paper scale measures published checkpoints, and laptop scale trains small models.
 """
 
-from phasetrace.console import amount, join_and, plural
+from phasetrace.console import amount, join_and
 from phasetrace.recipes.framework.curves import ALPHA, LOSS, RANKME, CurveKey
 from phasetrace.recipes.framework.figures import ANY_SEEDS_CAPTION, runs_line
 from phasetrace.recipes.framework.recipe import Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.geometry.support.pretraining_claims import MEM, MEM_BY_PAPER, SCIQ, TRIVIAQA, judge
 from phasetrace.recipes.geometry.support.pretraining_laptop_scale import (
-    CONDITIONS,
     PretrainingLaptopSettings,
     train_small_models,
 )
@@ -34,8 +33,6 @@ def describe(settings: PretrainingSettings) -> list[str]:
     return [
         f"A GPT-NeoX of 2 layers and width {settings.narrow} is pretrained for {settings.steps:,} steps of 1,024 "
         f"tokens on up to {amount(settings.characters)} characters.",
-        f"One control has width {settings.wide}, and another sees an eighth of the text eight times as often. "
-        f"Each has {plural(settings.control_seeds, 'seed')}.",
         f"The probe is {settings.probe_texts:,} held-out passages, which also give the continuations for alignment.",
     ]
 
@@ -49,10 +46,7 @@ def run(workspace: Workspace, settings: PretrainingSettings) -> dict[str, Pretra
 def draw(results: dict[str, PretrainingSeries], settings: PretrainingSettings) -> list[Figure]:
     groups = {name: [series.curves] for name, series in results.items()}
     if isinstance(settings, PretrainingLaptopSettings):
-        groups = {
-            title: [series.curves for name, series in results.items() if name.startswith(condition)]
-            for condition, title in CONDITIONS.items()
-        }
+        groups = {f"width {settings.narrow}": [series.curves for series in results.values()]}
 
     def figure(subject: str, titles: dict[CurveKey, str]) -> Figure:
         panels = []

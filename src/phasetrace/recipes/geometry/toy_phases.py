@@ -1,4 +1,4 @@
-"""The recipe `toy-phases`: a linear model with skewed classes and a bottleneck expands, then compresses a little."""
+"""The recipe `toy-phases`: a linear model with skewed classes and a bottleneck expands, and then compresses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ from phasetrace.recipes.framework.claim_rules import every, most, most_above
 from phasetrace.recipes.framework.figures import LINES_CAPTION, median_line
 from phasetrace.recipes.framework.recipe import OUR_TEST, SCALES, Evidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
+from phasetrace.recipes.geometry.support import large_toy
 from phasetrace.runs.claims import Figure, Line, Panel
 from phasetrace.settings import Count, Positive, ValidatedSettings
 from phasetrace.theory.toy_model import Initialisation, ToyTrajectory, train_toy_model
 
 # By initialisation and condition, one trajectory for each seed.
-ToyResults = dict[tuple[str, str], list[ToyTrajectory]]
+Trajectories = dict[tuple[str, str], list[ToyTrajectory]]
 
 _MAIN = "skewed classes"
 # The paper's model and its three controls, with their keywords for `train_toy_model`.
@@ -30,6 +31,8 @@ _INITS: dict[Initialisation, str] = {"figure": "the figure's start", "random": "
 _RISE, _FALL = 0.02, 0.002
 # The identities are those of gradient flow, so they are checked with steps that are this many times smaller.
 _FINER = 25
+# The large model takes this many times as many steps.
+_LONGER = 8
 
 
 @dataclass(kw_only=True)
@@ -40,11 +43,21 @@ class ToyPhasesSettings(ValidatedSettings):
     rate: Positive = 0.25
 
 
+@dataclass(frozen=True)
+class ToyResults:
+    """The trajectories of the paper's four classes, and the curves of the large model."""
+
+    four_classes: Trajectories
+    large: large_toy.LargeToyCurves
+
+
 def describe(settings: ToyPhasesSettings) -> list[str]:
     return [
         f"Classes of 2, 2, 1 and 1 samples in 2 dimensions take {settings.steps:,} steps at a rate of {settings.rate}, "
         "from the start in the paper's figure and from random ones, with three controls.",
         f"The identities are checked from balanced starts, with steps {_FINER} times smaller.",
+        f"A larger model of {large_toy.FREQUENT} frequent and {large_toy.RARE} rare classes in {large_toy.WIDTH} "
+        f"dimensions takes {_LONGER * settings.steps:,} steps from small random values, with the same controls.",
     ]
 
 
@@ -53,10 +66,11 @@ def run(workspace: Workspace, settings: ToyPhasesSettings) -> ToyResults:
         steps, rate = settings.steps * finer, settings.rate / finer
         return [train_toy_model(seed, init, steps=steps, learning_rate=rate, **condition) for seed in workspace.seeds]
 
-    results: ToyResults = {
+    results: Trajectories = {
         (init, name): train_seeds(init, **CONDITIONS[name]) for init in _INITS for name in CONDITIONS
     }
-    return results | {("balanced", _MAIN): train_seeds("balanced", _FINER)}
+    results["balanced", _MAIN] = train_seeds("balanced", _FINER)
+    return ToyResults(results, large_toy.train_large_toy(workspace.seeds, _LONGER * settings.steps))
 
 
 def _largest_fall(rankme: Any) -> float:
@@ -78,6 +92,10 @@ def _reuses_a_direction(toy: ToyTrajectory) -> bool:
 
 
 def judge(results: ToyResults, settings: ToyPhasesSettings) -> list[Evidence]:
+    return [*_judge_four_classes(results.four_classes), *large_toy.judge_large_toy(results.large)]
+
+
+def _judge_four_classes(results: Trajectories) -> list[Evidence]:
     rankme = {key: [toy.rankme() for toy in seeds] for key, seeds in results.items() if key[0] in _INITS}
     falls = {key: np.array([_largest_fall(curve) for curve in curves]) for key, curves in rankme.items()}
 
@@ -151,10 +169,10 @@ def judge(results: ToyResults, settings: ToyPhasesSettings) -> list[Evidence]:
 def draw(results: ToyResults, settings: ToyPhasesSettings) -> list[Figure]:
     def rankme_panel(init: Initialisation, names: list[str]) -> Panel:
         steps = range(settings.steps + 1)
-        lines = [median_line(name, steps, [toy.rankme() for toy in results[init, name]]) for name in names]
+        lines = [median_line(name, steps, [toy.rankme() for toy in results.four_classes[init, name]]) for name in names]
         return Panel(f"Step, from {_INITS[init]}", "RankMe", lines)
 
-    narrow, toy = [name for name in CONDITIONS if name != "no bottleneck"], results["figure", _MAIN][0]
+    narrow, toy = [name for name in CONDITIONS if name != "no bottleneck"], results.four_classes["figure", _MAIN][0]
     rankme = [rankme_panel(init, names) for names in (narrow, ["no bottleneck"]) for init in _INITS]
     classes = [f"class {label + 1}, {'frequent' if label < 2 else 'rare'}" for label in range(4)]
     features = [Line(classes[label], *toy.features[:, sample].T.tolist()) for sample, label in enumerate(toy.labels)]
@@ -166,6 +184,7 @@ def draw(results: ToyResults, settings: ToyPhasesSettings) -> list[Figure]:
             "The first seed. The rare classes start at the origin.",
             [Panel("Feature 1", "Feature 2", features), Panel("Weight 1", "Weight 2", weights)],
         ),
+        large_toy.draw_large_toy(results.large),
     ]
 
 

@@ -9,7 +9,7 @@ from phasetrace.keys import GREEDY, SAMPLED
 from phasetrace.recipes.framework.claim_rules import every, most, most_above
 from phasetrace.recipes.framework.curves import RunCurves, list_values, read_curves
 from phasetrace.recipes.framework.figures import LINES_CAPTION, runs_line
-from phasetrace.recipes.framework.recipe import Evidence, PaperScaleEvidence, Recipe
+from phasetrace.recipes.framework.recipe import Evidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.runs.claims import Figure, Panel
 from phasetrace.settings import Count, Positive, ValidatedSettings
@@ -93,25 +93,28 @@ def judge(runs: dict[str, list[TwoStages]], settings: MultiplicationSettings) ->
     from_some = [end for start, end in pairs if start >= 0.05]
     from_none = [end for start, end in pairs if start < 0.005]
     only_amplifies = most_above(from_some, 0.5) and every(accuracy < 0.05 for accuracy in from_none)
+    # A short training fails at any size, so only the paper's own can show that seven digits are too hard.
+    has_seven_digits = settings.hard_digits == 7
+    never_learns = every(start < 0.05 * _P_LONG["too-hard"] and end < 0.05 for start, end in pairs[len(before) :])
     return [
-        PaperScaleEvidence(
-            "On five digits, greedy decoding fails after pretraining, and GRPO solves the task",
-            "near 0, then near 1",
+        Evidence(
+            "Greedy decoding fails at multiplication after pretraining, and GRPO solves it",
+            "on five digits, near 0, then near 1",
             f"on {settings.digits} digits, {list_values(before)}, then {list_values(after['learnable'])}",
             "from under 0.2 to over 0.9, in most seeds",
             most(start < 0.2 and end > 0.9 for start, end in zip(before, after["learnable"], strict=True)),
         ),
-        PaperScaleEvidence(
+        Evidence(
             "On seven digits at p_long 0.1, pretraining finds no long solution, and RL does not succeed",
             "in none of three seeds",
-            f"on {settings.hard_digits} digits, sampled {list_values(sampled['too-hard'])} after "
-            f"{amount(runs['too-hard'][0][0].sequences[-1])} sequences; greedy {list_values(after['too-hard'])} after "
-            "GRPO",
+            f"sampled {list_values(sampled['too-hard'])} after {amount(runs['too-hard'][0][0].sequences[-1])} "
+            f"sequences; greedy {list_values(after['too-hard'])} after GRPO"
+            if has_seven_digits
+            else None,
             "under 5% of the long share, and under 0.05, in every seed",
-            every(accuracy < 0.05 * _P_LONG["too-hard"] for accuracy in sampled["too-hard"])
-            and every(accuracy < 0.05 for accuracy in after["too-hard"]),
+            never_learns if has_seven_digits else None,
         ),
-        PaperScaleEvidence(
+        Evidence(
             "RL can only amplify correct answers that the model already samples",
             "a necessary seed",
             f"greedy {list_values(from_some) or 'none'} from sampled accuracies of 0.05 or more; "

@@ -1,5 +1,6 @@
 """The recipe `parity`: pretraining leaves greedy decoding at chance, and GRPO from a mature checkpoint solves it."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,51 +10,60 @@ from typing import Any
 from phasetrace import GRPO, NTP
 from phasetrace.console import amount
 from phasetrace.data.seeded_random import seed_of
-from phasetrace.errors import InputError
-from phasetrace.keys import GREEDY, SAMPLED
+from phasetrace.keys import GREEDY, SAMPLED, format_variant
 from phasetrace.recipes.framework.claim_rules import most, most_below, within
 from phasetrace.recipes.framework.curves import RunCurves, final_values, list_values, read_curves
 from phasetrace.recipes.framework.figures import LINES_CAPTION, median_line, runs_line
-from phasetrace.recipes.framework.recipe import Evidence, PaperScaleEvidence, Recipe
+from phasetrace.recipes.framework.recipe import Evidence, Recipe
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.rl.support import parity_training
 from phasetrace.recipes.rl.support.parity_training import CHANCE_MARGIN, PAPER_SIZE, SOLVED, ParityModelSettings
 from phasetrace.runs.claims import Figure, Panel
-from phasetrace.settings import Count, Share
+from phasetrace.settings import Share
 from phasetrace.theory.recurrence import sampled_accuracy
 
 _TITLES = {
     "pretrain": "pretraining",
     "mature": "GRPO, mature",
+    "early": "GRPO, too early",
     "more": "more pretraining",
     "random": "GRPO, random rewards",
     "no-long-grpo": "GRPO, p_long 0",
 }
 
 
+# Long answers are half learned when this share of them is right, halfway from guessing to always.
+_HALF_LEARNED = 0.75
+_FIRST_CANDIDATE = 50
+_PAPER_SEQUENCES = 10_000_000
+
+
 @dataclass(kw_only=True)
 class ParitySettings(ParityModelSettings):
-    """The settings of `parity`. GRPO also starts from each of the `early_steps` of pretraining."""
+    """The settings of `parity`."""
 
     p_long: Share = 0.25
-    early_steps: Sequence[Count] = (100, 200, 300)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.early_steps or max(self.early_steps) >= self.steps:
-            raise InputError(f"early_steps must come before the last of the {self.steps:,} steps.")
+    @property
+    def early_candidates(self) -> list[int]:
+        """The steps from which the early GRPO may start: from step 50 on, each √2 times the one before."""
+        return [step for power in range(60) if (step := round(_FIRST_CANDIDATE * 2 ** (power / 2))) < self.steps]
 
 
 def describe(settings: ParitySettings) -> list[str]:
     return [
         f"{settings.describe_pretraining()} of {settings.batch_size}, with p_long {settings.p_long} and with 0.",
-        f"GRPO takes {settings.rl_steps:,} steps of 16 × 4 samples from steps {list(settings.early_steps)} and from "
-        "the end, beside random rewards and more pretraining.",
+        f"GRPO takes {settings.rl_steps:,} steps of 16 × 4 samples from the end, beside random rewards and more "
+        f"pretraining. It also starts early: from the last checkpoint before {_HALF_LEARNED:.0%} of long answers "
+        "are right.",
     ]
 
 
-def _early_title(step: int) -> str:
-    return f"GRPO from step {step:,}"
+def last_step_before_learning(pretraining: RunCurves, candidates: Sequence[int]) -> int:
+    """Return the last candidate before long answers are half learned, or 0. It is chosen without regard to any RL."""
+    accuracies = zip(pretraining.steps, pretraining.curve(format_variant(SAMPLED, "long")), strict=True)
+    learned = min((step for step, accuracy in accuracies if step and accuracy >= _HALF_LEARNED), default=math.inf)
+    return max((step for step in candidates if step < learned), default=0)
 
 
 def random_reward(prompts: list[str], trainer_state: Any) -> list[float]:
@@ -63,14 +73,14 @@ def random_reward(prompts: list[str], trainer_state: Any) -> list[float]:
 
 
 def _with_long_answers(workspace: Workspace, settings: ParitySettings, seed: int) -> dict[str, RunCurves]:
-    """Pretrain with some long demonstrations, and branch into GRPO, at several steps, and its two controls."""
-    task, p_long, early = settings.task, settings.p_long, settings.early_steps
+    """Pretrain with some long demonstrations, and branch into GRPO, early and at the end, and its two controls."""
+    task, p_long, early = settings.task, settings.p_long, settings.early_candidates
     parent = parity_training.pretrain(workspace, settings, seed, "pretrain", save_at=early, points=9, p_long=p_long)
     branch = partial(parity_training.train_branch, workspace, settings, parent, seed)
     return {
-        "pretrain": read_curves(parent),
+        "pretrain": (curves := read_curves(parent)),
         "mature": branch("mature", GRPO(task), points=10),
-        **{_early_title(step): branch(f"early-{step}", GRPO(task), step=step) for step in early},
+        "early": branch("early", GRPO(task), step=last_step_before_learning(curves, early)),
         "more": branch("more", NTP(task.demonstrations(p_long)), points=2),
         "random": branch("random", GRPO(task, reward=random_reward)),
     }
@@ -90,13 +100,9 @@ def judge(runs: dict[str, list[RunCurves]], settings: ParitySettings) -> list[Ev
     greedy = {name: final_values(seeds, GREEDY) for name, seeds in runs.items()}
     length = {name: final_values(seeds, GREEDY, "length") for name, seeds in runs.items()}
     sampled, expected = final_values(runs["pretrain"], SAMPLED), sampled_accuracy(settings.p_long)
-    early = {step: _early_title(step) for step in settings.early_steps}
-    lengthened = [
-        run
-        for name in early.values()
-        for run in runs[name]
-        if run.final(GREEDY, "length") >= 2 * max(1, run.curve(GREEDY, "length")[0])
-    ]
+    early_steps = [last_step_before_learning(run, settings.early_candidates) for run in runs["pretrain"]]
+    is_long_enough = runs["more"][0].sequences[-1] >= _PAPER_SEQUENCES / 2
+    stays_at_chance = most(within(accuracy, 0.5, CHANCE_MARGIN) for accuracy in greedy["more"])
     learns_quickly = most(
         parity_training.learns_parity(run) and run.sequences[-1] < 1.25 * run.sequences[0] for run in runs["mature"]
     )
@@ -111,12 +117,14 @@ def judge(runs: dict[str, list[RunCurves]], settings: ParitySettings) -> list[Ev
                 for run in runs["pretrain"]
             ),
         ),
-        PaperScaleEvidence(
+        Evidence(
             "Pretraining alone stays at chance even near 10 million sequences",
             "greedy 0.5",
-            f"{list_values(greedy['more'])} after {amount(runs['more'][0].sequences[-1])} sequences",
+            f"{list_values(greedy['more'])} after {amount(runs['more'][0].sequences[-1])} sequences"
+            if is_long_enough
+            else None,
             f"within {CHANCE_MARGIN} in most seeds",
-            most(within(accuracy, 0.5, CHANCE_MARGIN) for accuracy in greedy["more"]),
+            stays_at_chance if is_long_enough else None,
         ),
         Evidence(
             "GRPO from a mature checkpoint quickly nears full greedy accuracy",
@@ -138,12 +146,13 @@ def judge(runs: dict[str, list[RunCurves]], settings: ParitySettings) -> list[Ev
         Evidence(
             "RL that starts too early can lengthen answers without making them right",
             "longer, and not reliably right",
-            "; ".join(
-                f"from step {step:,}, length {list_values(length[name])} and accuracy {list_values(greedy[name])}"
-                for step, name in early.items()
+            f"from steps {', '.join(map(str, early_steps))}, length {list_values(length['early'])} and accuracy "
+            f"{list_values(greedy['early'])}",
+            f"length at least doubles, with accuracy under {SOLVED}, in most seeds",
+            most(
+                run.final(GREEDY, "length") >= 2 * max(1, run.curve(GREEDY, "length")[0]) and run.final(GREEDY) < SOLVED
+                for run in runs["early"]
             ),
-            f"length at least doubles, with accuracy under {SOLVED}, in some run",
-            any(run.final(GREEDY) < SOLVED for run in lengthened),
         ),
         Evidence(
             "Without long demonstrations, neither pretraining nor RL learns parity",
@@ -159,16 +168,25 @@ def judge(runs: dict[str, list[RunCurves]], settings: ParitySettings) -> list[Ev
             f"under {SOLVED} in most seeds, while the real reward gains",
             learns_quickly and most_below(greedy["random"], SOLVED),
         ),
+        Evidence(
+            "As many more sequences of pretraining do not give it",
+            "no figure; the control is ours",
+            list_values(greedy["more"]),
+            f"within {CHANCE_MARGIN} of 0.5 in most seeds, while GRPO gains",
+            learns_quickly and stays_at_chance,
+        ),
     ]
 
 
 def draw(runs: dict[str, list[RunCurves]], settings: ParitySettings) -> list[Figure]:
     def panel(names: list[str], metric: str) -> Panel:
-        lines = [runs_line(_TITLES.get(name, name), runs[name], GREEDY, metric) for name in names]
-        return Panel("Sequences", f"Greedy {metric}", lines)
+        # Each seed's early branch starts at a step of its own, so those lines count from their start.
+        x, title = ("sequences", "Sequences") if "pretrain" in names else ("steps", "Step of the branch")
+        return Panel(
+            title, f"Greedy {metric}", [runs_line(_TITLES[name], runs[name], GREEDY, metric, x=x) for name in names]
+        )
 
-    branches = ["pretrain", "mature", *map(_early_title, settings.early_steps)]
-    controls = ["mature", "more", "random", "no-long-grpo"]
+    branches, controls = ["pretrain", "mature"], ["mature", "early", "more", "random", "no-long-grpo"]
     panels = [panel(names, metric) for names in (branches, controls) for metric in ("accuracy", "length")]
     sequences, expected = runs["pretrain"][0].sequences, sampled_accuracy(settings.p_long)
     decoding = [runs_line(variant, runs["pretrain"], variant) for variant in (GREEDY, SAMPLED)]
@@ -179,5 +197,5 @@ def draw(runs: dict[str, list[RunCurves]], settings: ParitySettings) -> list[Fig
     ]
 
 
-_PAPER = ParitySettings(bits=50, early_steps=(200, 1000, 5000), **PAPER_SIZE)
-RECIPE = Recipe({"laptop": ParitySettings(bits=50), "paper": _PAPER}, describe, run, judge, draw)
+_PAPER = ParitySettings(bits=50, **PAPER_SIZE)
+RECIPE = Recipe({"laptop": ParitySettings(bits=50), "paper": _PAPER}, describe, run, judge, draw, version=2)

@@ -10,7 +10,7 @@ def claims_table(reproduction: Reproduction) -> Table:
     """Return each claim with the paper's figure, ours, the rule that it had to meet, and the verdict."""
     rows = []
     for claim in reproduction.claims:
-        verdict = f"{claim.verdict} (small analogue {claim.analogue})" if claim.analogue else claim.verdict
+        verdict = f"{claim.verdict} (analogue {claim.analogue})" if claim.analogue else claim.verdict
         rows.append([claim.claim, claim.paper, claim.measured or "", claim.rule, verdict])
     return Table(["Claim", "Paper", "Ours", "Rule", "Verdict"], rows)
 
@@ -21,5 +21,5 @@ def claims_summary(reproduction: Reproduction) -> str:
     parts = join_and([f"{verdicts[name]} {name}" for name in (REPRODUCED, NOT_REPRODUCED, NOT_RUN) if verdicts[name]])
     sentence = f"{reproduction.label}, in {duration(reproduction.seconds)}: of {plural(len(claims), 'claim')}, {parts}."
     if analogues := [claim.analogue == "agrees" for claim in claims if claim.analogue]:
-        sentence += f" A small analogue agrees with {sum(analogues)} of the {len(analogues)} that have one."
+        sentence += f" An analogue agrees with {sum(analogues)} of the {len(analogues)} that have one."
     return sentence

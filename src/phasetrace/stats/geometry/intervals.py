@@ -93,7 +93,7 @@ def prepare_replicates(
 
     def top_eigenvalues(half: int) -> Floats:
         # In pairs, because NumPy holds the interpreter's lock through a call that returns 500 numbers or fewer.
-        return np.linalg.eigvalsh([head_covariance(half, tilt) for tilt in (_TILT, -_TILT)])[:, ::-1]
+        return np.linalg.eigvalsh(np.stack([head_covariance(half, tilt) for tilt in (_TILT, -_TILT)]))[:, ::-1]
 
     def variances(half: int, tilt: float) -> Floats:
         squares = reweighted_mean(sums.diagonal, half, tilt)

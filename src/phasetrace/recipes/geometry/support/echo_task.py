@@ -1,19 +1,19 @@
 """A synthetic language in which each word mostly repeats an earlier one, and a text's first word says how far back."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from phasetrace import Problem, Task
 
 LAGS = (1, 2, 4, 8, 16)
-_WORDS = [f"w{index}" for index in range(64)]
+_WORDS = [f"w{index}" for index in range(512)]
 # Skewed frequencies over more words than the model is wide: what the paper's toy model needs to compress.
-_WEIGHTS = [1 / rank for rank in range(1, len(_WORDS) + 1)]
-_TEXT_WORDS, _PROMPT_WORDS, _ECHO_CHANCE, _CHOICES = 32, 6, 0.75, 4
+# They fall so steeply that the rarest words are still being learned when the training ends.
+_CUMULATIVE_WEIGHTS = list(accumulate(rank**-1.5 for rank in range(1, len(_WORDS) + 1)))
+_TEXT_WORDS, _PROMPT_WORDS, _ECHO_CHANCE, _CHOICES = 32, 6, 0.75, 16
 
 
-# Runs store the name of a task's class, so these two must keep theirs.
 @dataclass(eq=False, kw_only=True)
 class Echoes(Task):
     """Texts to train on. In one that starts with `back-4`, most words repeat the word four places before."""
@@ -29,22 +29,23 @@ class Echoes(Task):
 
 @dataclass(eq=False, kw_only=True)
 class NextEcho(Echoes):
-    """A multiple-choice task: which of four words comes next in a text that repeats the word `lag` places before.
+    """A multiple-choice task: which of 16 words comes next in a text that repeats the word `lag` places before.
 
-    The wrong choices come from the text too, where it has enough different words.
+    That word and the wrong choices are drawn evenly from the vocabulary, so most are rare. Common ones would be easy
+    for every model, and leave no room for one to be better.
     """
 
     lag: int
 
     def draw(self, rng: random.Random) -> Problem:
         words = _draw_words(rng, self.lag, rng.randrange(max(LAGS), _TEXT_WORDS))
-        others = [*rng.sample(words, len(words)), *rng.sample(_WORDS, _CHOICES)]
-        choices = list(dict.fromkeys([words[-self.lag], *others]))[:_CHOICES]
-        return Problem(" ".join([f"back-{self.lag}", *words]), choices[0], choices=rng.sample(choices, _CHOICES))
+        choices = rng.sample(_WORDS, _CHOICES)
+        words[-self.lag] = answer = rng.choice(choices)
+        return Problem(" ".join([f"back-{self.lag}", *words]), answer, choices=choices)
 
 
-def _draw_words(rng: random.Random, lag: int, length: int) -> Sequence[str]:
-    words = rng.choices(_WORDS, _WEIGHTS, k=length)
+def _draw_words(rng: random.Random, lag: int, length: int) -> list[str]:
+    words = rng.choices(_WORDS, cum_weights=_CUMULATIVE_WEIGHTS, k=length)
     for index in range(lag, length):
         if rng.random() < _ECHO_CHANCE:
             words[index] = words[index - lag]

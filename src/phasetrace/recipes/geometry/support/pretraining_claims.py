@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
 from phasetrace import keys
 from phasetrace.console import join_and
-from phasetrace.recipes.framework.claim_rules import in_order, most, most_above, within
+from phasetrace.recipes.framework.claim_rules import four_in_five, in_order, most, most_above, within
 from phasetrace.recipes.framework.curves import ALPHA, LOSS, RANKME, CurveKey, list_values
-from phasetrace.recipes.framework.recipe import OUR_TEST, Evidence, PaperScaleEvidence
+from phasetrace.recipes.framework.recipe import OUR_TEST, Evidence
 from phasetrace.recipes.geometry.support.pretraining_paper_scale import PretrainingPaperSettings
 from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries
 from phasetrace.stats.curves.correlation import SIGNIFICANCE, correlation
@@ -30,27 +29,24 @@ _MIN_COMPRESSION = 0.1
 _PHASES_RULE = f"warm-up, expansion, and a compression of {_MIN_COMPRESSION:.0%} or more, in most"
 
 
-def _select_series(results: dict[str, PretrainingSeries], prefix: str) -> list[PretrainingSeries]:
-    """Return the series whose names start with `prefix`, such as all of OLMo's sizes, or one condition's seeds."""
-    return [series for name, series in results.items() if name.startswith(prefix)]
-
-
 def judge(results: dict[str, PretrainingSeries], settings: object) -> list[Evidence]:
-    """Return the evidence for each claim. At laptop scale the narrow model stands in for Pythia from 1B to 12B."""
+    """Return the evidence for each claim. Those that name Pythia, OLMo or a task are not run at laptop scale."""
+    large, small, olmo, narrow = list[PretrainingSeries](), [], [], list(results.values())
     if isinstance(settings, PretrainingPaperSettings):
-        large = [results[f"pythia-{size}"] for size in settings.pythia]
-        small, causes = [results[f"pythia-{size}"] for size in settings.small_pythia], []
-    else:
-        large, small = _select_series(results, "narrow"), []
-        causes = _judge_causes(large, _select_series(results, "repeated"), _select_series(results, "wide"))
-    olmo = _select_series(results, "olmo")
+        large, small = (
+            [results[f"pythia-{size}"] for size in sizes] for sizes in (settings.pythia, settings.small_pythia)
+        )
+        olmo, narrow = [results[f"olmo-2-{size}"] for size in settings.olmo], []
+    main = large + olmo + narrow
     evidence = [
-        *_judge_phases(large, small, olmo, published=isinstance(settings, PretrainingPaperSettings)),
-        *(_judge_robustness(large + olmo, choice) for choice in ("layer", "text count", "text length", "probe")),
+        *([_judge_small_model(narrow)] if narrow else []),
+        *_judge_any_model(main),
+        *(_judge_robustness(main, choice) for choice in ("layer", "text count", "text length", "probe")),
+        _judge_alignment(main),
+        *_judge_published(large, small, olmo),
         _judge_text_count(large + olmo),
-        *_judge_behaviour(large),
+        *_judge_triviaqa(large),
         *(judge_correlations(name, paper, results.get(name)) for name, paper in _PAPER_CORRELATIONS.items()),
-        *causes,
     ]
     duplicates = [f"{series.duplicates} of {name}" for name, series in results.items() if series.duplicates]
     warning = f". Some checkpoints repeat another's weights: {join_and(duplicates, 12)}" if duplicates else ""
@@ -64,8 +60,11 @@ def _compression(series: PretrainingSeries) -> float:
 
 
 def _has_three_phases(series: PretrainingSeries) -> bool:
-    has_order = in_order(series.phase_names, ["warmup", "expansion", "compression"])
-    return has_order and _compression(series) >= _MIN_COMPRESSION
+    return in_order(series.phase_names, ["warmup", "expansion", "compression"])
+
+
+def _list_phases(models: list[PretrainingSeries]) -> str:
+    return "; ".join(f"{', '.join(series.phase_names) or 'none'} ({_compression(series):.0%})" for series in models)
 
 
 def _change_during(series: PretrainingSeries, phase_name: str, key: CurveKey) -> float:
@@ -83,52 +82,69 @@ def _share_falling(curve: Sequence[float]) -> float:
     return float(-changes[changes < 0].sum() / np.abs(changes).sum()) if changes.any() else math.nan
 
 
-def _judge_phases(
-    large: list[PretrainingSeries], small: list[PretrainingSeries], olmo: list[PretrainingSeries], *, published: bool
-) -> list[Evidence]:
-    """Judge which phases the larger Pythias, the smaller Pythias and OLMo-2 pass through, and when."""
+def _judge_small_model(seeds: list[PretrainingSeries]) -> Evidence:
+    found = [_has_three_phases(series) and all(phase.alpha_agrees for phase in series.phases[:3]) for series in seeds]
+    return Evidence(
+        "A small transformer passes through all three phases on real text",
+        OUR_TEST,
+        _list_phases(seeds),
+        f"warm-up, expansion and compression, with alpha agreeing, in four seeds of five, and a median fall of "
+        f"{_MIN_COMPRESSION:.0%}",
+        four_in_five(found) and bool(np.median(list(map(_compression, seeds))) >= _MIN_COMPRESSION),
+    )
 
-    def three_phases(claim: str, models: list[PretrainingSeries]) -> Evidence:
-        phases = [f"{', '.join(series.phase_names) or 'none'} ({_compression(series):.0%})" for series in models]
-        measured, holds = ("; ".join(phases), most(map(_has_three_phases, models))) if models else (None, None)
-        return PaperScaleEvidence(claim, "warm-up, expansion, compression", measured, _PHASES_RULE, holds)
 
-    main = large + olmo
-    peaks = [next((phase.end for phase in series.phases if phase.name == "expansion"), math.nan) for series in large]
-    opposed = [bool(phase.alpha_agrees) for series in main for phase in series.phases]
-    falling = [_share_falling(series.curves.curve(*LOSS)) for series in main]
-    expands_again = [in_order(series.phase_names, ["compression", "expansion"]) for series in olmo]
+def _judge_any_model(models: list[PretrainingSeries]) -> list[Evidence]:
+    """Judge how the loss and alpha move through whatever phases there are."""
+    opposed = [bool(phase.alpha_agrees) for series in models for phase in series.phases]
+    falling = [_share_falling(series.curves.curve(*LOSS)) for series in models]
     return [
-        PaperScaleEvidence(
+        Evidence(
             "The loss falls steadily while the geometry turns",
             "in its figures",
             f"falls make up {list_values(falling)} of the loss's movement",
             "over 0.95, with two phases or more, in most series",
-            most(share > 0.95 and len(series.phases) > 1 for share, series in zip(falling, main, strict=True)),
+            most(share > 0.95 and len(series.phases) > 1 for share, series in zip(falling, models, strict=True)),
         ),
-        three_phases("Pythia, from 1B to 12B, passes through three phases", large),
-        three_phases("Pythia below 1B does too", small),
-        three_phases("OLMo-2 does too", olmo),
-        PaperScaleEvidence(
+        Evidence(
             "Alpha moves against RankMe",
             "in every phase",
             f"in {sum(opposed)} of {len(opposed)} phases",
-            "in most",
-            most(opposed),
+            "in four phases of five",
+            four_in_five(opposed),
         ),
-        PaperScaleEvidence(
+    ]
+
+
+def _judge_published(
+    large: list[PretrainingSeries], small: list[PretrainingSeries], olmo: list[PretrainingSeries]
+) -> list[Evidence]:
+    """Judge which phases the larger Pythias, the smaller Pythias and OLMo-2 pass through, and when."""
+
+    def three_phases(claim: str, models: list[PretrainingSeries]) -> Evidence:
+        holds = most(_has_three_phases(series) and _compression(series) >= _MIN_COMPRESSION for series in models)
+        paper = "warm-up, expansion, compression"
+        return Evidence(claim, paper, _list_phases(models) or None, _PHASES_RULE, holds if models else None)
+
+    peaks = [next((phase.end for phase in series.phases if phase.name == "expansion"), math.nan) for series in large]
+    expands_again = [in_order(series.phase_names, ["compression", "expansion"]) for series in olmo]
+    return [
+        three_phases("Pythia, from 1B to 12B, passes through three phases", large),
+        three_phases("Pythia below 1B does too", small),
+        three_phases("OLMo-2 does too", olmo),
+        Evidence(
             "Late OLMo-2 hints at a second expansion",
             "a hint",
             f"in {sum(expands_again)} of {len(olmo)}" if olmo else None,
             "in some series",
             any(expands_again) if olmo else None,
         ),
-        PaperScaleEvidence(
+        Evidence(
             "The phases' timing shifts with the model's size",
             "it shifts",
-            f"expansion ends at {list_values(peaks)} tokens" if published else None,
+            f"expansion ends at {list_values(peaks)} tokens" if peaks else None,
             "the latest end is 1.5 times the earliest",
-            bool(np.max(peaks) >= 1.5 * np.min(peaks)) if published and peaks else None,
+            bool(np.max(peaks) >= 1.5 * np.min(peaks)) if len(peaks) > 1 else None,
         ),
     ]
 
@@ -145,7 +161,7 @@ def _judge_robustness(models: list[PretrainingSeries], choice: str) -> Evidence:
         if phase_names := [[phase.name for phase in variation.phases] for variation in varied]:
             matches.append([bool(names) and names == series.phase_names for names in phase_names])
     counts = ", ".join(f"{sum(same)} of {len(same)}" for same in matches)
-    return PaperScaleEvidence(
+    return Evidence(
         f"The shape survives another {choice}",
         "it persists",
         f"the main curve's phases in {counts}" if matches else None,
@@ -165,7 +181,7 @@ def _judge_text_count(models: list[PretrainingSeries]) -> Evidence:
         }
         if by_count and max(by_count) >= 5000:
             shares.append([by_count[count] / series.curves.final(*RANKME) for count in (min(by_count), max(by_count))])
-    return PaperScaleEvidence(
+    return Evidence(
         "A spectrum needs about 10,000 texts",
         "roughly",
         "; ".join(f"{few:.0%} with the fewest texts and {half:.0%} with half" for few, half in shares) or None,
@@ -174,39 +190,47 @@ def _judge_text_count(models: list[PretrainingSeries]) -> Evidence:
     )
 
 
-def _judge_behaviour(models: list[PretrainingSeries]) -> list[Evidence]:
-    """Judge how ∞-gram alignment and TriviaQA accuracy move with the phases, in the series that measured them."""
-    aligned = [series for series in models if not math.isnan(series.curves.final(*MEM))]
+def _with_alignment(models: list[PretrainingSeries]) -> list[PretrainingSeries]:
+    return [series for series in models if not math.isnan(series.curves.final(*MEM))]
+
+
+def _judge_alignment(models: list[PretrainingSeries]) -> Evidence:
+    rises, by_paper = (
+        [_change_during(series, "expansion", key) for series in _with_alignment(models)] for key in (MEM, MEM_BY_PAPER)
+    )
+    return Evidence(
+        "∞-gram alignment rises in expansion",
+        "from about 0.25 to 0.34",
+        f"Mem∞ by {list_values(rises)}; by the paper's rule, {list_values(by_paper)}" if rises else None,
+        "Mem∞, with lengths held fixed and zeros last, by 0.03 in most series",
+        most_above(rises, 0.03) if rises else None,
+    )
+
+
+def _judge_triviaqa(models: list[PretrainingSeries]) -> list[Evidence]:
+    """Judge how TriviaQA's alignment and accuracy move with the phases, in the series that measured them."""
+    aligned = _with_alignment(models)
     evaluated = [series for series in models if not math.isnan(series.curves.final(*TRIVIAQA))]
     short_shares = [series.curves.final("ngram", "short_suffix_share", "alignment") for series in aligned[:1]]
-    rises = [_change_during(series, "expansion", MEM) for series in aligned]
-    rises_by_paper = [_change_during(series, "expansion", MEM_BY_PAPER) for series in aligned]
     early_gains = [_change_during(series, "expansion", TRIVIAQA) for series in evaluated]
     late_gains = [_change_during(series, "compression", TRIVIAQA) for series in evaluated]
     at_peak = [_accuracy_at_peak(series) for series in aligned if series in evaluated]
     return [
-        PaperScaleEvidence(
+        Evidence(
             "Most matched suffixes have 5 tokens or fewer",
             "88.73% on TriviaQA",
             list_values(short_shares) or None,
             "within 0.05",
             within(short_shares, 0.8873, 0.05) if short_shares else None,
         ),
-        PaperScaleEvidence(
-            "∞-gram alignment rises in expansion",
-            "from about 0.25 to 0.34",
-            f"Mem∞ by {list_values(rises)}; by the paper's rule, {list_values(rises_by_paper)}" if aligned else None,
-            "Mem∞, with lengths held fixed and zeros last, by 0.03 in most series",
-            most_above(rises, 0.03) if aligned else None,
-        ),
-        PaperScaleEvidence(
+        Evidence(
             "Alignment peaks before TriviaQA rises",
             "before",
             f"at its peak, accuracy is {list_values(at_peak)} of its last" if at_peak else None,
             "it rises by 0.03 to a peak, where accuracy is under half, in most series",
             most(share < 0.5 for share in at_peak) if at_peak else None,
         ),
-        PaperScaleEvidence(
+        Evidence(
             "TriviaQA accuracy grows mostly in compression",
             "mostly",
             f"by {list_values(late_gains)}, against {list_values(early_gains)} in expansion" if evaluated else None,
@@ -234,7 +258,7 @@ def judge_correlations(name: str, paper: tuple[float, float], series: Pretrainin
     ]
     significant = bool(ours) and all(p < SIGNIFICANCE for _, p in ours)
     caveat = "" if significant else ", which unrelated curves could give"
-    return PaperScaleEvidence(
+    return Evidence(
         f"In {name}, SciQ correlates with alpha and with RankMe",
         list_values(paper),
         ", ".join(f"{list_values([r])} (p {p:.2g})" for r, p in ours) + caveat if ours else None,
@@ -242,33 +266,3 @@ def judge_correlations(name: str, paper: tuple[float, float], series: Pretrainin
         "and ours are all",
         within([r for r, _ in ours], paper, 0.2) if significant else None,
     )
-
-
-def _judge_causes(
-    narrow: list[PretrainingSeries], repeated: list[PretrainingSeries], wide: list[PretrainingSeries]
-) -> list[Evidence]:
-    """Judge our own questions about the small model: whether it compresses, and what makes it do so."""
-    narrow_falls, repeated_falls, wide_falls = (list(map(_compression, models)) for models in (narrow, repeated, wide))
-    return [
-        Evidence(
-            "A narrow model shows all three phases on a laptop",
-            OUR_TEST,
-            f"in {sum(map(_has_three_phases, narrow))} of {len(narrow)} seeds",
-            f"{_PHASES_RULE} seeds",
-            most(map(_has_three_phases, narrow)),
-        ),
-        Evidence(
-            "Its bottleneck makes it compress",
-            OUR_TEST,
-            f"by {list_values(narrow_falls)}, against {list_values(wide_falls)} when wider",
-            "by 0.05 more, in most pairs of runs",
-            most(fall > other + 0.05 for fall, other in product(narrow_falls, wide_falls)),
-        ),
-        Evidence(
-            "Repeating the text makes it compress more",
-            OUR_TEST,
-            f"by {list_values(repeated_falls)}, against {list_values(narrow_falls)}",
-            "by 0.05 more, in most pairs of runs",
-            most(fall > other + 0.05 for fall, other in product(repeated_falls, narrow_falls)),
-        ),
-    ]

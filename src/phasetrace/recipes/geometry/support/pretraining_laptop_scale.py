@@ -25,50 +25,37 @@ from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSe
 from phasetrace.runs.storage.atomic_files import write_file
 from phasetrace.settings import Count, NotNegative, Positive, ValidatedSettings
 
-# The small model and its two controls, with their titles in the figures.
-CONDITIONS = {"narrow": "narrow", "repeated": "narrow, on an eighth of the text", "wide": "wide"}
 _PASSAGE_WORDS = 48
 
 
 @dataclass(kw_only=True)
 class PretrainingLaptopSettings(ValidatedSettings):
-    """The settings of `pretraining-phases` at laptop scale, where small models of two widths are trained.
-
-    The controls run on only the first `control_seeds` of the seeds, since nine trainings can take two cores an hour.
-    """
+    """The settings of `pretraining-phases` at laptop scale, where a narrow model is trained with each seed."""
 
     characters: Count = 6_000_000
     probe_texts: Count = 1000
     steps: Count = 16_000
     narrow: Count = 32
-    wide: Count = 64
     learning_rate: Positive = 6e-3
     # The defaults of transformers and of torch.
     init_std: Positive = 0.02
     weight_decay: NotNegative = 0.01
     checkpoints: Count = 22
-    control_seeds: Count = 1
 
 
 def train_small_models(workspace: Workspace, settings: PretrainingLaptopSettings) -> dict[str, PretrainingSeries]:
-    """Pretrain the narrow model and its controls, and return the results by condition and seed, as in "narrow-0"."""
+    """Pretrain the narrow model with each seed, and return the results by their runs' names."""
     process_group().on_main_process("the text", lambda: _write_corpus(workspace, settings))
-    control_seeds = workspace.seeds[: settings.control_seeds]
-    cases = [(settings, condition, seed) for condition in ("wide", "repeated") for seed in control_seeds]
-    cases += [(settings, "narrow", seed) for seed in workspace.seeds]
-    results = workspace.map_jobs(_pretrain, cases)
-    return {f"{condition}-{seed}": series for (_, condition, seed), series in zip(cases, results, strict=True)}
+    results = workspace.map_jobs(_pretrain, [(settings, seed) for seed in workspace.seeds])
+    return {f"narrow-seed-{seed}": series for seed, series in zip(workspace.seeds, results, strict=True)}
 
 
-def _pretrain(
-    workspace: Workspace, settings: PretrainingLaptopSettings, condition: str, seed: int
-) -> PretrainingSeries:
-    """Pretrain one small model. The narrow one is also checked for robustness, and aligned with its corpus."""
-    corpus = workspace.out("eighth.jsonl" if condition == "repeated" else "corpus.jsonl")
-    held_out, width = workspace.out("held-out.jsonl"), settings.wide if condition == "wide" else settings.narrow
-    geometry = Geometry(held_out, max_tokens=64, robustness=condition == "narrow")
+def _pretrain(workspace: Workspace, settings: PretrainingLaptopSettings, seed: int) -> PretrainingSeries:
+    """Pretrain one model, check its curve for robustness, and align it with its corpus."""
+    corpus, held_out = workspace.out("corpus.jsonl"), workspace.out("held-out.jsonl")
+    geometry = Geometry(held_out, max_tokens=64, robustness=True)
     run = train(
-        Scratch("gpt_neox", layers=2, width=width, mlp=256, vocabulary=1024, init_std=settings.init_std),
+        Scratch("gpt_neox", layers=2, width=settings.narrow, mlp=256, vocabulary=1024, init_std=settings.init_std),
         NTP(Examples(corpus), batch_size=16, block_tokens=64),
         measures=[geometry, Loss(held_out, limit=300, max_tokens=64)],
         steps=settings.steps,
@@ -78,16 +65,15 @@ def _pretrain(
         warmup_steps=min(100, settings.steps // 10),
         save_at=f"log:{settings.checkpoints}",
         measure_at=f"log:{settings.checkpoints}",
-        **workspace.train_options(condition, seed=seed),
+        **workspace.train_options("narrow", seed=seed),
     )
-    if condition == "narrow":
-        index = build_index(corpus, run.path, workspace.out("index", "seed", seed), memory="2GB")
-        trace(run, Alignment(index, held_out, context_words=8), run.path, device=workspace.device)
+    index = build_index(corpus, run.path, workspace.out("index", "seed", seed), memory="2GB")
+    trace(run, Alignment(index, held_out, context_words=8), run.path, device=workspace.device)
     return read_series(Run.open(run.path))
 
 
 def _write_corpus(workspace: Workspace, settings: PretrainingLaptopSettings) -> None:
-    """Write the training corpus, an eighth of it, and held-out passages into the workspace.
+    """Write the training corpus and held-out passages into the workspace.
 
     The passages are cut from documents that are held out whole. A data set on the hub is streamed only once.
     """
@@ -108,6 +94,6 @@ def _write_corpus(workspace: Workspace, settings: PretrainingLaptopSettings) -> 
         passages += [" ".join(words[start : start + _PASSAGE_WORDS]) for start in starts]
     if len(texts) < 8:
         raise InputError(f"{source} is too small to give {settings.probe_texts:,} held-out passages and a corpus.")
-    for name, rows in (("corpus", texts), ("eighth", texts[::8]), ("held-out", passages[: settings.probe_texts])):
+    for name, rows in (("corpus", texts), ("held-out", passages[: settings.probe_texts])):
         write_file(workspace.out(f"{name}.jsonl"), "".join(json.dumps({"text": text}) + "\n" for text in rows).encode())
     write_file(source_record, source.encode())

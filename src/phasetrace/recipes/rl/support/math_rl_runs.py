@@ -4,11 +4,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import Field
 
-from phasetrace import GRPO, SFT, Accuracy, NgramIndex, Run, Task, build_index, load_task, train
+from phasetrace import (
+    GRPO,
+    SFT,
+    Accuracy,
+    Forecast,
+    NgramIndex,
+    Run,
+    Task,
+    build_index,
+    load_task,
+    readiness,
+    trace,
+    train,
+)
 from phasetrace.errors import InputError
 from phasetrace.recipes.framework.curves import RunCurves, read_curves
 from phasetrace.recipes.framework.workspace import Workspace
@@ -42,10 +56,13 @@ class MathRLSettings(ValidatedSettings):
     rl_rate: Positive = 4e-4
     lora: bool = True
     test_size: Count = 100
+    forecast_samples: Annotated[int, Field(ge=4)] = 8
     max_new_tokens: Count = 30
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not all(0 < share < 1 for share in self.p_long):
+            raise InputError("p_long must lie between 0 and 1, since SFT with both of those is run beside it.")
         if not (len(self.tasks) == len(self.models) == len(self.p_long) > 0 and self.starts):
             raise InputError("tasks, models and p_long go together, so give as many of each; and at least one start.")
 
@@ -57,36 +74,45 @@ class MathRLCurves:
     Attributes:
         rare_sft: SFT in which few demonstrations show their reasoning.
         full_sft: SFT in which all do.
+        bare_sft: SFT in which none does.
+        forecast: The forecast's verdict on the end of `rare_sft`, before any RL.
         branches: GRPO from each starting point in `rare_sft`.
         overlap: At each measured step of the last branch, the share of its answers' n-grams that are in the long
-            demonstrations of `rare_sft`.
+            demonstrations of `rare_sft`. It is empty for generated problems, whose traces all have one style.
         sft_overlap: The same share at the end of `full_sft`.
     """
 
     rare_sft: RunCurves
     full_sft: RunCurves
+    bare_sft: RunCurves
+    forecast: str
     branches: list[RunCurves]
-    overlap: list[float]
-    sft_overlap: float
+    overlap: Sequence[float] = ()
+    sft_overlap: float = math.nan
 
 
 def run_task(
     workspace: Workspace, settings: MathRLSettings, name: str, model: str, p_long: float
 ) -> list[MathRLCurves]:
-    """Train `model` on the task called `name`, by SFT and GRPO and by SFT with all reasoning, once for each seed."""
+    """Train `model` on the task `name` by SFT and GRPO, and by SFT with all reasoning and none, for each seed."""
     # Two models of the paper's size would not fit side by side.
     workspace = replace(workspace, workers=min(workspace.workers, 2 if name == GENERATED_TASK else 1))
-    cases = [(name, model, p_long, True), (name, model, 1.0, False)]
-    rare_paths, full_paths = workspace.map_seeds(_train, settings, cases).values()
-    task, results = _load_task(workspace, settings, name, model), []
-    for seed, rare_and_branches, (full_path,) in zip(workspace.seeds, rare_paths, full_paths, strict=True):
-        full, (rare, *branches) = Run.open(full_path), map(Run.open, rare_and_branches)
-        traces = _long_traces(task, p_long, settings.sft_steps * settings.batch_size, seed)
-        index = (
-            build_index(traces, rare.path, workspace.out(rare.path.name, "traces"), memory="2GB") if traces else None
-        )
-        curves = (read_curves(rare), read_curves(full), list(map(read_curves, branches)))
-        results.append(MathRLCurves(*curves, _overlaps(branches[-1], index), _overlaps(full, index)[-1]))
+    cases = [(name, model, p_long, True), (name, model, 1.0, False), (name, model, 0.0, False)]
+    paths, task, results = (
+        workspace.map_seeds(_train, settings, cases),
+        _load_task(workspace, settings, name, model),
+        [],
+    )
+    for seed, *seeds_paths in zip(workspace.seeds, *paths.values(), strict=True):
+        (rare, forecast, *branches), (full,), (bare,) = (map(Run.open, runs) for runs in seeds_paths)
+        sft = (read_curves(rare), read_curves(full), read_curves(bare))
+        curves = MathRLCurves(*sft, readiness(forecast)[0].verdict, list(map(read_curves, branches)))
+        if name != GENERATED_TASK:
+            traces = _long_traces(task, p_long, settings.sft_steps * settings.batch_size, seed)
+            out = workspace.out(rare.path.name, "traces")
+            index = build_index(traces, rare.path, out, memory="2GB") if traces else None
+            curves = replace(curves, overlap=_overlaps(branches[-1], index), sft_overlap=_overlaps(full, index)[-1])
+        results.append(curves)
     return results
 
 
@@ -99,7 +125,7 @@ def _load_task(workspace: Workspace, settings: MathRLSettings, name: str, model:
 
 
 def _train(workspace: Workspace, settings: MathRLSettings, case: tuple[str, str, float, bool], seed: int) -> list[Path]:
-    """Run SFT and then, if the case asks for it, GRPO from each start. Return the runs' folders, SFT's first."""
+    """Run SFT and then, if the case asks for RL, a forecast and GRPO from each start. Return the runs' folders."""
     name, model, p_long, with_rl = case
     task, max_new_tokens = _load_task(workspace, settings, name, model), settings.max_new_tokens
     measures = [Accuracy(task, temperatures=[0], max_new_tokens=max_new_tokens)]
@@ -115,6 +141,10 @@ def _train(workspace: Workspace, settings: MathRLSettings, case: tuple[str, str,
         measure_at=starts,
         **workspace.train_options(name, "sft", p_long, seed=seed),
     )
+    if not with_rl:
+        return [sft.path]
+    measure = Forecast(task, samples=settings.forecast_samples, max_new_tokens=max_new_tokens)
+    forecast = trace(sft.checkpoints()[-1], measure, **workspace.trace_options(sft.path.name, "forecast"))
     prompts, group_size = settings.prompts, settings.group_size
     branches = [
         train(
@@ -128,9 +158,9 @@ def _train(workspace: Workspace, settings: MathRLSettings, case: tuple[str, str,
             **workspace.train_options(name, "grpo", start.step, seed=seed),
         )
         for start in sft.checkpoints()
-        if with_rl and start.step in starts
+        if start.step in starts
     ]
-    return [run.path for run in (sft, *branches)]
+    return [run.path for run in (sft, forecast, *branches)]
 
 
 def _long_traces(task: Task, p_long: float, count: int, seed: int) -> list[dict[str, str]]:

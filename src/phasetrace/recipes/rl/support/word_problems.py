@@ -7,10 +7,10 @@ _NAMES = ("Mia", "Tom", "Ava", "Ben", "Sam", "Eve", "Max", "Amy")
 _THINGS = ("pens", "cards", "apples", "coins", "books", "shells", "eggs", "stamps")
 
 
-def word_problems(count: int, changes: int, *, worked: bool = True) -> list[dict[str, Any]]:
+def word_problems(count: int, changes: int) -> list[dict[str, Any]]:
     """Return up to `count` rows with a question and an answer, in which someone gains or loses things `changes` times.
 
-    With `worked`, an answer shows each step before the result. The problems are always the same. No two have the same
+    An answer shows each step before the result. The problems are always the same. No two have the same
     arithmetic, so that no test problem is a training problem with other names.
     """
     rng = random.Random(changes)
@@ -24,7 +24,7 @@ def word_problems(count: int, changes: int, *, worked: bool = True) -> list[dict
             steps.append(f"{total}{change:+}={total + change}")
             total += change
         question = f"{rng.choice(_NAMES)} has {start} {rng.choice(_THINGS)}, {', '.join(events)}. How many now?"
-        rows[tuple(steps)] = {"question": question, "answer": f"{', '.join(steps)} #### {total}" if worked else total}
+        rows[tuple(steps)] = {"question": question, "answer": f"{', '.join(steps)} #### {total}"}
         if len(rows) == count:
             break
     return list(rows.values())
