@@ -31,6 +31,7 @@ from .measures.behaviour.loss import Loss as Loss
 from .measures.behaviour.win_rate import WinRate as WinRate
 from .measures.change.change import Change as Change
 from .measures.corpus.alignment import Alignment as Alignment
+from .measures.corpus.copying import Copying as Copying
 from .measures.feature_request import FeatureRequest as FeatureRequest
 from .measures.geometry.geometry import Geometry as Geometry
 from .models.from_scratch import Scratch as Scratch

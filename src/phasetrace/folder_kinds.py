@@ -11,7 +11,9 @@ _RUN_FILES = re.compile(
     r"run\.json|report\.html|steps\.jsonl|\.locks"
     r"|arrays|base|cache|checkpoints|claims|details|earlier|inputs|metrics|resume|rollouts|samples|scores"
 )
-_INDEX_FILES = re.compile(r"phasetrace\.json|\.lock|tokenizer|(tokenized|table|offset|metadata|metaoff|unigram)\.\d+")
+_INDEX_FILES = re.compile(
+    r"phasetrace\.json|\.lock|tokenizer|(tokenized|table|offset|metadata|metaoff|unigram|sources)\.\d+"
+)
 _MODEL_FILES = re.compile(
     r"(\w+_)?config\.json|.*\.index\.json|(tokenizer|vocab|merges|chat_template)\.\w+"
     r"|(special_tokens_map|added_tokens|trainer_state|progress)\.json|.*\.(safetensors|bin|pth?|model|tiktoken|py)"

@@ -13,6 +13,10 @@ from typing import Any
 GREEDY, SAMPLED, CHOICES = "greedy", "sampled", "choices"
 # The only variant of a loss, and the only variant of a win rate.
 HELD_OUT, JUDGED = "held-out", "judged"
+# The variants of copying, beside `HELD_OUT`: on the texts that a model was trained on, and on those that it wrote.
+TRAINING, GENERATED = "training", "generated"
+# The metrics of an accuracy on the problems that a corpus lacks, and on those that it holds.
+ACCURACY_CLEAN, ACCURACY_IN_CORPUS = "accuracy_clean", "accuracy_in_corpus"
 # The variants of a geometry at the input of the output head, and at the last block's output before the final norm.
 LAST, LAST_PRENORM = "last", "last-prenorm"
 # The variant of an ablation or an intervention in which nothing is edited.
@@ -42,6 +46,7 @@ _REQUIRED_SETTINGS = {
     "loss": {"data", "rows", "max_tokens"},
     "win rate": {"against", "judge", "prompts", "problems"},
     "alignment": {"data", "rows"},
+    "copying": {"corpus", "data", "prefix_tokens", "span_tokens"},
     "change": {"probe", "texts", "against", "layers"},
 }
 

@@ -8,6 +8,7 @@ import pytest
 
 from phasetrace import NgramIndex, build_index
 from phasetrace.data.probes.builtin_texts import standard_library_prose
+from phasetrace.ngram.text.spellings import find_spellings
 
 from support.ngrams import (
     GPT2_EOS,
@@ -29,6 +30,29 @@ def folder():
         yield Path(name)
 
 
+def assert_finds_alike(index, engine, texts):
+    """Their engine finds one sequence of tokens, so it is asked for each that spells the phrase."""
+    for phrase in (
+        "Return the",
+        "the given",
+        "is not a valid",
+        *(" ".join(text.split()[1:5]) for text in texts[:2000:100]),
+    ):
+        theirs = [engine.find(list(ids)) for ids in find_spellings(index, phrase)]
+        ranks = [rank for result in theirs for rank in range(*result["segment_by_shard"][0])]
+        found = index.find(phrase, limit=len(texts))
+        assert (
+            found.count
+            == sum(result["cnt"] for result in theirs)
+            >= engine.find(index.encode([" " + phrase])[0])["cnt"]
+        )
+        assert {item.document for item in found.documents} == {
+            engine.get_doc_by_rank(0, rank)["doc_ix"] for rank in ranks
+        }
+        assert found.document_count == sum(phrase in " ".join(text.split()) for text in texts)
+        assert all(item.file is None and item.text in texts for item in found.documents)
+
+
 def test_each_side_reads_the_others_index_and_all_agree(folder):
     texts = [text for _, text in standard_library_prose()][:1500]
     (folder / "corpus").mkdir()
@@ -38,6 +62,7 @@ def test_each_side_reads_the_others_index_and_all_agree(folder):
     assert len(list((folder / "ours").glob("table.*"))) > 2
     queries = mixed_queries(ours.encode(texts[:1200]), theirs.encode(texts[1200:]), 400)
     assert disagreements(theirs, their_engine(folder / "theirs"), queries) == 0
+    assert_finds_alike(theirs, their_engine(folder / "theirs"), texts[:1200])
     engine = their_engine(folder / "ours")
     assert disagreements(ours, engine, queries) == 0
 

@@ -9,7 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from phasetrace import NgramIndex
 
@@ -152,3 +152,20 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def trained_tokenizer(path, kind, texts, size=400):
+    """A small BPE: `byte-level` as GPT-2's, or `sentencepiece` as Llama 2's, whose tokens may span several words."""
+    backend = Tokenizer(models.BPE(byte_fallback=kind == "sentencepiece"))
+    if kind == "byte-level":
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    else:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        backend.decoder = decoders.Sequence(steps)
+        options = {"special_tokens": [f"<0x{byte:02X}>" for byte in range(256)]}
+        texts = [text.encode("ascii", "ignore").decode() for text in texts]
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
+    backend.save(str(path))
+    return path

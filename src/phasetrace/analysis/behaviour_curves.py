@@ -19,6 +19,12 @@ ALIGNMENT_TITLES = {
     PAPER: "alignment by the paper's rule",
     LENGTH_ONLY: "alignment from length alone",
 }
+COPYING_TITLES = {
+    (keys.TRAINING, "recited"): "training texts recited",
+    (keys.HELD_OUT, "recited"): "held-out texts recited",
+    (keys.GENERATED, "copied"): "generated tokens copied",
+    (keys.HELD_OUT, "copied"): "held-out tokens copied",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,11 @@ class Curve:
         if self.trace.kind == "alignment" and (key := (self.variant, self.metric)) in ALIGNMENT_TITLES:
             title = alignment_title(self.trace, key)
             return title if measure == "alignment" else f"{measure} {title}"
+        if self.trace.kind == "copying":
+            title = COPYING_TITLES.get(
+                (self.variant, self.metric), f"share {metric}" if not self.variant else f"{self.variant} {metric}"
+            )
+            return title if measure == "copying" else f"{measure} {title}"
         if self.is_loss:
             title = measure if measure == "loss" else loss_title(measure)
             return title if self.metric == "loss" else title + BY_BYTE
@@ -76,6 +87,8 @@ def leading_curves(trace: Trace, beside: Sequence[Trace] = ()) -> list[Curve]:
         return []
     if trace.kind == "alignment":
         return [Curve(trace, *key) for key in ALIGNMENT_TITLES if key in trace.row_keys]
+    if trace.kind == "copying":
+        return [Curve(trace, *key) for key in COPYING_TITLES if key in trace.row_keys]
     chosen = [key for key in trace.row_keys if key[1] in LEADING_METRICS and not keys.is_breakdown(key[0])]
     if trace.kind == "loss" and (keys.HELD_OUT, "bits_per_byte") in trace.row_keys:
         data = trace.series.settings["data"]

@@ -18,7 +18,18 @@ from phasetrace.version import __version__
 
 # Each command is the function of that name in the module of that name.
 _WITH_MODELS = ("trace", "evaluate", "ablate", "intervene", "align", "forecast", "winrate", "train", "reproduce")
-_WITHOUT_MODELS = ("index", "import_results", "spectrum", "phases", "grade", "compare", "correlate", "report", "export")
+_WITHOUT_MODELS = (
+    "index",
+    "find",
+    "import_results",
+    "spectrum",
+    "phases",
+    "grade",
+    "compare",
+    "correlate",
+    "report",
+    "export",
+)
 _SECONDS_TO_WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(

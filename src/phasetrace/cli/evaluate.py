@@ -1,12 +1,16 @@
 """`phasetrace evaluate`: accuracy, pass@k and losses over a series of checkpoints."""
 
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
-from phasetrace.cli.options import AlsoGeometry, Models, Out, parse_pairs, task_option, with_option_groups
+from phasetrace.cli.options import AlsoGeometry, Models, Out, option, parse_pairs, task_option, with_option_groups
 from phasetrace.cli.server_options import ServerOptions
 from phasetrace.cli.sweep_options import SweepOptions
 from phasetrace.cli.task_options import TASK_HELP, SamplingSeed, ScoresName, TaskOptions
 from phasetrace.errors import InputError
+
+_corpus_option = partial(option, panel="Corpus")
 
 
 @with_option_groups
@@ -28,14 +32,30 @@ def evaluate(
     loss: Annotated[
         list[str] | None, task_option("--loss NAME=SOURCE", "Measure a loss, as in ood=alpaca.json. May be repeated.")
     ] = None,
+    index: Annotated[
+        list[Path] | None, _corpus_option("--index DIR", "Mark the problems that this corpus holds. May be repeated.")
+    ] = None,
+    index_tokenizer: Annotated[
+        str | None, _corpus_option("--index-tokenizer NAME", "The tokenizer of an index that infini-gram built.")
+    ] = None,
+    copying: Annotated[
+        str | None, _corpus_option("--copying SOURCE", "Measure copying from the index, beside these held-out texts.")
+    ] = None,
+    recite: Annotated[
+        str | None, _corpus_option("--recite SOURCE", "The training texts for --copying. Default: some of the index's.")
+    ] = None,
     texts: AlsoGeometry = None,
     sweep: SweepOptions,
     server: ServerOptions,
 ) -> None:
     """Measure accuracy, pass@k and losses over a series of checkpoints, beside the run's geometry."""
     names, loss_sources = task_names or [], parse_pairs(loss, "--loss", "ood=alpaca.json")
-    if not names and not loss_sources:
-        raise InputError("Name a --task, or a data set for --loss.")
+    if not names and not loss_sources and not copying:
+        raise InputError("Name a --task, or a data set for --loss or --copying.")
+    if ((copying or index_tokenizer) and not index) or (recite and not copying):
+        raise InputError("--copying and --index-tokenizer need an --index, and --recite needs --copying.")
+    if index and not (names or copying):
+        raise InputError("--index needs a --task whose problems to look for, or --copying.")
     if data and len(data) != len(names):
         raise InputError(f"There are {len(names)} tasks but {len(data)} --data. Give one for each, in the same order.")
     if len(names) != 1 and (name or task_options.train):
@@ -44,13 +64,16 @@ def evaluate(
     settings = {"temperatures": [0, *sampled_at], "samples": 1 if samples is None else samples, **task_options.limits()}
 
     def make_measures() -> list[Any]:
-        from phasetrace import Accuracy, Geometry, Loss
+        from phasetrace import Accuracy, Copying, Geometry, Loss, NgramIndex
 
-        tasks = [task_options.load(task, data[index] if data else None) for index, task in enumerate(names)]
+        tasks = [task_options.load(task, data[number] if data else None) for number, task in enumerate(names)]
         if len({task.name for task in tasks}) < len(tasks):
             raise InputError("Two of these tasks have the same name. Evaluate them one at a time, with --name.")
-        accuracies = [Accuracy(task, name=name or task.name, seed=seed, **settings) for task in tasks]
+        corpus = NgramIndex.open(index, tokenizer=index_tokenizer) if index else None
+        limit = task_options.limit or Copying.limit
+        copies = [Copying(corpus, copying, training=recite, limit=limit, seed=seed)] if copying else []
+        accuracies = [Accuracy(task, name=name or task.name, seed=seed, index=corpus, **settings) for task in tasks]
         losses = [Loss(source, limit=task_options.limit, name=f"loss-{key}") for key, source in loss_sources.items()]
-        return [*accuracies, *losses, *([Geometry(texts)] if texts else [])]
+        return [*accuracies, *losses, *copies, *([Geometry(texts)] if texts else [])]
 
     sweep.run(models, out, make_measures, server.parse())

@@ -4,20 +4,23 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from phasetrace.console import byte_size
-from phasetrace.data.records import Record
 from phasetrace.errors import InputError
-from phasetrace.ngram.corpus import Corpus
+from phasetrace.ngram.corpus import Corpus, Document
 from phasetrace.ngram.memory_budget import BATCH_BYTES, MemoryBudget
+from phasetrace.ngram.sources_file import DocumentSource
 from phasetrace.ngram.word_cache import WordCache
+
+# A document's tokens, the corpus's digest up to it, and its source.
+TokenizedDocument = tuple[bytes, str, DocumentSource]
 
 # What a tokenizer holds for any text, however short, in bytes of text that would cost as much.
 _DOCUMENT_OVERHEAD = 16
 
 
 def tokenize_batches(
-    records: Iterable[Record], corpus: Corpus, encode: WordCache, budget: MemoryBudget
-) -> Iterator[list[tuple[bytes, str]]]:
-    """Yield batches of `records`, which are being taken from `corpus`: each one's tokens, and the digest up to it.
+    records: Iterable[Document], corpus: Corpus, encode: WordCache, budget: MemoryBudget
+) -> Iterator[list[TokenizedDocument]]:
+    """Yield batches of `records`, which are being taken from `corpus`.
 
     No batch is being tokenized while the caller holds one, since sorting a shard needs that memory.
     """
@@ -25,15 +28,17 @@ def tokenize_batches(
     with ThreadPoolExecutor(1) as worker:
         batch = next(batches, [])
         while batch:
-            texts, digests = zip(*batch, strict=True)
+            texts, digests, sources = zip(*batch, strict=True)
             work = worker.submit(encode, texts)
             batch = next(batches, [])
-            yield list(zip(work.result(), digests, strict=True))
+            yield list(zip(work.result(), digests, sources, strict=True))
 
 
-def _batches(records: Iterable[Record], corpus: Corpus, budget: MemoryBudget) -> Iterator[list[tuple[str, str]]]:
-    """Yield batches of texts that fit the budget, with the corpus's digest up to each text."""
-    batch: list[tuple[str, str]] = []
+def _batches(
+    records: Iterable[Document], corpus: Corpus, budget: MemoryBudget
+) -> Iterator[list[tuple[str, str, DocumentSource]]]:
+    """Yield batches of texts that fit the budget, with the corpus's digest up to each text, and its source."""
+    batch: list[tuple[str, str, DocumentSource]] = []
     size = 0
     for record in records:
         text_bytes = len(record.value) if record.value.isascii() else len(record.value.encode())
@@ -46,7 +51,7 @@ def _batches(records: Iterable[Record], corpus: Corpus, budget: MemoryBudget) ->
         if batch and size + text_bytes > min(BATCH_BYTES, budget.document_bytes):
             yield batch
             batch, size = [], 0
-        batch.append((record.value, corpus.digest()))
+        batch.append((record.value, corpus.digest(), record.origin))
         size += text_bytes + _DOCUMENT_OVERHEAD
     if batch:
         yield batch

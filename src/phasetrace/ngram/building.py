@@ -13,20 +13,20 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from phasetrace.console import StatusLine, amount, byte_size, join_and, log, plural, time_left
-from phasetrace.data.records import Record
 from phasetrace.data.sources import Source
 from phasetrace.errors import InputError, warn
 from phasetrace.folder_kinds import check_output_folder
 from phasetrace.machine import return_freed_pages
 from phasetrace.ngram import file_format
-from phasetrace.ngram.batch_tokenization import tokenize_batches
-from phasetrace.ngram.corpus import Corpus
+from phasetrace.ngram.batch_tokenization import TokenizedDocument, tokenize_batches
+from phasetrace.ngram.corpus import Corpus, Document
 from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.manifest import TOKENIZER_FOLDER, IndexManifest, ShardRecord
 from phasetrace.ngram.memory_budget import MemoryBudget, plan_memory
+from phasetrace.ngram.sources_file import SourcesWriter, sources_name
 from phasetrace.ngram.word_cache import WordCache
-from phasetrace.runs.storage.atomic_files import atomic_write, explain_write_errors, remove_temporary_files
+from phasetrace.runs.storage.atomic_files import atomic_write, explain_write_errors, remove_temporary_files, write_file
 from phasetrace.settings import parse_size
 
 # At a bad row, the shard in progress is saved if it has this many tokens.
@@ -94,6 +94,12 @@ def _lock_folder(folder: Path) -> AbstractContextManager[object]:
             raise InputError(f"Another process is building {folder}. Wait for it, or stop it.") from None
 
 
+def _noting_sources(documents: Iterable[Document], sources: SourcesWriter) -> Iterator[Document]:
+    for document in documents:
+        sources.add(document.origin)
+        yield document
+
+
 class _IndexBuilder:
     """Writes the shards and the manifest of one index. A shard's `content` is the bytes of its file of tokens."""
 
@@ -124,8 +130,12 @@ class _IndexBuilder:
         manifest.write(self._folder)
 
     def _check_shard(self, number: int, shard: ShardRecord) -> None:
-        """Read past a finished shard's documents in the corpus, and build its files again if they are damaged."""
-        fault, documents = shard.find_damage(self._folder, checksums=True), islice(self._corpus, shard.documents)
+        """Read past a finished shard's documents in the corpus, and build its files again if they are damaged.
+
+        Its sources are written anew, since its texts may have moved, and a shard of format 1 has none.
+        """
+        fault, sources = shard.find_damage(self._folder, checksums=True, without=sources_name(number)), SourcesWriter()
+        documents = _noting_sources(islice(self._corpus, shard.documents), sources)
         if fault and shard.documents > 1 and shard.tokens > 1.1 * self._budget.max_shard_tokens:
             raise InputError(f"Shard {number} is damaged ({fault}), and was built with more memory. Raise --memory.")
         self._status.keep(f"Shard {number}: {fault}, so it is built again." if fault else f"Shard {number} is done.")
@@ -133,7 +143,7 @@ class _IndexBuilder:
         for batch in self._tokenize(documents) if fault else []:
             # Other text than the shard was built from might not fit in memory.
             if len(content) <= size:
-                content += b"".join(self._separator + tokens for tokens, _ in batch)
+                content += b"".join(self._separator + tokens for tokens, *_ in batch)
         # The documents of an undamaged shard are only read, for their digest.
         deque(documents, maxlen=0)
         if self._corpus.digest() != shard.corpus or len(content) != size:
@@ -143,33 +153,36 @@ class _IndexBuilder:
             )
         if fault:
             self._write_files(number, content)
+        shard.files.update(self._write_sources(number, sources))
+        self._manifest.write(self._folder)
 
     def _add_shards(self) -> None:
         max_tokens = self._budget.shard_tokens
         memory = byte_size(self._budget.total)
         log.info("Indexing within %s of memory, in shards of up to %s tokens.", memory, amount(max_tokens))
-        content, documents, digest = bytearray(), 0, ""
+        content, documents, digest, sources = bytearray(), 0, "", SourcesWriter()
         for batch in self._remaining_batches():
             if isinstance(batch, InputError):
                 if len(content) >= TOKENS_WORTH_KEEPING * self._width:
-                    self._save_shard(content, documents, digest)
+                    self._save_shard(content, documents, digest, sources)
                 raise batch
-            for tokens, next_digest in batch:
+            for tokens, next_digest, source in batch:
                 if content and len(content) + len(self._separator) + len(tokens) > max_tokens * self._width:
-                    self._save_shard(content, documents, digest)
-                    content, documents = bytearray(), 0
+                    self._save_shard(content, documents, digest, sources)
+                    content, documents, sources = bytearray(), 0, SourcesWriter()
                 content += self._separator + tokens
+                sources.add(source)
                 documents, digest = documents + 1, next_digest
-        self._save_shard(content, documents, digest)
+        self._save_shard(content, documents, digest, sources)
 
-    def _remaining_batches(self) -> Iterator[list[tuple[bytes, str]] | InputError]:
+    def _remaining_batches(self) -> Iterator[list[TokenizedDocument] | InputError]:
         """Yield the rest of the corpus as tokens, and show progress. A bad row's error is yielded as the last item."""
         meter, started, count = self._corpus.meter, time.monotonic(), 0
         done_before = (meter.share() or 0) if self._manifest.shards else 0
         try:
             for batch in self._tokenize(self._corpus):
                 yield batch
-                count += sum(len(tokens) for tokens, _ in batch) // self._width
+                count += sum(len(tokens) for tokens, *_ in batch) // self._width
                 line = f"  {amount(count)} tokens read"
                 if (share := meter.share()) is not None and done_before < 1:
                     progress = (share - done_before) / (1 - done_before)
@@ -178,17 +191,25 @@ class _IndexBuilder:
         except InputError as error:
             yield error
 
-    def _tokenize(self, records: Iterable[Record]) -> Iterator[list[tuple[bytes, str]]]:
+    def _tokenize(self, records: Iterable[Document]) -> Iterator[list[TokenizedDocument]]:
         return tokenize_batches(records, self._corpus, self._word_cache, self._budget)
 
-    def _save_shard(self, content: bytearray, documents: int, digest: str) -> None:
+    def _save_shard(self, content: bytearray, documents: int, digest: str, sources: SourcesWriter) -> None:
         """Write a new shard, and record it in the manifest."""
         number, count = len(self._manifest.shards), len(content) // self._width - documents
         self._status.show(f"  Shard {number}: sorting {amount(count)} tokens")
-        self._manifest.shards.append(ShardRecord(documents, count, digest, self._write_files(number, content)))
+        files = self._write_sources(number, sources) | self._write_files(number, content)
+        self._manifest.shards.append(ShardRecord(documents, count, digest, files))
         self._manifest.finished, self._manifest.corpus = False, self._corpus.names
         self._manifest.write(self._folder)
         self._status.keep(f"Shard {number}: {amount(count)} tokens in {plural(documents, 'document')}.")
+
+    def _write_sources(self, number: int, sources: SourcesWriter) -> dict[str, list[int]]:
+        """Write a shard's file of sources, unless it is there already. Return its size and CRC-32 by its name."""
+        path, content = self._folder / sources_name(number), sources.finish()
+        if not (path.is_file() and path.read_bytes() == content):
+            write_file(path, content)
+        return {path.name: [len(content), zlib.crc32(content)]}
 
     def _write_files(self, number: int, content: bytearray) -> dict[str, list[int]]:
         """Write a shard's three files, and return each one's size and CRC-32 by its name."""

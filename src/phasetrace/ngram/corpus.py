@@ -5,6 +5,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import tee
 from pathlib import Path
 
 from phasetrace.data.formats.text_files import ReadingMeter
@@ -13,8 +15,24 @@ from phasetrace.data.probes.probe_texts import texts_in, wanted_columns
 from phasetrace.data.records import Record, is_hub_dataset
 from phasetrace.data.sources import Source, name_of, source_files, source_records
 from phasetrace.errors import InputError
+from phasetrace.ngram.sources_file import DocumentSource
 
 _FILE_NAME = re.compile(r"\S+\.(txt|jsonl?|[ct]sv|parquet|arrow|gz|bz2|xz|zst)")
+_ID_COLUMNS, _MAX_ID_CHARACTERS = ("id", "_id", "doc_id", "document_id", "uid"), 1000
+
+
+@dataclass(frozen=True)
+class Document(Record):
+    """A record whose value is a text, with its row's `id` if it has one."""
+
+    id: str | int | None = None
+
+    @property
+    def origin(self) -> DocumentSource:
+        """Its file or data set, its place in that, and its id."""
+        if self.file is None:
+            return self.source, self.place, self.id
+        return str(self.file.path), self.place.removeprefix(self.file.prefix), self.id
 
 
 class Corpus:
@@ -43,15 +61,15 @@ class Corpus:
         self.empty = 0
         self._digest = hashlib.sha256()
         self._documents = self._read(column)
-        self._next: Record | None = None
+        self._next: Document | None = None
 
-    def peek(self) -> Record | None:
+    def peek(self) -> Document | None:
         """Return the next document without taking it, or None at the end."""
         if self._next is None:
             self._next = next(self._documents, None)
         return self._next
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Document]:
         while (document := self.peek()) is not None:
             self._next = None
             self._digest.update(document.value.encode() + b"\xff")
@@ -61,13 +79,22 @@ class Corpus:
         """Return a digest of all the documents that have been taken so far."""
         return self._digest.hexdigest()[:16]
 
-    def _read(self, column: str | None) -> Iterator[Record]:
+    def _read(self, column: str | None) -> Iterator[Document]:
         for source, files in zip(self._sources, self._files, strict=True):
-            for record, _ in texts_in(source_records(source, files, wanted_columns(column)), column):
+            rows, with_texts = tee(source_records(source, files, wanted_columns(column)))
+            for row, (record, _) in zip(rows, texts_in(with_texts, column), strict=True):
                 if not record.value or record.value.isspace():
                     self.empty += 1
                 else:
-                    yield record
+                    yield Document(record.source, record.place, record.value, record.file, _id_of(row.value))
+
+
+def _id_of(row: object) -> str | int | None:
+    if isinstance(row, dict):
+        for name in _ID_COLUMNS:
+            if (value := row.get(name)) not in (None, ""):
+                return value if type(value) is int else str(value)[:_MAX_ID_CHARACTERS]
+    return None
 
 
 def _sources(source: Source) -> list[Source]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from numbers import Integral
 from pathlib import Path
@@ -18,8 +18,12 @@ from phasetrace.machine import cores, machine_memory
 from phasetrace.ngram import file_format
 from phasetrace.ngram.index_tokenizer import IndexTokenizer
 from phasetrace.ngram.loading import open_folders
-from phasetrace.ngram.queries import Matches, NextTokens, Sequences, id_arrays, id_pairs, split_matches
+from phasetrace.ngram.manifest import IndexManifest
+from phasetrace.ngram.queries import Matches, NextTokens, Sequences, id_arrays, id_pairs, joined_ids, split_matches
 from phasetrace.ngram.shards import Shard
+from phasetrace.ngram.text.phrases import FoundPhrase, find_phrase
+from phasetrace.ngram.text.token_bytes import TokenBytes
+from phasetrace.runs.records import digest
 
 T = TypeVar("T")
 Ints = NDArray[np.int64]
@@ -49,7 +53,7 @@ class NgramIndex:
     def __init__(
         self, folders: list[Path], shards: list[Shard], encoder: IndexTokenizer | None, threads: int | None
     ) -> None:
-        self._folders, self._shards, self._encoder = folders, shards, encoder
+        self._folders, self.shards, self._encoder = folders, shards, encoder
         self._width = shards[0].width
         self._addresses = np.array([shard.addresses() for shard in shards], np.int64)
         size = sum(len(shard.tokens) * (shard.width + shard.pointer_bytes) for shard in shards)
@@ -94,17 +98,38 @@ class NgramIndex:
     @property
     def documents(self) -> int:
         """The number of documents in the corpus."""
-        return sum(shard.documents for shard in self._shards)
+        return sum(shard.documents for shard in self.shards)
 
     @property
     def tokens(self) -> int:
         """The number of tokens in the corpus, without the separator that stands before each document."""
-        return sum(len(shard.tokens) for shard in self._shards) - self.documents
+        return sum(len(shard.tokens) for shard in self.shards) - self.documents
 
     @property
     def tokenizer(self) -> str | None:
         """The name of the index's tokenizer, or None if it is not known."""
         return self._encoder.name if self._encoder else None
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of the corpus: of all its texts, or if infini-gram built it, of its sizes and a sample."""
+        manifests = [IndexManifest.read(folder) for folder in self._folders]
+        if all(manifests):
+            return digest([[item.shards[-1].corpus, item.tokenizer_digest] for item in manifests if item])
+        return digest([[len(shard.tokens), shard.documents, shard.sample().tolist()] for shard in self.shards])
+
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        """The bytes that each token stands for."""
+        return TokenBytes(self._require_tokenizer())
+
+    def document_text(self, ids: NDArray[Any]) -> str:
+        """Return the text of a document.
+
+        Args:
+            ids: Its tokens.
+        """
+        return self.token_bytes.text(ids.tolist()).removeprefix(self.token_bytes.added_space)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenize texts as the corpus was tokenized, with no BOS or EOS.
@@ -126,13 +151,45 @@ class NgramIndex:
         Returns:
             An array with the count of each.
         """
+        return np.asarray(np.diff(self.spans(ngrams)).sum(axis=(1, 2)))
+
+    def find(self, phrase: str, *, limit: int = 20) -> FoundPhrase:
+        """Count a phrase, and find the documents that hold it.
+
+        It is matched as text, however the corpus's tokens divide it, and so inside longer words too. Case matters, and
+        any white space matches any other.
+
+        Args:
+            phrase: The text to look for.
+            limit: The most documents to return.
+
+        Returns:
+            Its `count`, its `document_count`, and the first `documents`, each with its `text` and where it came from.
+        """
+        return find_phrase(self, phrase, limit)
+
+    def spans(self, ngrams: Sequences) -> Ints:
+        """Return where n-grams start and end in each shard's suffix array, with the shape (n-grams, shards, 2).
+
+        Args:
+            ngrams: Sequences of token ids.
+        """
+        ids, edges = joined_ids(ngrams, "n-grams")
+        return self.spans_within(ids, np.column_stack([edges[:-1], edges[1:]]))
+
+    def spans_within(self, ids: Ints, bounds: Ints) -> Ints:
+        """Return what `spans` does, for n-grams that are parts of one array.
+
+        Args:
+            ids: Token ids.
+            bounds: Each n-gram's start and end among them, as a row.
+        """
         from phasetrace.ngram import search
 
-        keys, edges = self._search_keys(id_arrays(ngrams, "n-grams"))
-        bounds, counts = np.column_stack([edges[:-1], edges[1:]]), np.empty(len(edges) - 1, np.int64)
-        run = partial(search.count_each, self._addresses, self._width, keys)
-        self._run_in_threads(lambda batch: run(bounds[batch], self._new_spans(), counts[batch]), np.ones_like(counts))
-        return counts
+        spans = np.empty((len(bounds), len(self.shards), 2), np.int64)
+        run = partial(search.span_each, self._addresses, self._width, self._as_keys(ids))
+        self._run_in_threads(lambda batch: run(bounds[batch], spans[batch]), np.ones(len(bounds), np.int64))
+        return spans
 
     def probabilities(
         self, contexts: Sequences, continuations: Sequences, *, n: int | None = None
@@ -204,12 +261,12 @@ class NgramIndex:
 
         Those show at a glance whether the tokenizer is the right one.
         """
-        start = self._shards[0].tokens[1:25]
+        start = self.shards[0].tokens[1:25]
         return {
             "index": join_and([folder.resolve().name for folder in self._folders]),
             "tokens": self.tokens,
             "documents": self.documents,
-            "shards": len(self._shards),
+            "shards": len(self.shards),
             "tokenizer": self.tokenizer,
             "opening": self._require_tokenizer().decode(start[start != file_format.separator(self._width)].tolist()),
         }
@@ -243,10 +300,13 @@ class NgramIndex:
 
     def _search_keys(self, sequences: list[NDArray[Any]]) -> tuple[Ints, Ints]:
         """Return the sequences joined into one array of search keys, and the offsets at which they start and end."""
-        ids = np.concatenate([np.empty(0, np.int64), *sequences], dtype=np.int64, casting="unsafe")
+        ids, edges = joined_ids(sequences, "sequences")
+        return self._as_keys(ids), edges
+
+    def _as_keys(self, ids: Ints) -> Ints:
         if len(wrong := ids[(ids < 0) | (ids >= (limit := file_format.separator(self._width)))]):
             raise InputError(f"{wrong[0]} is no token of {self!r}, whose ids run from 0 to {limit - 1:,} at most.")
-        return self._swap_bytes(ids), np.cumsum([0, *map(len, sequences)], dtype=np.int64)
+        return self._swap_bytes(ids)
 
     def _swap_bytes(self, values: Ints) -> Ints:
         """Swap each token's bytes, which turns ids into the search's keys and keys back into ids."""
@@ -254,7 +314,7 @@ class NgramIndex:
 
     def _new_spans(self) -> Ints:
         """Allocate the search's scratch space: a start and an end in each shard's suffix array."""
-        return np.empty((len(self._shards), 2), np.int64)
+        return np.empty((len(self.shards), 2), np.int64)
 
     def _run_in_threads(self, job: Callable[[slice], T], costs: NDArray[Any]) -> list[T]:
         """Call `job` on consecutive slices of a batch whose queries have these costs, and return the results in order.

@@ -36,7 +36,7 @@ class IndexTokenizer:
     """A tokenizer that turns texts into ids as an index holds them.
 
     It adds no BOS or EOS, and never truncates or pads, whatever the tokenizer's files say. `vocab_size` is its largest
-    id plus one.
+    id plus one, `vocabulary` has each token's text and id, and `added_tokens` the ids of those added to its model.
     """
 
     def __init__(self, name: str, tokenizer: Any) -> None:
@@ -50,12 +50,13 @@ class IndexTokenizer:
             backend.encode_special_tokens = False
             if getattr(backend.model, "dropout", None):
                 backend.model.dropout = None
-        self._vocab = sorted(self._tokenizer.get_vocab().items())
+        self.vocabulary = sorted(self._tokenizer.get_vocab().items())
         # Given only a model's config, transformers makes up a tokenizer that has no words.
         added = backend.get_added_tokens_decoder() if self._is_fast else tokenizer.added_tokens_decoder
-        if len({token for _, token in self._vocab} - added.keys()) < 2:
+        self.added_tokens = set(added)
+        if len({token for _, token in self.vocabulary} - self.added_tokens) < 2:
             raise InputError("it has no vocabulary")
-        self.vocab_size = 1 + max((token for _, token in self._vocab), default=0)
+        self.vocab_size = 1 + max((token for _, token in self.vocabulary), default=0)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], original_name: str | None = None) -> "IndexTokenizer":
@@ -102,7 +103,7 @@ class IndexTokenizer:
                 trials.append(self([text]))
             except InputError:
                 trials.append(None)
-        return digest([self._vocab, trials])
+        return digest([self.vocabulary, trials])
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids. If a batch fails, the error names the text that caused it."""
@@ -133,8 +134,8 @@ class IndexTokenizer:
         return False
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of a sequence of token ids."""
-        return str(self._tokenizer.decode(list(ids)))
+        """Return the text of a sequence of token ids, special ones included."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
 
 def _load_pretrained(name: str, path: Path) -> Any:

@@ -9,7 +9,8 @@ from phasetrace.errors import InputError
 from phasetrace.folder_kinds import INDEX_MANIFEST
 from phasetrace.runs.storage.atomic_files import write_json
 
-FORMAT = 1
+# Format 2 added each shard's file of sources. A shard of format 1 is the same without it.
+FORMAT = 2
 TOKENIZER_FOLDER = "tokenizer"
 
 
@@ -29,9 +30,14 @@ class ShardRecord:
     corpus: str
     files: dict[str, list[int]]
 
-    def find_damage(self, folder: Path, *, checksums: bool) -> str | None:
-        """Say what is wrong with the shard's files, or return None. Their content is read only with `checksums`."""
+    def find_damage(self, folder: Path, *, checksums: bool, without: str = "") -> str | None:
+        """Say what is wrong with the shard's files, or return None.
+
+        Their content is read only with `checksums`, and the file named `without` is not looked at.
+        """
         for name, (size, checksum) in self.files.items():
+            if name == without:
+                continue
             if not (path := folder / name).is_file():
                 return f"{name} is missing"
             if (actual_size := path.stat().st_size) != size:

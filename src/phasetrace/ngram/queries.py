@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, chain, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,18 @@ def id_arrays(sequences: Sequences, name: str) -> list[NDArray[Any]]:
     if any(ids.ndim != 1 or (ids.dtype.kind not in "iu" and ids.size) for ids in arrays):
         raise InputError(message)
     return arrays
+
+
+def joined_ids(sequences: Sequences, name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return sequences of token ids as one array, and the offsets at which they start and end."""
+    if isinstance(sequences, list) and set(map(type, sequences)) <= {list, tuple}:
+        # Lists are joined first, which is much quicker than making an array of each.
+        rows: list[Any] = sequences
+        parts = id_arrays([list(chain.from_iterable(rows))], name)
+    else:
+        parts = rows = id_arrays(sequences, name)
+    ids = np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
+    return ids, np.cumsum([0, *map(len, rows)], dtype=np.int64)
 
 
 def id_pairs(contexts: Sequences, continuations: Sequences) -> list[tuple[NDArray[Any], NDArray[Any]]]:

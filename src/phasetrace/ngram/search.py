@@ -149,16 +149,6 @@ def _longest_suffix(shards: Ints, width: int, keys: Ints) -> int:
 
 
 @_compile
-def count_each(shards: Ints, width: int, keys: Ints, bounds: Ints, spans: Ints, counts: Ints) -> None:
-    """Fill `counts` with the count of each n-gram.
-
-    Each row of `bounds` has an n-gram's start and end in `keys`. `spans` is scratch space.
-    """
-    for index in range(len(bounds)):
-        counts[index] = _count_in_shards(shards, width, keys[bounds[index, 0] : bounds[index, 1]], spans)
-
-
-@_compile
 def match_each(shards: Ints, width: int, keys: Ints, bounds: Ints, max_suffix: int, spans: Ints, rows: Ints) -> None:
     """Fill `rows` with the longest known suffix before each token: its length, its count, and its count with the token.
 
@@ -211,3 +201,39 @@ def tally_next(shards: Ints, width: int, depth: int, spans: Ints, rows: Ints) ->
             low, filled = last, filled + 1
         spans[index, 0] = low
     return filled
+
+
+@_compile
+def span_each(shards: Ints, width: int, keys: Ints, bounds: Ints, spans: Ints) -> None:
+    """Fill `spans`, of shape (n-grams, shards, 2). Each row of `bounds` has an n-gram's start and end in `keys`."""
+    for index in range(len(bounds)):
+        _count_in_shards(shards, width, keys[bounds[index, 0] : bounds[index, 1]], spans[index])
+
+
+@_compile
+def count_words_near(
+    tokens: NDArray[Any], places: Ints, reach: Ints, words: Ints, edges: Ints, seen: Ints, rows: Ints
+) -> None:
+    """Fill `rows` with how many of a text's words occur around each place, and the start and end of that passage.
+
+    Each row of `places` has a position in `tokens` and a text's number. The passage extends the text's `reach` each
+    way, within one document. The text's rows of `words`, between its `edges`, list the tokens that stand for each
+    word. `seen` is scratch space with an entry for each token, and starts out negative.
+    """
+    for index in range(len(places)):
+        position, text = places[index, 0], places[index, 1]
+        start = end = position
+        # A separator's id lies beyond the vocabulary.
+        while start > max(0, position - reach[text]) and tokens[start - 1] < len(seen):
+            start -= 1
+            seen[tokens[start]] = index
+        while end < min(len(tokens), position + reach[text]) and tokens[end] < len(seen):
+            seen[tokens[end]] = index
+            end += 1
+        count = 0
+        for word in range(edges[text], edges[text + 1]):
+            is_seen = False
+            for token in words[word]:
+                is_seen |= seen[token] == index
+            count += is_seen
+        rows[index, 0], rows[index, 1], rows[index, 2] = count, start, end

@@ -2,6 +2,7 @@
 
 import errno
 import mmap
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Shard:
     """One part of an index, with its files mapped into memory and spot-checked.
 
     Attributes:
+        folder: The folder that it lies in.
+        number: Its number there.
         tokens: Its token ids, with a separator before each document.
         width: The size of a token, in bytes.
         pointer_bytes: The size of an entry of its suffix array.
@@ -32,7 +35,7 @@ class Shard:
     """
 
     def __init__(self, folder: Path, number: int) -> None:
-        self._folder, self._names = folder, file_format.file_names(number)
+        self.folder, self.number, self._names = folder, number, file_format.file_names(number)
         self._text, self._table, offsets = self._maps = [self._map_file(name) for name in self._names]
         self.pointer_bytes = file_format.pointer_bytes(len(self._text))
         widths = [width for width in (1, 2, 4) if len(self._text) * self.pointer_bytes == len(self._table) * width]
@@ -60,17 +63,40 @@ class Shard:
         tokens: NDArray[Any] = np.concatenate([self.tokens[start : start + 512] for start in _spots(len(self.tokens))])
         return np.compress(tokens != file_format.separator(self.width), tokens)
 
+    def positions(self, ranks: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the position in `tokens` at which the suffix of each rank starts."""
+        entries = np.frombuffer(self._table, np.uint8).reshape(-1, self.pointer_bytes)[ranks]
+        positions = entries @ 256 ** np.arange(self.pointer_bytes) // self.width
+        if (positions >= len(self.tokens)).any():
+            raise damage_error(self.folder, f"{self._names[1]} points beyond the end of {self._names[0]}")
+        return np.asarray(positions, np.int64)
+
+    def documents_at(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the number, within this shard, of the document at each position."""
+        offsets = (positions * self.width).astype(np.uint64)
+        return np.searchsorted(self._offsets, offsets, side="right").astype(np.int64) - 1
+
+    def bounds_of(self, document: int) -> tuple[int, int]:
+        """Return the positions at which a document's tokens start and end."""
+        separators = [int(offset) // self.width for offset in self._offsets[document : document + 2]]
+        return separators[0] + 1, [*separators, len(self.tokens)][1]
+
+    @cached_property
+    def _offsets(self) -> NDArray[np.uint64]:
+        """The byte offset of each document's separator. It is mapped only when needed, since that opens a file."""
+        return np.frombuffer(self._map_file(self._names[2]), "<u8")
+
     def _map_file(self, name: str) -> mmap.mmap:
         try:
-            with (self._folder / name).open("rb") as stream:
+            with (self.folder / name).open("rb") as stream:
                 return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         except FileNotFoundError:
-            raise damage_error(self._folder, f"{name} is missing") from None
+            raise damage_error(self.folder, f"{name} is missing") from None
         except ValueError:
-            raise damage_error(self._folder, f"{name} is empty") from None
+            raise damage_error(self.folder, f"{name} is empty") from None
         except OSError as error:
             advice = " Each shard keeps two files open: raise `ulimit -n`." if error.errno == errno.EMFILE else ""
-            raise InputError(f"{self._folder / name} cannot be read: {error.strerror}.{advice}") from None
+            raise InputError(f"{self.folder / name} cannot be read: {error.strerror}.{advice}") from None
 
     def _check_documents(self, offsets: mmap.mmap) -> None:
         """Spot-check that the three files agree on how many documents there are, and where they start."""
@@ -83,7 +109,7 @@ class Shard:
         count_agrees = last_token >= -1 and self._suffix(last_token + 1).startswith(separator)
         count_agrees = count_agrees and not (last_token >= 0 and self._suffix(last_token).startswith(separator))
         if len(offsets) % 8 or not (are_rising and are_separators and count_agrees):
-            raise damage_error(self._folder, f"{', '.join(self._names)} do not agree on where the documents start")
+            raise damage_error(self.folder, f"{', '.join(self._names)} do not agree on where the documents start")
 
     def _check_order(self) -> None:
         """Spot-check that the suffix array is sorted, and has no entry twice."""
@@ -91,7 +117,7 @@ class Shard:
         suffixes = [self._suffix(rank) for rank in ranks]
         repeats = len(set(map(self._pointer, ranks))) < len(ranks)
         if repeats or not all(suffixes) or any(first > second for first, second in pairwise(suffixes)):
-            raise damage_error(self._folder, f"{self._names[1]} does not put the text of {self._names[0]} in order")
+            raise damage_error(self.folder, f"{self._names[1]} does not put the text of {self._names[0]} in order")
 
     def _pointer(self, rank: int) -> int:
         return int.from_bytes(self._table[rank * self.pointer_bytes : (rank + 1) * self.pointer_bytes], "little")

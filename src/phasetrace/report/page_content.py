@@ -52,7 +52,13 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
     behaviour = [trace for trace in all_behaviour if trace.run not in summarised or trace.kind is None]
     behaviour = [trace for trace in behaviour if trace not in changes]
     # A training's own findings already say how its accuracy and loss moved.
-    evaluated = [trace for trace in behaviour if not training_of(trace.run) or trace.kind not in ("accuracy", "loss")]
+    evaluated = [
+        trace
+        for trace in behaviour
+        if not training_of(trace.run)
+        or trace.kind not in ("accuracy", "loss")
+        or "contamination" in trace.series.settings
+    ]
     tabled = [trace for trace in behaviour if trace in evaluated or largest_k(trace)]
     phases = {
         stage: phases_of_stage(trace, stage, from_init=from_init).phases for trace in geometry for stage in trace.stages
@@ -109,7 +115,7 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
             [(curve_names.get(stage, ""), phase) for stage in phases for phase in phases[stage]]
         ),
         "behaviour_findings": list(dict.fromkeys(sentences)),
-        "behaviour_tables": [table for trace in tabled for table in behaviour_tables(trace)]
+        "behaviour_tables": [table for trace in tabled for table in behaviour_tables(trace, with_texts=with_texts)]
         + [table for part in of_rollouts.values() for table in part.tables],
         "correlations": {label: correlation_table(results) for label, results in correlations.items() if results},
         "imported_findings": imported_findings(scores, from_init),

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from phasetrace.console import plural
+from phasetrace.data.formats.text_files import UNSPACED
 from phasetrace.data.probes.probe_texts import texts_in
 from phasetrace.data.records import TEXT_COLUMNS, Record
 from phasetrace.data.sources import Source, name_of, records_of
@@ -19,9 +20,7 @@ from phasetrace.tasks.rows.answer_tables import normalize_answers
 from phasetrace.tasks.rows.choices import ChoiceNumbering
 
 PAPER_PROMPT = "Question: {question} Answer:"
-# Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _ENDS_A_SENTENCE = re.compile(r"""[?.!:？。]["'’”)]*$""")
 
 

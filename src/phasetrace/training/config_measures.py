@@ -14,6 +14,7 @@ from phasetrace.measures.behaviour.loss import Loss
 from phasetrace.measures.behaviour.win_rate import WinRate
 from phasetrace.measures.change.change import Change
 from phasetrace.measures.corpus.alignment import Alignment
+from phasetrace.measures.corpus.copying import Copying
 from phasetrace.measures.geometry.geometry import GEOMETRY_SETTINGS, Geometry
 from phasetrace.measures.stored_probe import stored_probe
 from phasetrace.ngram.index import NgramIndex
@@ -92,6 +93,8 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
             continue
         table, where = require_table({} if value is True else value, f"measures.{name}"), f"[measures.{name}]"
         kind = str(table.pop("kind", name))
+        if ":" not in kind and {"index", "index_tokenizer"} <= table.keys():
+            table["index"] = NgramIndex.open(table["index"], tokenizer=table.pop("index_tokenizer"))
         if ":" in kind:
             measures.append(_user_measure(import_object(kind, folder), name, table, where))
         elif default := defaults.get(kind):
@@ -102,7 +105,7 @@ def build_measures(tables: Table, defaults: Mapping[str, DefaultMeasure], task: 
                 remedy = f"Give it {default.data_key}, or hold some rows or problems out."
                 raise InputError(f"{where} has nothing to measure on. {remedy}")
         else:
-            others = ("alignment", "change", "win-rate")
+            others = ("alignment", "change", "copying", "win-rate")
             refuse_unknown([kind], [*defaults, *BUILTIN_TASKS, *_TASK_MEASURES, *others], "[measures]")
             measures.append(_other_measure(kind, {"name": name, **table}, where, task))
     return measures
@@ -122,10 +125,8 @@ def _other_measure(kind: str, table: Table, where: str, training_task: Task | No
         return build(WinRate, table, where)
     if kind == "change":
         return build(Change, table, where, table.pop("texts", None))
-    if kind == "alignment":
-        if "index_tokenizer" in table and "index" in table:
-            table["index"] = NgramIndex.open(table["index"], tokenizer=table.pop("index_tokenizer"))
-        return build(Alignment, table, where)
+    if kind in ("alignment", "copying"):
+        return build(Alignment if kind == "alignment" else Copying, table, where)
     measure_class = _TASK_MEASURES.get(kind, Accuracy)
     task_name = table.pop("task", None) if kind in _TASK_MEASURES else kind
     keywords = {key: table.pop(key) for key in inspect.signature(measure_class).parameters if key in table}

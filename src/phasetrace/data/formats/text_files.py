@@ -23,6 +23,8 @@ else:
     from backports import zstd
 
 MAX_LINE = 256 * 2**20
+# Chinese, Japanese and Thai put no spaces between words, so each of these characters counts as a word.
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 
 # Those that editors and spreadsheets save in. With rare ones among them, short files are often misjudged.
 _ENCODINGS = (

@@ -37,6 +37,7 @@ class Forecast(Accuracy):
     """
 
     temperatures: Sequence[float] = field(default=(0, 1), init=False)
+    index: Any = field(default=None, init=False)
     samples: Annotated[int, Field(ge=4)] = 16
     temperature: Positive = 1.0
     reward: Literal["answer", "trace"] = ForecastSettings.reward

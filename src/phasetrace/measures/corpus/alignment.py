@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from phasetrace.console import amount, join_and, log, plural
 from phasetrace.data.sources import name_of
 from phasetrace.errors import CheckpointError, InputError
-from phasetrace.measures.corpus.contamination import in_corpus
+from phasetrace.measures.corpus import web_contamination
 from phasetrace.measures.corpus.ngram_scores import NgramScores
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
@@ -21,23 +21,25 @@ from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.ngram import web
 from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.queries import Matches
+from phasetrace.ngram.text.contamination import Question, find_overlaps
 from phasetrace.runs.records import METHOD, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.response_cache import ResponseCache
 from phasetrace.settings import Count, ValidatedSettings
 from phasetrace.stats.spearman import correlation_estimate, resampled_spearman
 from phasetrace.tasks.builtin.registry import TRIVIAQA
-from phasetrace.tasks.continuations import Continuation, encode_continuations, read_continuations
+from phasetrace.tasks.continuations import WORD, Continuation, encode_continuations, read_continuations
 
 MIN_ROWS = 10
 _MAX_NAMED_ROWS = 40
+_PASSAGE_WORDS = 13
 
 
 @dataclass(eq=False)
 class Alignment(ValidatedSettings):
     """Measures Mem∞: Spearman's correlation between the log-probabilities that a model and a corpus's ∞-gram give.
 
-    Rows that the corpus holds word for word are left out, and named. docs/alignment.md explains the variants.
+    Rows that the corpus holds are left out, and named. docs/alignment.md explains the variants.
 
     Args:
         index: The corpus: one or more folders made by `build_index`, an `NgramIndex`, or an `InfiniGramAPI`.
@@ -86,7 +88,7 @@ class Alignment(ValidatedSettings):
             if not ids:
                 raise InputError(f"The index's tokenizer has no tokens for {pair.text!r:.60}.")
         self._kept: list[int] = []
-        self._in_corpus: list[Continuation] = []
+        self._in_corpus: list[dict[str, Any]] = []
         self._scores: NgramScores | None = None
         self._encoded: tuple[object, list[Tokens], int] | None = None
 
@@ -113,7 +115,7 @@ class Alignment(ValidatedSettings):
             "model/places": np.array(self._kept),
             **scores.arrays(),
         }
-        held = [{"place": pair.place, "text": _excerpt(pair)} for pair in self._in_corpus]
+        held = self._in_corpus
         result = Measurement([], arrays, {"kind": "alignment", **self._about, "in_corpus": held})
         lengths = [sizes, scores.sizes]
         for variant, metric, model, ngram, controls in (
@@ -146,29 +148,25 @@ class Alignment(ValidatedSettings):
         """Return the ∞-gram's scores of the rows that the corpus does not hold. On the others it would only recite."""
         if self._scores is None:
             matches = partial(self.index.matches, cache=cache) if cache else self.index.matches
-            found = in_corpus(self._pairs, self.index.encode, partial(self._occur, matches))
+            questions = list(map(_to_look_for, self._pairs))
+            if isinstance(self.index, NgramIndex):
+                overlaps = find_overlaps(self.index, questions)
+                found, about = list(map(bool, overlaps)), [asdict(overlap) for overlap in overlaps if overlap]
+            else:
+                found = web_contamination.in_corpus(questions, self.index.encode, partial(_occur_on_the_web, matches))
+                about = [{}] * sum(found)
             self._kept = [index for index, is_held in enumerate(found) if not is_held]
-            self._in_corpus = list(compress(self._pairs, found))
+            held = zip(compress(self._pairs, found), about, strict=True)
+            self._in_corpus = [{"place": pair.place, "text": _excerpt(pair), **overlap} for pair, overlap in held]
             if len(self._kept) < MIN_ROWS:
                 raise InputError(
                     f"Alignment needs at least {MIN_ROWS} rows that the corpus does not hold, but "
                     f"{len(self._in_corpus):,} of the {len(found):,} from {self._about['data']} are in the corpus, "
-                    f"such as {_excerpt(self._in_corpus[0])!r}. Use other data."
+                    f"such as {self._in_corpus[0]['text']!r}. Use other data."
                 )
             contexts, continuations = ([ids[index] for index in self._kept] for ids in self._ids)
             self._scores = NgramScores(matches(contexts, continuations), self._about["items"])
         return self._scores
-
-    def _occur(self, matches: Callable[..., list[Matches]], ngrams: list[list[int]]) -> list[bool]:
-        """Return whether the corpus has each n-gram."""
-        if isinstance(self.index, NgramIndex):
-            return [count > 0 for count in self.index.counts(ngrams).tolist()]
-        ngrams = [ids[-web.MAX_QUERY_TOKENS :] for ids in ngrams]
-        found = matches([ids[:-1] for ids in ngrams], [ids[-1:] for ids in ngrams])
-        return [
-            bool(match.counts[0] and match.suffix_lengths[0] == len(ids) - 1)
-            for match, ids in zip(found, ngrams, strict=True)
-        ]
 
     def _encode(self, lm: LM) -> tuple[list[Tokens], int]:
         """Return the rows in the model's tokens, and how many were cut. They are kept for the next checkpoint."""
@@ -184,6 +182,24 @@ class Alignment(ValidatedSettings):
             shortened = sum(len(whole.ids) > limit + 1 for whole in wholes)
             self._encoded = identity, [lm.fit_to_context(whole, limit) for whole in wholes], shortened
         return self._encoded[1:]
+
+
+def _to_look_for(pair: Continuation) -> Question:
+    """Return a row's question, or for a text the last words of its context."""
+    if pair.question is not None:
+        return Question(pair.question, [pair.text], pair.context)
+    whole = pair.context + pair.text
+    passage = list(WORD.finditer(whole))[max(0, len(WORD.findall(pair.context)) - _PASSAGE_WORDS) :][:_PASSAGE_WORDS]
+    return Question(whole[passage[0].start() : passage[-1].end()])
+
+
+def _occur_on_the_web(matches: Callable[..., list[Matches]], ngrams: list[list[int]]) -> list[bool]:
+    ngrams = [ids[-web.MAX_QUERY_TOKENS :] for ids in ngrams]
+    found = matches([ids[:-1] for ids in ngrams], [ids[-1:] for ids in ngrams])
+    return [
+        bool(match.counts[0] and match.suffix_lengths[0] == len(ids) - 1)
+        for match, ids in zip(found, ngrams, strict=True)
+    ]
 
 
 def _excerpt(pair: Continuation) -> str:

@@ -155,11 +155,12 @@ class Trajectories:
     def _behaviour_panels(self) -> list[Layers]:
         """Return a panel for each curve, which other runs' curves of the same title and examples share.
 
-        The variants of one of a user's metrics share a panel too, so that a metric of every layer takes only one.
+        The variants of one of a user's metrics share a panel too, so that a metric of every layer takes only one. So do
+        those of copying, which is read against held-out text.
         """
         panels: dict[tuple[str, str], tuple[str, list[Row]]] = {}
         for index, curve in enumerate(self._curves):
-            title = curve.title if curve.trace.kind else Curve(curve.trace, "", curve.metric).title
+            title = (Curve(curve.trace, "", curve.metric) if curve.trace.kind in (None, "copying") else curve).title
             examples = digest([curve.trace.series.settings.get(name) for name in ("task", "data", "method")])
             _, rows = panels.setdefault((title, examples), (curve.trace.label, []))
             rows += [row | {"Variant": curve.variant} for row in self._curve_rows(index, curve.trace, curve.row)]

@@ -8,6 +8,7 @@ from phasetrace.analysis.traces import Trace
 from phasetrace.console import join_and, number, plural
 from phasetrace.report.formatting import significance_clause, with_interval
 from phasetrace.report.sections.alignment import alignment_findings
+from phasetrace.report.sections.corpus import contamination_findings, copying_findings
 from phasetrace.report.sections.forecasts import forecast_findings
 from phasetrace.report.sections.gain import gain_sentences
 
@@ -24,7 +25,9 @@ def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
         return forecast_findings(readiness_of_trace(trace))
     if trace.kind == "alignment":
         return _change_findings(trace, [Curve(trace, *MEM)], levels) + alignment_findings(trace)
-    return _change_findings(trace, leading_curves(trace), levels)
+    if trace.kind == "copying":
+        return copying_findings(trace)
+    return _change_findings(trace, leading_curves(trace), levels) + contamination_findings(trace)
 
 
 def comparison_sentences(change: Comparison, title: str) -> list[str]:

@@ -7,6 +7,7 @@ from phasetrace.analysis.traces import Trace
 from phasetrace.console import Table, number
 from phasetrace.report.formatting import marked_name, stale_footnote, with_interval, without_empty_columns
 from phasetrace.report.sections.alignment import alignment_table, suffix_table
+from phasetrace.report.sections.corpus import contamination_tables, copying_tables
 from phasetrace.report.sections.forecasts import forecast_tables
 
 _EDIT_COLUMNS = {
@@ -16,15 +17,21 @@ _EDIT_COLUMNS = {
 }
 
 
-def behaviour_tables(trace: Trace) -> list[Table]:
-    """Return the tables that suit a measure's kind."""
+def behaviour_tables(trace: Trace, *, with_texts: bool = True) -> list[Table]:
+    """Return the tables that suit a measure's kind. Without `with_texts`, they quote no question and no span."""
+    if trace.kind == "copying":
+        return copying_tables(trace, with_texts=with_texts)
     if trace.kind == "alignment":
         return [alignment_table(trace), suffix_table(trace)]
     if trace.kind == "forecast":
         return forecast_tables(readiness_of_trace(trace), trace.run)
     if trace.kind in ("ablation", "intervention"):
         return [_edits_table(trace)]
-    return [_score_table(trace) if trace.kind else _custom_table(trace)]
+    return (
+        [_score_table(trace), *contamination_tables(trace, with_texts=with_texts)]
+        if trace.kind
+        else [_custom_table(trace)]
+    )
 
 
 def _custom_table(trace: Trace) -> Table:
@@ -42,7 +49,15 @@ def _score_table(trace: Trace) -> Table:
     """Return a built-in measure's scores, with a line for each checkpoint and way of answering."""
     metrics = list(dict.fromkeys(metric for variant, metric in trace.row_keys if not keys.is_breakdown(variant)))
     leading = [metric for metric in metrics if metric in LEADING_METRICS] or metrics[:1]
-    hidden = {*leading, keys.pass_at(1), "trace_accuracy", "length", "gave_up"}
+    hidden = {
+        *leading,
+        keys.pass_at(1),
+        "trace_accuracy",
+        "length",
+        "gave_up",
+        keys.ACCURACY_CLEAN,
+        keys.ACCURACY_IN_CORPUS,
+    }
     if not any(row["value"] for point in trace.points for key, row in point.rows.items() if key[1] == "truncated"):
         # With no answer cut off, the bound only repeats the accuracy.
         hidden.add("accuracy_at_most")

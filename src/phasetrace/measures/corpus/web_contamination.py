@@ -1,14 +1,12 @@
-"""Which questions and texts a corpus holds, word for word."""
+"""Which questions and texts a corpus behind the web API holds, word for word. Only counts can be asked of it."""
 
 from collections.abc import Callable, Sequence
 from itertools import compress, product
 
 from phasetrace.data.training_rows import common_length
+from phasetrace.ngram.text.contamination import MIN_WORDS, Question
 from phasetrace.tasks.continuations import WORD, Continuation, encode_continuations
 
-# Fewer words in a row turn up in a large corpus by chance.
-_MIN_WORDS = 6
-_PASSAGE_WORDS = 13
 # A tokenizer spells a passage's first and last word according to what stands beside it.
 _STARTS = (("", ""), ("a\n", ""), *(("a", mark) for mark in (*" \t\"'“([*>.:", ' "', " (", " “")))
 _ENDS = ("", "\n", "\n\n", "\r\n", *"\t\"'”)]*<,", "**", "\\n", '",', '"\n', '"}', '"}\n', '")', '".', ").", "</")
@@ -17,7 +15,7 @@ Ids = list[int]
 Encode = Callable[[list[str]], list[Ids]]
 
 
-def in_corpus(rows: Sequence[Continuation], encode: Encode, occur: Callable[[list[Ids]], list[bool]]) -> list[bool]:
+def in_corpus(rows: Sequence[Question], encode: Encode, occur: Callable[[list[Ids]], list[bool]]) -> list[bool]:
     """Return whether the corpus has a passage of each row. `encode` is its tokenizer, and `occur` looks n-grams up."""
     passages = {index: texts for index, row in enumerate(rows) if (texts := _passages(row))}
     # Most rows are cleared by one query, for the tokens that all their spellings share.
@@ -32,18 +30,14 @@ def in_corpus(rows: Sequence[Continuation], encode: Encode, occur: Callable[[lis
     return [index in found for index in range(len(rows))]
 
 
-def _passages(row: Continuation) -> list[str]:
+def _passages(row: Question) -> list[str]:
     """Return the passages that would show a row to be in the corpus. The first is a part of the others."""
-    whole = row.context + row.text
-    if row.question is None:
-        words = list(WORD.finditer(whole))
-        start = max(0, len(WORD.findall(row.context)) - _PASSAGE_WORDS)
-        passage = words[start : start + _PASSAGE_WORDS]
-        return [whole[passage[0].start() : passage[-1].end()]] if len(passage) >= _MIN_WORDS else []
-    size = len(WORD.findall(row.question))
+    size = len(WORD.findall(row.text))
+    if row.prompt is None:
+        return [row.text] if size >= MIN_WORDS else []
     # However short a question is, it does not turn up by chance with its prompt or its answer.
-    framed = row.context if len(WORD.findall(row.context)) > size else whole
-    return [row.question, framed.strip()] if size >= _MIN_WORDS else [framed.strip()]
+    framed = row.prompt if len(WORD.findall(row.prompt)) > size else row.prompt + row.answers[0]
+    return [row.text, framed.strip()] if size >= MIN_WORDS else [framed.strip()]
 
 
 def _spellings(passages: list[str], encode: Encode, ends: Sequence[str]) -> list[list[Ids]]:
