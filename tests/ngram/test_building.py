@@ -19,7 +19,7 @@ from support.ngrams import as_texts, count, number_tokenizer, write_by_hand
 
 
 def parts(folder):
-    return {file.name: file.read_bytes() for file in folder.glob("*.[0-9]*")}
+    return {file.name: file.read_bytes() for file in folder.glob("*.[0-9]*") if file.stem != "sources"}
 
 
 def jsonl(path, texts):
@@ -99,7 +99,7 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     assert not (tmp_path / "index").exists()
 
 
-@pytest.mark.parametrize("renames", [1, 2, 4, 6, 9])
+@pytest.mark.parametrize("renames", [1, 2, 3, 5, 7, 10])
 def test_it_resumes_after_a_kill_at_any_point(tmp_path, numbers, documents, built, cli, renames):
     corpus, out = jsonl(tmp_path / "corpus.jsonl", as_texts(documents)), tmp_path / "killed"
     arguments = ["index", corpus, "--tokenizer", numbers, "--out", out, "--shard-tokens", "700"]
@@ -113,9 +113,10 @@ main(sys.argv[1:])
     assert subprocess.run([sys.executable, "-c", dying, *arguments], capture_output=True).returncode == -9
     with pytest.raises(PhasetraceError, match="killed is unfinished"):
         NgramIndex.open(out)
-    first = (out / "table.0").stat().st_ino if renames >= 6 else None
+    first = (out / "table.0").stat().st_ino if renames >= 7 else None
     assert cli(*arguments).status == 0
     assert parts(out) == parts(built) and not list(out.rglob("*.tmp"))
+    assert NgramIndex.open(out).find(as_texts(documents)[0]).documents[0].line == 1
     assert first in (None, (out / "table.0").stat().st_ino)
 
 

@@ -1,8 +1,9 @@
 """A shard's file `sources.N`, which says where each of its documents came from.
 
-It is a ZIP archive of JSON lists, so that one document's source is read without the rest.
+It is a ZIP archive of gzipped JSON lists, so that one document's source is read without the rest.
 """
 
+import gzip
 import io
 import json
 import zipfile
@@ -27,8 +28,7 @@ class SourcesWriter:
     """Collects the sources of one shard's documents, compressed, in memory."""
 
     def __init__(self) -> None:
-        self._buffer, self._pending = io.BytesIO(), list[DocumentSource]()
-        self._archive = zipfile.ZipFile(self._buffer, "w")
+        self._members, self._pending = list[bytes](), list[DocumentSource]()
 
     def add(self, source: DocumentSource) -> None:
         """Append the next document's source."""
@@ -39,13 +39,15 @@ class SourcesWriter:
     def finish(self) -> bytes:
         """Return the content of the file."""
         self._flush()
-        self._archive.close()
-        return self._buffer.getvalue()
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for number, content in enumerate(self._members):
+                # A ZipInfo has a fixed date, so the same sources give the same bytes.
+                archive.writestr(zipfile.ZipInfo(f"{number}.json.gz"), content)
+        return buffer.getvalue()
 
     def _flush(self) -> None:
-        # A ZipInfo has a fixed date, so the same sources give the same bytes.
-        member = zipfile.ZipInfo(f"{len(self._archive.filelist)}.json")
-        self._archive.writestr(member, json.dumps(self._pending), zipfile.ZIP_DEFLATED, 1)
+        self._members.append(gzip.compress(json.dumps(self._pending).encode(), 1, mtime=0))
         self._pending.clear()
 
 
@@ -59,9 +61,9 @@ def read_sources(folder: Path, shard: int, documents: Iterable[int]) -> dict[int
             for document in sorted(documents):
                 if document // _DOCUMENTS_PER_MEMBER != member:
                     member = document // _DOCUMENTS_PER_MEMBER
-                    rows = json.loads(archive.read(f"{member}.json"))
+                    rows = json.loads(gzip.decompress(archive.read(f"{member}.json.gz")))
                 file, place, identifier = rows[document % _DOCUMENTS_PER_MEMBER]
                 sources[document] = (file, place, identifier)
-    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError):
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, LookupError, ValueError):
         raise damage_error(folder, f"{path.name} cannot be read") from None
     return sources

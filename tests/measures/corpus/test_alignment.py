@@ -218,9 +218,9 @@ def test_questions_that_the_corpus_holds_in_any_form_are_left_out_and_named(tmp_
     finally:
         server.shutdown()
         server.server_close()
-    assert found.details["in_corpus"] == [
-        {"place": f"line {index}", "text": text} for index, text in enumerate(held, 1)
-    ]
+    left_out = found.details["in_corpus"]
+    assert [(row["place"], row["text"]) for row in left_out] == [(f"line {n}", text) for n, text in enumerate(held, 1)]
+    assert through_api or [row["documents"][0]["document"] for row in left_out] == list(range(8))
     assert any("8 rows" in note and "line 7 and line 8" in note and "Hamlet" in note for note in found.notes)
     assert found.rows == Alignment(index, fresh)(lm).rows
 

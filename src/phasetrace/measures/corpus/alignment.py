@@ -150,7 +150,11 @@ class Alignment(ValidatedSettings):
             matches = partial(self.index.matches, cache=cache) if cache else self.index.matches
             questions = list(map(_to_look_for, self._pairs))
             if isinstance(self.index, NgramIndex):
-                overlaps = find_overlaps(self.index, questions)
+                # Of a text, only an excerpt is looked for, and a part of that says too little.
+                overlaps = [
+                    overlap if overlap and (question.prompt or overlap.share == 1) else None
+                    for question, overlap in zip(questions, find_overlaps(self.index, questions), strict=True)
+                ]
                 found, about = list(map(bool, overlaps)), [asdict(overlap) for overlap in overlaps if overlap]
             else:
                 found = web_contamination.in_corpus(questions, self.index.encode, partial(_occur_on_the_web, matches))

@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from itertools import chain, dropwhile, groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
@@ -101,12 +102,15 @@ class _Sought:
             return (1.0, with_answer) if is_enough else None
         if self.needs_answer or len(self.own) < _MIN_SHARED_WORDS:
             return None
-        starts = {run: start for start, run in enumerate(_runs(passage))}
-        shared = [(start, starts[run]) for start, run in enumerate(_runs(self.words)) if run in starts]
-        count = len({start + step for start, _ in shared for step in range(_RUN)}.intersection(self.own))
+        # Most passages share no run at all, which is far quicker to see.
+        if set(_runs(self.words)).isdisjoint(_runs(passage)):
+            return None
+        blocks = SequenceMatcher(None, self.words, passage, autojunk=False).get_matching_blocks()
+        runs = [block for block in blocks if block.size >= _RUN]
+        count = len({run.a + step for run in runs for step in range(run.size)}.intersection(self.own))
         if count < max(_MIN_SHARED_WORDS, _MIN_SHARE * len(self.own)):
             return None
-        return min(0.99, count / len(self.own)), self._is_answered(passage[shared[-1][1] + _RUN :], len(passage))
+        return min(0.99, count / len(self.own)), self._is_answered(passage[runs[-1].b + runs[-1].size :], len(passage))
 
     def _is_exactly_in(self, text: str) -> bool:
         may_count = bool(self.question.answers) and len(self.words) >= _MIN_EXACT_WORDS and not self.is_shared
