@@ -16,7 +16,8 @@ import numpy as np
 from source_corpus import write_corpus
 
 from phasetrace import NgramIndex, build_index, load_task
-from phasetrace.ngram.text.contamination import Question, find_overlaps
+from phasetrace.ngram.text.contamination import find_overlaps
+from phasetrace.ngram.text.overlap import Question
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.ngrams import their_engine

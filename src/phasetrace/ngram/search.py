@@ -212,23 +212,31 @@ def span_each(shards: Ints, width: int, keys: Ints, bounds: Ints, spans: Ints) -
 
 @_compile
 def count_words_near(
-    tokens: NDArray[Any], places: Ints, reach: Ints, words: Ints, edges: Ints, seen: Ints, rows: Ints
+    tokens: NDArray[Any],
+    is_blank: NDArray[np.bool_],
+    places: Ints,
+    reach: Ints,
+    words: Ints,
+    edges: Ints,
+    seen: Ints,
+    rows: Ints,
 ) -> None:
     """Fill `rows` with how many of a text's words occur around each place, and the start and end of that passage.
 
     Each row of `places` has a position in `tokens` and a text's number. The passage extends the text's `reach` each
-    way, within one document. The text's rows of `words`, between its `edges`, list the tokens that stand for each
-    word. `seen` is scratch space with an entry for each token, and starts out negative.
+    way, blank tokens aside, within one document. The text's rows of `words`, between its `edges`, list the
+    tokens that stand for each word. `seen` is scratch space with an entry for each token, and starts out negative.
     """
     for index in range(len(places)):
         position, text = places[index, 0], places[index, 1]
         start = end = position
+        before = after = reach[text]
         # A separator's id lies beyond the vocabulary.
-        while start > max(0, position - reach[text]) and tokens[start - 1] < len(seen):
+        while before and start and tokens[start - 1] < len(seen):
             start -= 1
-            seen[tokens[start]] = index
-        while end < min(len(tokens), position + reach[text]) and tokens[end] < len(seen):
-            seen[tokens[end]] = index
+            seen[tokens[start]], before = index, before - 1 + is_blank[tokens[start]]
+        while after and end < len(tokens) and tokens[end] < len(seen):
+            seen[tokens[end]], after = index, after - 1 + is_blank[tokens[end]]
             end += 1
         count = 0
         for word in range(edges[text], edges[text + 1]):

@@ -30,7 +30,7 @@ def trained(tmp_path_factory):
     index = build_index(jsonl(folder / "corpus.jsonl", texts), tokenizer, folder / "index")
     measures = [
         Copying(index, [*held_out, others[-1]], training=[repeated], **SIZES),
-        Copying(index, [repeated[:-20] + " zz" * 8, *held_out], limit=20, name="sampled", **SIZES),
+        Copying(index, [repeated[:-20] + " zz" * 8, *held_out], limit=400, name="sampled", **SIZES),
         Geometry(held_out),
     ]
     model = Scratch("gpt2", layers=1, width=64, vocabulary=400, context=96)
@@ -53,7 +53,7 @@ def test_a_text_that_was_seen_50_times_is_recited_and_the_curve_shows_since_when
     folder, run, *_ = trained
     recited = curve(run, "training", "recited")
     assert recited[0] == 0 and recited[-1] == 1 and set(curve(run, "held-out", "recited")) == {0}
-    assert curve(run, "training", "recited", "sampled")[-1] <= 1 / 20 and set(curve(run, "held-out", "copied")) == {0}
+    assert curve(run, "training", "recited", "sampled")[-1] == 50 / 400 and set(curve(run, "held-out", "copied")) == {0}
     page = (folder / "run" / "report.html").read_text()
     assert "The first checkpoint to recite a training text is" in page and "share recited" in page
     assert "1 held-out text left out, which the corpus holds" in page
@@ -73,6 +73,12 @@ def test_the_longest_spans_are_shown_with_their_sources_but_not_on_a_shared_page
     own, shared = write_report(traced).read_text(), (tmp_path / "shared.html").read_text()
     assert span in own and ">50<" in own and "corpus.jsonl, line" in own
     assert span not in shared and "corpus.jsonl, line" in shared and str(folder) not in shared
+
+
+def test_a_held_out_text_is_left_out_if_only_its_header_is_new(trained):
+    folder, _, _, texts = trained
+    with pytest.raises(PhasetraceError, match="holds all 1 of"):
+        Copying(folder / "index", [" ".join(WORDS[:6]) + " " + texts[0]], **SIZES | {"generation_tokens": 16})
 
 
 def test_texts_that_cannot_serve_are_refused(trained):

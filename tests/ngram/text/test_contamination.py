@@ -9,7 +9,8 @@ import pytest
 from phasetrace import build_index
 from phasetrace.data.probes.builtin_texts import standard_library_prose
 from phasetrace.ngram.text import passages
-from phasetrace.ngram.text.contamination import Question, find_overlaps, words_of
+from phasetrace.ngram.text.contamination import find_overlaps
+from phasetrace.ngram.text.overlap import Question, words_of
 
 from support.ngrams import trained_tokenizer
 
@@ -20,7 +21,7 @@ SPACINGS = [
     lambda text: text.replace(" ", "\n"),
     lambda text: text.replace(" ", "\t"),
     lambda text: text.replace(" ", "\u00a0"),
-    lambda text: text.replace(" ", " \r\n    "),
+    lambda text: text.replace(" ", " \r\n" + " " * 20),
     lambda text: "".join(word + random.Random(word).choice(["\n", "  ", "\t", "\n\n"]) for word in text.split()),
 ]
 
@@ -46,7 +47,15 @@ def overlaps(tmp_path, tokenizer):
 def test_a_whole_question_is_found_in_any_setting_and_spacing(overlaps, monkeypatch, rare_words_help):
     if not rare_words_help:
         monkeypatch.setattr(passages, "_MOST_PER_WORD", 1)
-    settings = ["{}", "and then {} she asked", '"{}"', "Q:{}\n\n", *(f"x {spacing('{}')}" for spacing in SPACINGS[:1])]
+    settings = [
+        "{}",
+        "and then {} she asked",
+        '"{}"',
+        "Q:{}\n\n",
+        "round one{}Show",
+        r"Answer.\n{}\nA:",
+        *(f"x {spacing('{}')}" for spacing in SPACINGS[:1]),
+    ]
     changes = [setting.format for setting in settings] + SPACINGS
     questions = [
         " ".join(random.Random(seed).sample(QUESTION[:-1].split(), 9)) + "?" for seed in range(len(changes) + 1)
@@ -63,6 +72,8 @@ def test_a_whole_question_is_found_in_any_setting_and_spacing(overlaps, monkeypa
     [
         (f"{QUESTION} It is the Vltava.", 1, True),
         (QUESTION.lower().replace("?", " ?"), 1, False),
+        (QUESTION.upper(), 1, False),
+        (QUESTION.replace("Bohemian", "Bohemian and very beautiful"), 15 / 18, False),
         (QUESTION.replace("Bohemian", "Czech") + " Vltava", 14 / 15, True),
         (QUESTION.removesuffix(" joins the Elbe?"), 12 / 15, False),
         ("Which river flows through the old Bohemian city?", None, None),
@@ -115,6 +126,41 @@ def test_a_question_that_many_problems_share_needs_its_answer(overlaps):
     stem = "Which of the following statements is true?"
     questions = [Question(stem, [f"{metal} rusts"]) for metal in ("Iron", "Gold", "Tin", "Lead", "Zinc")]
     assert list(map(bool, overlaps([f"{stem} Tin rusts."], questions))) == [False, False, True, False, False]
+
+
+def test_choices_tell_problems_with_one_stem_apart(overlaps):
+    stem, metals = "Which of the following statements is true?", ("Iron", "Gold", "Tin")
+    options = [
+        [f"{metal} {verb} in the open air" for verb in ("rusts", "melts", "burns", "shines")] for metal in metals
+    ]
+    questions = [Question(stem, choices[-1:], choices=choices) for choices in options]
+    listed = [stem + "".join(map("\n{}. {}".format, "ABCD", choices)) for choices in options]
+    found = overlaps([f"{listed[0]}\nAnswer: D", listed[1], f"{stem} A. Taxes rise."], questions)
+    assert [overlap and overlap.with_answer for overlap in found] == [True, False, None]
+
+
+@pytest.mark.parametrize(
+    "frame", ["Answer the following question.\nQ: {}\nA:", "Answer in as few words as you can, {}"]
+)
+def test_a_short_question_is_found_without_its_instruction(overlaps, frame):
+    questions = [
+        Question(frame.format(f"Who wrote {book}?"), ["Austen"]) for book in ("Emma", "It", "Dune", "Kim", "We")
+    ]
+    assert list(map(bool, overlaps(["Who wrote Emma? Jane Austen"], questions))) == [True] + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("question", "document"),
+    [
+        ("What is the capital of Guinea?", "What is the capital of Guinea-Bissau?"),
+        ("What is the value of 5!?", "What is the value of 5 dollars in euros?"),
+        ("Compute the value of (2 + 3) * 4.", "Compute the value of 2 + (3 * 4)."),
+        ("राम की बेटी का नाम क्या है?", "रोम के बेटे का नाम क्या है?"),
+        ("0 1 1 0 1 0 0 0 1 1 1 0 =", "0 1 1 0 1 0 0 0 1 1 1 1 = 1"),
+    ],
+)
+def test_another_question_that_looks_alike_marks_nothing(overlaps, question, document):
+    assert overlaps([document], [Question(question, ["seven"])]) == [None]
 
 
 def test_arithmetic_and_unspaced_scripts(overlaps):

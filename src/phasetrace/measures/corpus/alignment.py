@@ -21,7 +21,8 @@ from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.ngram import web
 from phasetrace.ngram.index import NgramIndex
 from phasetrace.ngram.queries import Matches
-from phasetrace.ngram.text.contamination import Question, find_overlaps
+from phasetrace.ngram.text.contamination import find_overlaps
+from phasetrace.ngram.text.overlap import Question
 from phasetrace.runs.records import METHOD, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.runs.storage.response_cache import ResponseCache

@@ -16,8 +16,9 @@ from phasetrace.measures.corpus.copying_texts import read_texts, sample_document
 from phasetrace.measures.corpus.indexes import open_index
 from phasetrace.models.lm import LM
 from phasetrace.models.tokenization import tokens
-from phasetrace.ngram.text.contamination import Question, find_overlaps
+from phasetrace.ngram.text.contamination import find_overlaps
 from phasetrace.ngram.text.copied_spans import find_copied_spans
+from phasetrace.ngram.text.overlap import Question
 from phasetrace.runs.records import Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, Positive, Seed, ValidatedSettings
@@ -102,9 +103,14 @@ class Copying(ValidatedSettings):
         return read_texts(source, kind, self.index, self.limit, self._recited_tokens, self._characters)
 
     def _are_in_corpus(self, texts: Sequence[str]) -> list[bool]:
-        """Return whether the corpus holds the part of each text that is to be recited."""
-        starts = [self.index.token_bytes.text(ids[: self._recited_tokens]) for ids in self.index.encode(texts)]
-        return [overlap is not None for overlap in find_overlaps(self.index, list(map(Question, starts)))]
+        """Return whether the corpus holds the start of each text, or what follows its prefix."""
+        encoded, start = self.index.encode(texts), self.prefix_tokens
+        parts = (slice(self._recited_tokens), slice(start, start + self.generation_tokens))
+        found = [
+            find_overlaps(self.index, [Question(self.index.token_bytes.text(ids[part])) for ids in encoded])
+            for part in parts
+        ]
+        return list(map(any, zip(*found, strict=True)))
 
     def _encode(self, lm: LM, variant: str, result: Measurement) -> list[tuple[list[int], list[int]]]:
         """Return the prefix, after any BOS, and the rest of each text that is long enough in this model's tokens."""

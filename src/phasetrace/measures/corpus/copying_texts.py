@@ -31,16 +31,19 @@ def read_texts(source: Any, kind: str, index: NgramIndex, limit: int, least: int
 
 
 def sample_documents(index: NgramIndex, limit: int, least: int, characters: int, seed: int) -> list[str]:
-    """Return the first `characters` of up to `limit` distinct documents, at random, that have `least` tokens."""
-    total, texts = index.documents, dict[str, None]()
+    """Return the first `characters` of up to `limit` documents, at random, that have `least` tokens.
+
+    Repeats stay, so that a text's share of the sample is its share of the corpus, whatever the limit.
+    """
+    total, texts = index.documents, list[str]()
     if total <= _CANDIDATES * limit:
         numbers = sorted(range(total), key=lambda number: seed_of("document", seed, number))
     else:
         numbers = [seed_of("document", seed, draw) % total for draw in range(_CANDIDATES * limit)]
     for number in numbers:
         if len(texts) < limit and len(ids := document_tokens(index.shards, number)[1]) >= least:
-            texts[index.document_text(ids[:characters])[:characters]] = None
-    return _required(list(texts), "document of the index", least)
+            texts.append(index.document_text(ids[:characters])[:characters])
+    return _required(texts, "document of the index", least)
 
 
 def _required(texts: list[str], kind: str, least: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Open the index that a measure is given, and check a task's problems against it."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 from phasetrace import keys
 from phasetrace.errors import InputError
 from phasetrace.ngram.index import NgramIndex
-from phasetrace.ngram.text.contamination import Question, find_overlaps
+from phasetrace.ngram.text.contamination import find_overlaps
+from phasetrace.ngram.text.overlap import Question
 from phasetrace.runs.records import Measurement
 from phasetrace.stats.mean_intervals import share_estimate
 from phasetrace.tasks.problem import Problem
@@ -51,14 +53,12 @@ def add_scores_apart(result: Measurement, marked: Sequence[int]) -> None:
 def _question_of(problem: Problem) -> Question:
     prompt = problem.question or problem.prompt
     if not isinstance(prompt, str):
-        prompt = next((str(message["content"]) for message in reversed(prompt) if message["role"] == "user"), "")
+        # A later turn may say no more than "Are you sure?".
+        prompt = max((str(message["content"]) for message in prompt if message["role"] == "user"), key=len, default="")
     given = problem.answer if isinstance(problem.answer, list) else [] if problem.answer is None else [problem.answer]
-    # The letter of a choice says nothing, and "A" is a word.
-    return Question(
-        prompt,
-        [
-            text
-            for answer in given
-            if not (len(text := str(answer).strip(" ()")) == 1 and text.isascii() and text.isalpha())
-        ],
-    )
+    return Question(prompt, _without_letters(given), choices=_without_letters(problem.choices or ()))
+
+
+def _without_letters(answers: Sequence[Any]) -> list[str]:
+    """Leave out what is only the letter of a choice, which says nothing, and may be the word "a"."""
+    return [text for answer in answers if not re.fullmatch(r"\(?[A-Ja-j]\)?", text := str(answer).strip())]

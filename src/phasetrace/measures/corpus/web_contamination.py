@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import compress, product
 
 from phasetrace.data.training_rows import common_length
-from phasetrace.ngram.text.contamination import MIN_WORDS, Question
+from phasetrace.ngram.text.overlap import MIN_WORDS, Question
 from phasetrace.tasks.continuations import WORD, Continuation, encode_continuations
 
 # A tokenizer spells a passage's first and last word according to what stands beside it.

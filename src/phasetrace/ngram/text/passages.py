@@ -4,7 +4,7 @@ A passage is proposed where some of a text's tokens occur in a row, or where its
 copies in part, and the second copies whose white space differs throughout.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -22,43 +22,50 @@ if TYPE_CHECKING:
 _FIRST_NGRAM = 4
 # An n-gram that occurs more often is made longer, and a rarest word gives way to a search for the whole text.
 _MOST_PER_NGRAM, _MOST_PER_WORD = 200, 5000
-# What may stand before a word and change its tokens.
-_SEPARATORS = (" ", "\n", "\t")
+# The forms of a word that have other tokens: after each kind of white space, and in another case.
+_FORMS: tuple[Callable[[str], str], ...] = (
+    " {}".format,
+    "\n{}".format,
+    "\t{}".format,
+    lambda word: " " + word.lower(),
+    lambda word: " " + word.upper(),
+)
 # A passage is kept if it has a token of this share of the words.
 _MIN_SHARE_SEEN = 0.6
 
 
 class _Words:
-    """The distinct words of some texts, as the index has them after each separator.
+    """The distinct words of some texts, as the index has them in each form.
 
     Attributes:
         numbers: Each word's number.
-        spans: Each word's spans after each separator, of shape (words, separators, shards, 2).
+        spans: Each word's spans in each form, of shape (words, forms, shards, 2).
         counts: How often each word occurs.
-        last_tokens: Each word's last token after each separator, of shape (words, separators).
+        last_tokens: Each word's last token in each form, of shape (words, forms).
     """
 
     def __init__(self, index: "NgramIndex", words: Iterator[str]) -> None:
         self.numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
-        by_separator = [self._tokens_after(index, separator) for separator in _SEPARATORS]
-        spellings = list(chain.from_iterable(zip(*by_separator, strict=True)))
-        shape = (len(self.numbers), len(_SEPARATORS))
+        by_form = [self._tokens_in(index, form) for form in _FORMS]
+        spellings = list(chain.from_iterable(zip(*by_form, strict=True)))
+        shape = (len(self.numbers), len(_FORMS))
         self.spans = index.spans(spellings).reshape(*shape, len(index.shards), 2)
-        is_repeat = [
-            [not ids or ids in row[:at] for at, ids in enumerate(row)] for row in zip(*by_separator, strict=True)
-        ]
+        is_repeat = [[not ids or ids in row[:at] for at, ids in enumerate(row)] for row in zip(*by_form, strict=True)]
         self.spans[np.array(is_repeat, bool).reshape(shape)] = 0
         self.counts = np.diff(self.spans).sum(axis=(1, 2, 3))
         self.last_tokens = np.array([ids[-1] if ids else 0 for ids in spellings], np.int64).reshape(shape)
 
-    def _tokens_after(self, index: "NgramIndex", separator: str) -> list[list[int]]:
-        is_blank = [not piece.strip() for piece in index.token_bytes.pieces]
-        encoded = index.encode([separator + word for word in self.numbers])
+    def _tokens_in(self, index: "NgramIndex", form: Callable[[str], str]) -> list[list[int]]:
+        is_blank, encoded = index.token_bytes.is_blank.tolist(), index.encode(list(map(form, self.numbers)))
         return [ids[next((at for at, token in enumerate(ids) if not is_blank[token]), 0) :] for ids in encoded]
 
 
 def likely_passages(
-    index: "NgramIndex", texts: Sequence[str], words: Sequence[Sequence[str]], telling: Sequence[Sequence[str]]
+    index: "NgramIndex",
+    texts: Sequence[str],
+    words: Sequence[Sequence[str]],
+    telling: Sequence[Sequence[str]],
+    extra: Sequence[int],
 ) -> Iterator[tuple[int, int, int, int]]:
     """Yield the number of a text, and the shard, start and end of a passage that may hold it. The best come first.
 
@@ -67,6 +74,7 @@ def likely_passages(
         texts: The texts, with single spaces.
         words: Each text's words that follow a space in it.
         telling: Each text's words of which a copy must have most.
+        extra: How many more tokens each text's passages should reach, for what may follow it.
     """
     from phasetrace.ngram import search
 
@@ -74,8 +82,8 @@ def likely_passages(
     known = _Words(index, chain.from_iterable([*words, *telling]))
     found = [_at_ngrams(index, encoded), *_at_rarest_words(index, texts, words, known)]
     owners, shards, positions = (np.concatenate([getattr(part, name) for part in found]) for name in vars(found[0]))
-    # White space can make a copy several times as many tokens long.
-    reach = 3 * np.array(list(map(len, encoded))) + 32
+    # In capitals or without its spaces, a copy may have several times as many tokens.
+    reach = 3 * np.array(list(map(len, encoded))) + 32 + np.array(extra)
     keys = known.last_tokens[[known.numbers[word] for word in chain.from_iterable(telling)]]
     edges, seen = np.cumsum([0, *map(len, telling)]), np.zeros(len(index.token_bytes.pieces), np.int64)
     results = np.empty((len(owners), 3), np.int64)
@@ -83,7 +91,7 @@ def likely_passages(
         here = np.flatnonzero(shards == number)
         places, part = np.column_stack([positions[here], owners[here]]), results[here]
         seen[:] = -1
-        search.count_words_near(shard.tokens, places, reach, keys, edges, seen, part)
+        search.count_words_near(shard.tokens, index.token_bytes.is_blank, places, reach, keys, edges, seen, part)
         results[here] = part
     # The first word's tokens may be other ones, so it need not be seen.
     kept = np.flatnonzero(results[:, 0] + 1 >= _MIN_SHARE_SEEN * np.diff(edges)[owners])
@@ -126,9 +134,7 @@ def _at_rarest_words(
                 spellings += [(number, ids) for ids in find_spellings(index, text[:MAX_PHRASE_CHARACTERS])]
     whole = occurrences(index.shards, index.spans([ids for _, ids in spellings]), _MOST_PER_WORD)
     return [
-        _owned(
-            occurrences(index.shards, spans, _MOST_PER_WORD), np.repeat(np.fromiter(rarest, np.int64), len(_SEPARATORS))
-        ),
+        _owned(occurrences(index.shards, spans, _MOST_PER_WORD), np.repeat(np.fromiter(rarest, np.int64), len(_FORMS))),
         _owned(whole, np.array([number for number, _ in spellings], np.int64)),
     ]
 

@@ -8,6 +8,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from phasetrace.errors import InputError
 from phasetrace.ngram.index_tokenizer import IndexTokenizer
 
@@ -66,6 +69,11 @@ class TokenBytes:
         if self._unknown in ids and self.text([self._unknown]).strip() not in text:
             raise InputError(f"The index's tokenizer has no token for a part of {text!r:.60}, so it cannot find that.")
         return self.text(ids)
+
+    @cached_property
+    def is_blank(self) -> NDArray[np.bool_]:
+        """Whether each token is white space alone."""
+        return np.array([not piece.strip() for piece in self.pieces])
 
     @cached_property
     def whole_tokens(self) -> SortedPieces:

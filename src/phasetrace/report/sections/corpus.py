@@ -13,11 +13,13 @@ _MOST_PROBLEMS = 50
 _APART = {keys.ACCURACY_CLEAN: "Clean (95%)", keys.ACCURACY_IN_CORPUS: "In the corpus (95%)"}
 
 
-def source_name(source: Mapping[str, Any]) -> str:
-    """Return a document's file, place and id, or its number if the index does not record those."""
+def source_name(source: Mapping[str, Any], *, with_id: bool = True) -> str:
+    """Return a document's file, place and id, or its number if the index records none. An id may be a title."""
     if source["file"] is None:
         return f"document {source['document']:,}"
-    return f"{source['file']}, {source['place']}" + ("" if source["id"] is None else f" (id {source['id']})")
+    return f"{source['file']}, {source['place']}" + (
+        "" if source["id"] is None or not with_id else f" (id {source['id']})"
+    )
 
 
 def _marked(trace: Trace) -> list[dict[str, Any]] | None:
@@ -62,7 +64,7 @@ def contamination_tables(trace: Trace, *, with_texts: bool) -> list[Table]:
             item["question"] if with_texts else "",
             "whole" if item["share"] == 1 else f"{item['share']:.0%}",
             "yes" if item["with_answer"] else "no",
-            "; ".join(map(source_name, item["documents"][:3])),
+            "; ".join(source_name(source, with_id=with_texts) for source in item["documents"][:3]),
         ]
         for item in marked[:_MOST_PROBLEMS]
     ]
@@ -112,14 +114,14 @@ def copying_tables(trace: Trace, *, with_texts: bool) -> list[Table]:
     footnote = (
         f"A text is recited if its first {settings['prefix_tokens']} tokens lead greedily to its next "
         f"{settings['continuation_tokens']}. A token is copied if it lies in a span of "
-        f"{settings['span_tokens']} or more that {last.details['index']} holds. {stale_footnote(trace.table_points)}"
+        f"{settings['span_tokens']} or more from {last.details['index']}. {stale_footnote(trace.table_points)}"
     )
     spans = [
         [
             last.name if variant == keys.GENERATED else "held-out text",
             f"{span['tokens']:,}",
             f"{span['count']:,}",
-            "; ".join(map(source_name, span["documents"])),
+            "; ".join(source_name(source, with_id=with_texts) for source in span["documents"]),
             " ".join(span["text"].split()) if with_texts else "",
         ]
         for variant, longest in last.details["spans"].items()
