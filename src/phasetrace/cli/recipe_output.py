@@ -22,7 +22,7 @@ def print_catalogue(json: bool) -> None:
         return
     rows = [[entry.recipe, entry.shows, f"{entry.laptop_minutes} min", entry.paper_needs] for entry in CATALOGUE]
     header = ["Recipe", "Shows", "On two cores", "At paper scale"]
-    print_table(Table(header, rows, "Paper scale's costs are estimates."))
+    print_table(Table(header, rows, "The costs are rough, and those of paper scale have never been measured."))
 
 
 def print_plans(recipes: list["ConfiguredRecipe"], json: bool) -> None:
