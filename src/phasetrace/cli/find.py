@@ -45,4 +45,4 @@ def find(
             context = " ".join(f"{document.before}[[{document.match}]]{document.after}".split())
             print_lines(["", source_name(asdict(document)) + times, f"  {context}"])
     if limit is None and found.document_count != len(found.documents):
-        warn(f"Only {plural(len(found.documents), 'document')} are given. Raise --limit for more.")
+        warn(f"These are only {len(found.documents):,} of the documents. Raise --limit for more.")

@@ -70,7 +70,7 @@ class Accuracy(answers.TaskMeasure):
     def prepare(self, inputs: Inputs) -> Mapping[str, Any]:
         """Return the settings of the series. `inputs` says which problems the checkpoints were trained on."""
         settings = {**super().prepare(inputs), "temperatures": list(self.temperatures), "samples": self.samples}
-        return settings | ({"contamination": digest(self._in_corpus())} if self.index else {})
+        return settings | ({"contamination": digest([self.index.digest, self._in_corpus()])} if self.index else {})
 
     def can_reuse_samples(self, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
         """Return whether two series' settings differ only in the number of samples, the temperatures or the grader."""
