@@ -35,18 +35,19 @@ def questions_of(data):
 
 
 def searches_of(folder, questions):
-    """The n-grams that the check looks up in the suffix array, each with the ranks that our search gives."""
-    index, searches = NgramIndex.open(folder), []
+    """The distinct n-grams that the check looks up in the suffix array, each with the count that our search gives."""
+    index, searches = NgramIndex.open(folder), {}
     search = index.spans_within
 
     def spans_within(ids, bounds):
         spans = search(ids, bounds)
-        searches.extend((ids[start:end], ranks) for (start, end), ranks in zip(bounds, spans, strict=True))
+        tokens, counts = ids.tolist(), np.diff(spans).sum(axis=(1, 2)).tolist()
+        searches.update(zip((tuple(tokens[start:end]) for start, end in bounds.tolist()), counts, strict=True))
         return spans
 
     index.spans_within = spans_within
     find_overlaps(index, questions)
-    return searches
+    return list(searches.items())
 
 
 def timed(index, questions, rounds):
@@ -75,8 +76,8 @@ def main(data, folder):
     )
     searches = searches_of(folder / "index", questions)
     sample = [searches[number] for number in np.random.default_rng(0).permutation(len(searches))[:SAMPLED]]
-    ngrams = [ids.tolist() for ids, _ in sample]
-    print(f"The check makes {len(searches):,} searches. For their engine, those alone are timed, and none of the rest.")
+    ngrams = [list(ids) for ids, _ in sample]
+    print(f"The check makes {len(searches):,} distinct searches. Their engine is timed on those alone.")
     for prefetch in (True, False):
         engine, name = (
             their_engine(folder / "index", prefetch=prefetch),
@@ -85,7 +86,7 @@ def main(data, folder):
         started = time.perf_counter()
         counts = [engine.find(ids)["cnt"] for ids in ngrams]
         seconds = (time.perf_counter() - started) * len(searches) / len(sample)
-        assert counts == [np.diff(ranks).sum() for _, ranks in sample]
+        assert counts == [count for _, count in sample]
         started = time.perf_counter()
         for ids in index.encode([space + item.text for item in questions for space in ("", " ")]):
             engine.count(ids)

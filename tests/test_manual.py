@@ -71,7 +71,8 @@ def users_files(tmp_path_factory):
     for name in ("held-out.jsonl", "corpus/texts.jsonl"):
         tiny.write_texts(folder / name)
     pairs = [
-        {"question": text, "answer": other[:7]} for text, other in zip(tiny.texts(), tiny.texts(seed=1), strict=True)
+        {"question": text, "answer": other[:7]}
+        for text, other in zip(tiny.texts(seed=2), tiny.texts(seed=1), strict=True)
     ]
     (folder / "qa.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs))
     (folder / "completions.jsonl").write_text(json.dumps({"completion": "So 4.", "answer": "4"}))
@@ -112,6 +113,14 @@ def as_a_reader(users_files, tmp_path, monkeypatch):
     )
 
 
+def lengthen_texts():
+    """Reciting takes texts of 64 tokens, and held-out ones that the corpus lacks."""
+    shutil.rmtree("indexes")
+    for seed, name in enumerate(("held-out.jsonl", "corpus/texts.jsonl")):
+        Path(name).write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.texts(12, seed, longest=200)))
+    phasetrace.build_index("corpus", "out/my-training/checkpoint-0", "indexes/mine")
+
+
 def runnable(examples):
     return [example for example in examples if not ELSEWHERE.search(example)]
 
@@ -122,11 +131,13 @@ def test_the_commands_run(page, cli, as_a_reader):
         shutil.copytree("runs/a", "runs/mine")
     if page.name == "forecast.md":
         shutil.copytree("runs/a", "runs/pretrain")
+    if page.name == "corpus.md":
+        lengthen_texts()
     if page.name == "indexes.md":
         shutil.rmtree("indexes")
         Path("more.jsonl.zst").write_bytes(pytest.importorskip("backports.zstd").compress(b'{"text": "More."}\n'))
     for line in runnable(commands(page)):
-        words = arguments(line.replace("step-100", "step-2"))
+        words = arguments(line.replace("step-100", "step-2").replace("Who wrote Emma?", "w1 w2"))
         if words[0] == "train":
             words += ["--set", "steps=2", "--set", "save_at=[]"]
         ended = cli(*words)
@@ -138,6 +149,8 @@ def test_the_commands_run(page, cli, as_a_reader):
 )
 def test_the_python_examples_run_and_give_what_their_comments_say(page, as_a_reader):
     shutil.copytree("saved", "runs/pretrain")
+    if page.name == "corpus.md":
+        lengthen_texts()
     trainer = transformers.Trainer(tiny.model(), transformers.TrainingArguments("out/new", **beside_trl.PLAIN))
     names = {name: getattr(phasetrace, name) for name in phasetrace.__all__} | {"__name__": "__main__"}
     names |= {"texts": tiny.texts(), "trainer": trainer, "task": phasetrace.Parity(), "model": phasetrace.Scratch()}

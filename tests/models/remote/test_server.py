@@ -1,6 +1,7 @@
 """Sampling from a server."""
 
 import itertools
+import math
 from collections import Counter
 
 import pytest
@@ -89,7 +90,9 @@ def test_a_real_server_agrees_with_local_sampling_and_its_death_loses_no_sample(
     ]
     here, there = ({row["metric"]: row for row in run.rows() if row["variant"] == "sampled"} for run in (local, served))
     for metric in ("pass@1", "pass@2", "pass@4", "pass@8", "pass@16", "truncated", "length"):
-        assert here[metric]["low"] <= there[metric]["value"] <= here[metric]["high"], metric
+        # Both sides are samples, and the server's are not the same from run to run, so both margins count.
+        margin = math.hypot(*((side[metric]["high"] - side[metric]["low"]) / 2 for side in (here, there)))
+        assert abs(here[metric]["value"] - there[metric]["value"]) <= margin, metric
     assert 0.05 < here["pass@1"]["value"] < 0.6
     kinds = [len({text for text, *_ in samples_of(run, "sampled")}) for run in (local, served)]
     assert kinds[1] > 0.85 * kinds[0]
