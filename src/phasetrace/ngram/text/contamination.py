@@ -84,10 +84,10 @@ def _without_boilerplate(questions: Sequence[Question]) -> list[SoughtQuestion]:
         sought.append(SoughtQuestion(question, text, words, len(answer_sets[question.text]) > 1, []))
     runs = {item.text: runs_of(item.words) for item in sought}
     run_uses = Counter(chain.from_iterable(map(set, runs.values())))
+    common = {run for run, count in run_uses.items() if count >= _MANY}
     for item in sought:
-        starts = [start for start, run in enumerate(runs[item.text]) if run_uses[run] >= _MANY]
-        shared = {start + step for start in starts for step in range(RUN)}
-        item.own = [position for position in range(len(item.words)) if position not in shared]
+        starts = [start for start, run in enumerate(runs[item.text]) if run in common]
+        item.own = sorted(set(range(len(item.words))) - {start + step for start in starts for step in range(RUN)})
     return sought
 
 

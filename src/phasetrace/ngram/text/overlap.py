@@ -134,9 +134,9 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(_folded(text))
 
 
-def runs_of(words: list[str]) -> list[tuple[str, ...]]:
-    """Return every `RUN` words in a row."""
-    return list(zip(*(words[start:] for start in range(RUN)), strict=False))
+def runs_of(words: list[str]) -> list[int]:
+    """Return a hash of every `RUN` words in a row, which is much cheaper to keep than those words."""
+    return list(map(hash, zip(*(words[start:] for start in range(RUN)), strict=False)))
 
 
 def _folded(text: str) -> str:

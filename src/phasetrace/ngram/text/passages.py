@@ -6,13 +6,13 @@ copies in part, and the second copies whose white space differs throughout.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from phasetrace.errors import InputError
-from phasetrace.ngram.text.documents import Ints, Occurrences, occurrences
+from phasetrace.ngram.text.documents import Ints, Occurrences, documents_at, occurrences
 from phasetrace.ngram.text.spellings import MAX_PHRASE_CHARACTERS, find_spellings
 
 if TYPE_CHECKING:
@@ -22,11 +22,10 @@ if TYPE_CHECKING:
 _FIRST_NGRAM = 4
 # An n-gram that occurs more often is made longer, and a rarest word gives way to a search for the whole text.
 _MOST_PER_NGRAM, _MOST_PER_WORD = 200, 5000
-# The forms of a word that have other tokens: after each kind of white space, and in another case.
+# The forms of a word that have other tokens: after a space or a line break, and in another case.
 _FORMS: tuple[Callable[[str], str], ...] = (
     " {}".format,
     "\n{}".format,
-    "\t{}".format,
     lambda word: " " + word.lower(),
     lambda word: " " + word.upper(),
 )
@@ -46,18 +45,19 @@ class _Words:
 
     def __init__(self, index: "NgramIndex", words: Iterator[str]) -> None:
         self.numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
-        by_form = [self._tokens_in(index, form) for form in _FORMS]
-        spellings = list(chain.from_iterable(zip(*by_form, strict=True)))
-        shape = (len(self.numbers), len(_FORMS))
-        self.spans = index.spans(spellings).reshape(*shape, len(index.shards), 2)
-        is_repeat = [[not ids or ids in row[:at] for at, ids in enumerate(row)] for row in zip(*by_form, strict=True)]
-        self.spans[np.array(is_repeat, bool).reshape(shape)] = 0
+        # Most forms are alike, as texts or as tokens, and each is encoded and looked up once.
+        joins_tabs = any(piece[:1] == b"\t" and piece.strip() for piece in index.token_bytes.pieces)
+        forms = [*_FORMS, "\t{}".format] if joins_tabs else _FORMS
+        texts = [form(word) for word in self.numbers for form in forms]
+        distinct, is_blank = list(dict.fromkeys(texts)), index.token_bytes.is_blank.tolist()
+        tokens = (tuple(dropwhile(is_blank.__getitem__, ids)) or tuple(ids) for ids in index.encode(distinct))
+        spellings: dict[tuple[int, ...], int] = {}
+        numbers = {text: spellings.setdefault(ids, len(spellings)) for text, ids in zip(distinct, tokens, strict=True)}
+        table = np.sort(np.fromiter(map(numbers.__getitem__, texts), np.int64).reshape(-1, len(forms)))
+        self.spans = index.spans(list(spellings))[table]
+        self.spans[(np.diff(table, prepend=-1) == 0) | (table == spellings.get(()))] = 0
         self.counts = np.diff(self.spans).sum(axis=(1, 2, 3))
-        self.last_tokens = np.array([ids[-1] if ids else 0 for ids in spellings], np.int64).reshape(shape)
-
-    def _tokens_in(self, index: "NgramIndex", form: Callable[[str], str]) -> list[list[int]]:
-        is_blank, encoded = index.token_bytes.is_blank.tolist(), index.encode(list(map(form, self.numbers)))
-        return [ids[next((at for at, token in enumerate(ids) if not is_blank[token]), 0) :] for ids in encoded]
+        self.last_tokens = np.array([ids[-1] if ids else 0 for ids in spellings], np.int64)[table]
 
 
 def likely_passages(
@@ -82,6 +82,12 @@ def likely_passages(
     known = _Words(index, chain.from_iterable([*words, *telling]))
     found = [_at_ngrams(index, encoded), *_at_rarest_words(index, texts, words, known)]
     owners, shards, positions = (np.concatenate([getattr(part, name) for part in found]) for name in vars(found[0]))
+    # Places in one document that lie closer together than the text is long give nearly the same passage.
+    stretches = positions // np.maximum(1, np.array(list(map(len, encoded))))[owners]
+    groups = np.stack([stretches, documents_at(index.shards, shards, positions), owners])
+    order = np.lexsort(groups)
+    distinct = order[np.diff(groups[:, order], prepend=-1).any(axis=0)]
+    owners, shards, positions = owners[distinct], shards[distinct], positions[distinct]
     # In capitals or without its spaces, a copy may have several times as many tokens.
     reach = 3 * np.array(list(map(len, encoded))) + 32 + np.array(extra)
     keys = known.last_tokens[[known.numbers[word] for word in chain.from_iterable(telling)]]
@@ -134,7 +140,10 @@ def _at_rarest_words(
                 spellings += [(number, ids) for ids in find_spellings(index, text[:MAX_PHRASE_CHARACTERS])]
     whole = occurrences(index.shards, index.spans([ids for _, ids in spellings]), _MOST_PER_WORD)
     return [
-        _owned(occurrences(index.shards, spans, _MOST_PER_WORD), np.repeat(np.fromiter(rarest, np.int64), len(_FORMS))),
+        _owned(
+            occurrences(index.shards, spans, _MOST_PER_WORD),
+            np.repeat(np.fromiter(rarest, np.int64), known.spans.shape[1]),
+        ),
         _owned(whole, np.array([number for number, _ in spellings], np.int64)),
     ]
 

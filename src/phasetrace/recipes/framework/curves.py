@@ -25,7 +25,7 @@ class RunCurves:
         steps: Each checkpoint's training step.
         sequences: The sequences that it was trained on, including those of the trainings that it branched from.
         tokens: The tokens that it was trained on.
-        values: The curves, by measure, variant and metric. A value that is missing or stale is NaN.
+        values: The curves, by measure, variant and metric. A value that is missing, or of a stale published copy, is NaN.
     """
 
     steps: list[int]
@@ -52,10 +52,12 @@ def read_curves(run: Run) -> RunCurves:
     entries = [entry for entry in read_entries(run) if entry.checkpoint.address in addresses]
     indices = {entry.checkpoint.address: index for index, entry in enumerate(entries)}
     values: dict[tuple[str, str, str], list[float]] = {}
+    # In a training, equal weights are no faulty copy. RL that has nothing to learn from leaves them as they were.
+    is_training = bool(training_of(run))
     for row in rows:
         curve = values.setdefault((row["measure"], row["variant"], row["metric"]), [math.nan] * len(indices))
-        curve[indices[row["checkpoint"]]] = math.nan if row.get("stale") else row["value"]
-    inherited = counts_at_branch(run)["sequences"] if training_of(run) else 0
+        curve[indices[row["checkpoint"]]] = math.nan if row.get("stale") and not is_training else row["value"]
+    inherited = counts_at_branch(run)["sequences"] if is_training else 0
     steps, tokens = ([getattr(entry.checkpoint, name) or 0 for entry in entries] for name in ("step", "tokens"))
     return RunCurves(steps, [(inherited or 0) + (entry.sequences or 0) for entry in entries], tokens, values)
 
