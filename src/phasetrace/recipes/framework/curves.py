@@ -25,7 +25,7 @@ class RunCurves:
         steps: Each checkpoint's training step.
         sequences: The sequences that it was trained on, including those of the trainings that it branched from.
         tokens: The tokens that it was trained on.
-        values: The curves, by measure, variant and metric. A value that is missing, or of a stale published copy, is NaN.
+        values: The curves, by measure, variant and metric. A missing value, or a stale copy's, is NaN.
     """
 
     steps: list[int]
