@@ -41,7 +41,7 @@ def sample_documents(index: NgramIndex, limit: int, least: int, characters: int,
     else:
         numbers = [seed_of("document", seed, draw) % total for draw in range(_CANDIDATES * limit)]
     for number in numbers:
-        if len(texts) < limit and len(ids := document_tokens(index.shards, number)[1]) >= least:
+        if len(texts) < limit and len(ids := document_tokens(index.shards, number)) >= least:
             texts.append(index.document_text(ids[:characters])[:characters])
     return _required(texts, "document of the index", least)
 

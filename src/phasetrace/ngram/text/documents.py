@@ -74,11 +74,11 @@ def documents_at(shards: Sequence[Shard], in_shards: Ints, positions: Ints) -> I
     return documents
 
 
-def document_tokens(shards: Sequence[Shard], document: int) -> tuple[int, NDArray[Any]]:
-    """Return the position in its shard at which a document's tokens start, and those tokens."""
+def document_tokens(shards: Sequence[Shard], document: int) -> NDArray[Any]:
+    """Return the tokens of the document with this number in the whole corpus."""
     number, within = _in_shard(_first_documents(shards), document)
     start, end = shards[number].bounds_of(within)
-    return start, shards[number].tokens[start:end]
+    return shards[number].tokens[start:end]
 
 
 def sources_of(shards: Sequence[Shard], documents: Sequence[int]) -> list[Source]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from phasetrace.errors import InputError
+from phasetrace.ngram.queries import joined_ids
 from phasetrace.ngram.text.documents import Ints, Occurrences, documents_at, occurrences
 from phasetrace.ngram.text.spellings import MAX_PHRASE_CHARACTERS, find_spellings
 
@@ -107,9 +108,9 @@ def likely_passages(
 
 def _at_ngrams(index: "NgramIndex", encoded: list[list[int]]) -> Occurrences:
     """Return the places of each text's n-grams, with the text's number in place of the n-gram's."""
-    sizes = np.array(list(map(len, encoded)))
-    ids, owners = np.fromiter(chain.from_iterable(encoded), np.int64), np.repeat(np.arange(len(sizes)), sizes)
-    ends = np.cumsum(sizes)[owners]
+    ids, edges = joined_ids(encoded, "texts")
+    owners = np.repeat(np.arange(len(encoded)), np.diff(edges))
+    ends = edges[1:][owners]
     starts = np.flatnonzero(np.arange(len(ids)) + _FIRST_NGRAM <= ends)
     spans, common, length = (
         np.empty((len(starts), len(index.shards), 2), np.int64),

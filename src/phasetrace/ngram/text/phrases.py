@@ -68,7 +68,7 @@ def find_phrase(index: "NgramIndex", phrase: str, limit: int) -> FoundPhrase:
 
 
 def _with_match(index: "NgramIndex", source: Source, pattern: re.Pattern[str]) -> FoundDocument:
-    text = index.document_text(document_tokens(index.shards, source.document)[1])
+    text = index.document_text(document_tokens(index.shards, source.document))
     matches = pattern.finditer(text)
     start, end = next((match.span(1) for match in matches), (0, 0))
     return FoundDocument(
