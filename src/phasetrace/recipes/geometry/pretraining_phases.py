@@ -31,7 +31,7 @@ def describe(settings: PretrainingSettings) -> list[str]:
             "the web API.",
         ]
     return [
-        f"A GPT-NeoX of 2 layers and width {settings.narrow} is pretrained for {settings.steps:,} steps of 1,024 "
+        f"A GPT-NeoX of 2 layers and width {settings.narrow} is pretrained for {settings.steps:,} steps of 512 "
         f"tokens on up to {amount(settings.characters)} characters.",
         f"The probe is {settings.probe_texts:,} held-out passages, which also give the continuations for alignment.",
     ]
@@ -78,7 +78,8 @@ RECIPE = Recipe(
     run,
     judge,
     draw,
-    seeds={"laptop": (0, 1, 2), "paper": ()},
+    seeds={"laptop": (0, 1, 2, 3, 4), "paper": ()},
     data=lambda settings: _PAPER_DATA if isinstance(settings, PretrainingPaperSettings) else ("corpus",),
     downloads=_downloads,
+    version=2,
 )

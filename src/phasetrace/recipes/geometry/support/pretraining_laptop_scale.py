@@ -23,24 +23,28 @@ from phasetrace.ngram.corpus import Corpus
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.geometry.support.pretraining_series import PretrainingSeries, read_series
 from phasetrace.runs.storage.atomic_files import write_file
-from phasetrace.settings import Count, NotNegative, Positive, ValidatedSettings
+from phasetrace.settings import Count, NotNegative, Positive, Share, ValidatedSettings
 
 _PASSAGE_WORDS = 48
+# The length of a training block, and so of the texts that are measured.
+_TOKENS = 32
 
 
 @dataclass(kw_only=True)
 class PretrainingLaptopSettings(ValidatedSettings):
     """The settings of `pretraining-phases` at laptop scale, where a narrow model is trained with each seed."""
 
-    characters: Count = 6_000_000
+    characters: Count = 7_000_000
     probe_texts: Count = 1000
-    steps: Count = 16_000
+    steps: Count = 30_000
     narrow: Count = 32
-    learning_rate: Positive = 6e-3
+    learning_rate: Positive = 3e-3
     # The defaults of transformers and of torch.
     init_std: Positive = 0.02
     weight_decay: NotNegative = 0.01
-    checkpoints: Count = 22
+    # Pythia's and OLMo's value. At torch's 0.999, a model of this size hardly compresses.
+    adam_beta2: Share = 0.95
+    checkpoints: Count = 30
 
 
 def train_small_models(workspace: Workspace, settings: PretrainingLaptopSettings) -> dict[str, PretrainingSeries]:
@@ -53,14 +57,15 @@ def train_small_models(workspace: Workspace, settings: PretrainingLaptopSettings
 def _pretrain(workspace: Workspace, settings: PretrainingLaptopSettings, seed: int) -> PretrainingSeries:
     """Pretrain one model, check its curve for robustness, and align it with its corpus."""
     corpus, held_out = workspace.out("corpus.jsonl"), workspace.out("held-out.jsonl")
-    geometry = Geometry(held_out, max_tokens=64, robustness=True)
+    geometry = Geometry(held_out, max_tokens=_TOKENS, robustness=True)
     run = train(
         Scratch("gpt_neox", layers=2, width=settings.narrow, mlp=256, vocabulary=1024, init_std=settings.init_std),
-        NTP(Examples(corpus), batch_size=16, block_tokens=64),
-        measures=[geometry, Loss(held_out, limit=300, max_tokens=64)],
+        NTP(Examples(corpus), batch_size=16, block_tokens=_TOKENS),
+        measures=[geometry, Loss(held_out, limit=300, max_tokens=_TOKENS)],
         steps=settings.steps,
         learning_rate=settings.learning_rate,
         weight_decay=settings.weight_decay,
+        adam_betas=(0.9, settings.adam_beta2),
         schedule="cosine",
         warmup_steps=min(100, settings.steps // 10),
         save_at=f"log:{settings.checkpoints}",
