@@ -207,6 +207,7 @@ _PAPER = MathRLSettings(
     prompts=32,
     group_size=8,
     rl_rate=1e-6,
+    rl_schedule="constant",
     lora=False,
     test_size=5000,
     max_new_tokens=1024,
@@ -219,4 +220,5 @@ RECIPE = Recipe(
     draw,
     data=lambda settings: [task + part for task in settings.tasks if task != GENERATED_TASK for part in ("", "-train")],
     downloads=lambda settings: [(model, None) for model in settings.models],
+    version=2,
 )

@@ -28,6 +28,7 @@ from phasetrace.recipes.framework.curves import RunCurves, read_curves
 from phasetrace.recipes.framework.workspace import Workspace
 from phasetrace.recipes.rl.support.word_problems import word_problems
 from phasetrace.settings import Count, Positive, Share, ValidatedSettings
+from phasetrace.training.lr_schedules import Schedule
 
 # Overlap counts n-grams of this many tokens.
 OVERLAP_TOKENS = 4
@@ -50,14 +51,16 @@ class MathRLSettings(ValidatedSettings):
     batch_size: Count = 16
     sft_rate: Positive = 2e-3
     starts: Sequence[Share] = (1.0,)
-    rl_steps: Count = 24
+    rl_steps: Count = 16
     prompts: Count = 6
     group_size: Count = 8
-    rl_rate: Positive = 4e-4
+    rl_rate: Positive = 3e-4
+    # Once answers are long, more steps at the full rate only spoil the model's arithmetic.
+    rl_schedule: Schedule = "linear"
     lora: bool = True
     test_size: Count = 100
     forecast_samples: Annotated[int, Field(ge=4)] = 8
-    max_new_tokens: Count = 30
+    max_new_tokens: Count = 42
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,7 +121,7 @@ def run_task(
 
 def _load_task(workspace: Workspace, settings: MathRLSettings, name: str, model: str) -> Task:
     if name == GENERATED_TASK:
-        rows = word_problems(settings.test_size + 2000, changes=2)
+        rows = word_problems(settings.test_size + 2000, changes=3)
         return load_task("math-answer", rows[: settings.test_size], train=rows[settings.test_size :])
     data, chat = workspace.data, "instruct" in model.lower()
     return load_task(name, data[name], train=data[f"{name}-train"], limit=settings.test_size, chat=chat)
@@ -153,6 +156,7 @@ def _train(workspace: Workspace, settings: MathRLSettings, case: tuple[str, str,
             measures=measures,
             steps=settings.rl_steps,
             learning_rate=settings.rl_rate,
+            schedule=settings.rl_schedule,
             save_at="linear:2",
             measure_at="linear:4",
             **workspace.train_options(name, "grpo", start.step, seed=seed),

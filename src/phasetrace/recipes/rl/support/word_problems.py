@@ -5,6 +5,8 @@ from typing import Any
 
 _NAMES = ("Mia", "Tom", "Ava", "Ben", "Sam", "Eve", "Max", "Amy")
 _THINGS = ("pens", "cards", "apples", "coins", "books", "shells", "eggs", "stamps")
+# The model knows sums of one digit from pretraining, so what it lacks without the steps is only the room to work.
+_MOST = 9
 
 
 def word_problems(count: int, changes: int) -> list[dict[str, Any]]:
@@ -16,10 +18,10 @@ def word_problems(count: int, changes: int) -> list[dict[str, Any]]:
     rng = random.Random(changes)
     rows: dict[tuple[str, ...], dict[str, Any]] = {}
     for _ in range(50 * count):
-        total = start = rng.randint(2, 19)
+        total = start = rng.randint(1, _MOST)
         events, steps = [], []
         for _ in range(changes):
-            change = rng.choice([amount for amount in range(-9, 10) if abs(amount) > 1 and total + amount > 0])
+            change = rng.choice([after - total for after in range(1, _MOST + 1) if after != total])
             events.append(f"{'gets' if change > 0 else 'loses'} {abs(change)}")
             steps.append(f"{total}{change:+}={total + change}")
             total += change
