@@ -45,6 +45,7 @@ from .ngram.web import InfiniGramAPI as InfiniGramAPI
 from .outputs.tables import export_rows as export_rows
 from .recipes.framework.reproduce import reproduce as reproduce
 from .report.page import write_report as write_report
+from .report.paper.figure import plot as plot
 from .runs.records import Checkpoint as Checkpoint
 from .runs.records import Measurement as Measurement
 from .runs.run import Run as Run

@@ -50,7 +50,7 @@ def test_a_difference_is_judged_against_the_seeds(tmp_path, cli):
     assert cli("compare", tmp_path / "base", tmp_path / "far", "--json").json()[0]["low"] == found["low"]
     assert "not two or more groups" in cli("compare", *(run.path for run in base)).err
     page = write_report(base + near, tmp_path / "all.html").read_text()
-    assert "Means over seeds" in page and "near (3 seeds) at step 4" in page and "within the uncertainty" in page
+    assert "Means over seeds" in page and "near (3 seeds) at step 4" in page and "no clear difference" in page
 
 
 def test_monitored_runs_are_one_curve_only_if_their_names_differ_in_the_seed_alone(tmp_path):

@@ -1,5 +1,6 @@
 """What holds for all commands: their help, their exit status, and when they import torch."""
 
+import re
 import subprocess
 import sys
 
@@ -25,7 +26,17 @@ def test_a_missing_input_gives_status_2(cli, command):
 
 
 @pytest.mark.parametrize(
-    "call", ["--help", "trace --help", "reproduce", "spectrum x.npy", "phases run", "report run", "export run"]
+    "call",
+    [
+        "--help",
+        "trace --help",
+        "reproduce",
+        "spectrum x.npy",
+        "phases run",
+        "report run",
+        "export run",
+        "plot run --out f.svg",
+    ],
 )
 def test_commands_without_a_model_never_import_torch(call):
     simulated_run("run", pretraining())
@@ -43,6 +54,15 @@ def test_every_public_name_exists():
 def test_every_command_and_option_has_help():
     for command in typer.main.get_command(app).commands.values():
         assert command.help and all(parameter.help for parameter in command.params), command.name
+
+
+@pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
+def test_help_has_an_example_and_none_of_the_parsers_noise(cli, name):
+    shown = cli(*name.split(), "--help")
+    assert shown.status == 0 and f" phasetrace {name}" in shown.out.partition("\n")[2]
+    assert not re.search(r"<(bool|str|list)|\}\.\.\.|\[default|\[required|Default: (default|auto|None)", shown.out)
+    words = " ".join(shown.out.split())
+    assert "RankMe" not in words or "effective number of directions" in words
 
 
 def test_ablate_and_intervene_differ_only_in_their_edits():

@@ -16,9 +16,9 @@ def visit():
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
         @contextmanager
-        def opened(path):
+        def opened(path, unfolded=True, width=1000):
             """Any error, warning, dialog or request for another file fails the test."""
-            page, troubles = browser.new_context(offline=True).new_page(), []
+            page, troubles = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page(), []
             page.on("console", lambda message: troubles.append(message.text))
             page.on("pageerror", lambda error: troubles.append(str(error)))
             page.on("dialog", lambda dialog: troubles.append(dialog.message) or dialog.dismiss())
@@ -27,6 +27,7 @@ def visit():
             )
             page.goto(path.as_uri())
             page.wait_for_selector("body[data-drawn]")
+            page.evaluate("open => document.querySelectorAll('details').forEach(part => part.open ||= open)", unfolded)
             yield page
             assert troubles == []
 

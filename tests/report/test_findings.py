@@ -65,8 +65,8 @@ def test_stage_changes_are_judged_by_the_paired_difference(tmp_path):
     shifts = [(s.start, s.end, s.significant) for s in compare_stages(run) if s.metric == "rankme"]
     assert shifts == [("base", "sft", True), ("sft", "dpo", False)]
     first, second = findings(read_traces([run])[0])
-    assert first.startswith("From base to sft, RankMe rises") and "more than the uncertainty" in first
-    assert "within the uncertainty" in second
+    assert first.startswith("From base to sft, RankMe rises") and "(95% interval +" in first
+    assert "RankMe shows no clear change" in second and "rises" not in second and "falls" not in second
 
 
 def test_parallel_branches_are_each_compared_with_their_parent(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from phasetrace import Checkpoint, Geometry, trace, write_report
+from phasetrace import Checkpoint, Geometry, compare_stages, trace, write_report
 from phasetrace.data.probes.probe_texts import probe_of
 
 from support import tiny
@@ -28,12 +28,12 @@ def test_it_opens_with_findings_and_draws_phases_loss_and_step_0(visit, tmp_path
         chart = page.locator('[data-chart="trajectory"] svg')
         assert all(word in chart.text_content() for word in ("RankMe", "Alpha-ReQ", "Loss", "Warm-up", "Compression"))
         assert "sciq" in page.locator('[data-chart="scores"] svg').text_content()
-        assert "between dashed lines is uncertain" in page.locator("figcaption").first.inner_text()
+        assert "The boundary lies between these" in chart.text_content() and "95% interval" in chart.text_content()
         lefts = [points(page).nth(index).bounding_box()["x"] for index in range(len(STEPS))]
         assert lefts == sorted(lefts) and lefts[0] > chart.bounding_box()["x"]
         assert lefts[-1] - lefts[-2] == pytest.approx(lefts[-2] - lefts[-3], abs=1), "equal ratios, equal distances"
         shown = tooltip_of(page, points(page).first)
-        assert "pretrain-step0" in shown and f"{run.rows()[0]['value']:.2f}" in shown
+        assert "pretrain-step0" in shown and f"{run.rows()[0]['value']:.1f}" in shown
 
 
 def test_each_chart_saves_from_the_page(visit, tmp_path):
@@ -73,7 +73,7 @@ def test_a_stale_copy_is_marked_in_table_and_plot(visit, tmp_path):
     run = simulated_run(tmp_path / "run", pretraining()[:4], digests=["a", "b", "c", "b"])
     with visit(write_report(run)) as page:
         assert [("†" in row) for row in page.locator("#checkpoints tbody tr").all_inner_texts()] == [False] * 3 + [True]
-        assert page.locator('[data-chart="trajectory"] path[stroke="#d7191c"]').count() == 2
+        assert page.locator('[data-chart="trajectory"] path[stroke="#d7191c"]').count() == 3, "and in the legend"
 
 
 def test_names_and_texts_stay_text(visit, tmp_path):
@@ -110,8 +110,8 @@ def test_a_real_sweep_with_stages_layers_robustness_and_earlier_settings(visit, 
         assert "From base to the end of sft" in page.locator("#findings").inner_text()
 
 
-def test_a_brief_second_stage_is_enlarged(visit, tmp_path):
-    places = [("stage1", step, step) for step in (1, 100, 10_000)] + [
+def test_a_brief_second_stage_is_stretched(visit, tmp_path):
+    places = [("stage1", step, step) for step in (1, 10, 100, 10_000)] + [
         ("stage2", step, 10_000 + step) for step in (5, 90)
     ]
     measured = [
@@ -119,5 +119,56 @@ def test_a_brief_second_stage_is_enlarged(visit, tmp_path):
         for index, (s, n, t) in enumerate(places)
     ]
     with visit(write_report(simulated_run(tmp_path / "run", measured))) as page:
-        first, second = page.locator('[data-chart="later-stages"] .mark-symbol.role-mark path').all()[:2]
-        assert second.bounding_box()["x"] - first.bounding_box()["x"] > 500
+        parent, _, end = (dot.bounding_box()["x"] for dot in points(page).all()[3:6])
+        assert end - parent > 180 and "+90M" in page.locator('[data-chart="trajectory"] svg').text_content()
+
+
+OVERLAPS = """() => [...document.querySelectorAll('figure svg')].flatMap(svg => {
+    const frame = svg.getBoundingClientRect();
+    const texts = [...svg.querySelectorAll('text:not([opacity="0"])')].filter(text => text.textContent);
+    const boxes = texts.map(text => [text.textContent, text.getBoundingClientRect(), /e.330/.test(text.outerHTML)]);
+    const shared = (a, b) => Math.min(Math.min(a.right, b.right) - Math.max(a.left, b.left),
+                                      Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top));
+    return boxes.filter(([, box, slanted], index) => box.left < frame.left - 1 || box.right > frame.right + 1
+        || !slanted && boxes.slice(0, index).some(([, other]) => shared(box, other) > 2)).map(([text]) => text);
+})"""
+
+
+@pytest.mark.parametrize("width", [1000, 390])
+def test_six_runs_open_with_five_findings_and_one_chart_and_no_label_is_lost(visit, tmp_path, width):
+    shapes = [THREE_PHASES] * 3 + [THREE_PHASES[:6], THREE_PHASES[:5], [0.9] * 9]
+    runs = [
+        simulated_run(
+            tmp_path / f"model-{index}",
+            pretraining([alpha + index / 50 + step / 1e3 for step, alpha in enumerate(shape)]),
+        )
+        for index, shape in enumerate(shapes)
+    ]
+    with visit(write_report(runs, tmp_path / "six.html"), unfolded=False, width=width) as page:
+        findings = page.locator("#findings li").all_inner_texts()
+        assert len(findings) == 5 and "then compression in 3 runs" in findings[0]
+        assert page.locator("figure:visible").count() == 1 and page.locator("table:visible").count() == 0
+        assert page.evaluate("document.body.scrollWidth") == width
+        scale = "svg => svg.getBoundingClientRect().width / svg.getAttribute('width')"
+        assert page.locator("#main-chart svg").evaluate(scale) > 0.85, "its text is not shrunk"
+        page.locator("#spectra summary").click()
+        page.locator("#trajectories summary").click()
+        assert (
+            page.locator("figure:visible").count() == page.locator("figure").count() and page.evaluate(OVERLAPS) == []
+        )
+
+
+def test_a_link_unfolds_its_section(visit, tmp_path):
+    with visit(write_report(simulated_run(tmp_path / "run", pretraining())), unfolded=False, width=1400) as page:
+        page.locator("nav").get_by_text("Method").click()
+        assert "400 texts from a simulation" in page.locator("#method").inner_text()
+
+
+def test_two_stages_open_with_their_paired_change(visit, tmp_path):
+    measured = [(Checkpoint(name, stage=name), features(alpha)) for name, alpha in (("base", 1), ("sft", 0.98))]
+    run = simulated_run(tmp_path / "run", measured)
+    change = compare_stages(run)[0]
+    with visit(write_report(run), unfolded=False) as page:
+        assert "Paired 95% interval" in page.locator('#main-chart [data-chart="paired-changes"] svg').text_content()
+        bar = page.evaluate("specs['paired-changes'].vconcat[0].vconcat[0].layer[1].data.values[0]")
+        assert (bar["low"], bar["high"]) == (change.low, change.high)

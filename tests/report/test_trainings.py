@@ -29,7 +29,7 @@ def runs(tmp_path_factory):
 
 def panel(page, title, name="training"):
     specs = json.loads(re.search(r'id="specs">(.*?)</script>', page.read_text())[1])
-    cell = next(cell for cell in specs[name]["concat"] if cell["title"]["text"] == title)
+    cell = next(cell for cell in specs[name]["vconcat"][0]["concat"] if cell["title"]["text"] == [title])
     return next(layer["data"]["values"] for layer in cell["layer"] if layer["mark"]["type"] == "line")
 
 
@@ -86,10 +86,24 @@ def test_the_page_draws_and_shows_samples(runs, visit, tmp_path):
             name: page.locator(f'[data-chart="{name}"] svg').text_content() for name in ("training", "formats", "steps")
         }
         assert (
-            "Sequences seen" in drawn["training"] and "Share short" in drawn["formats"] and "Entropy" in drawn["steps"]
+            "Sequences seen" in drawn["training"]
+            and "Share of short answers" in drawn["formats"]
+            and "Entropy" in drawn["steps"]
         )
         assert Parity(8).test_problems[0].prompt in page.locator("#samples").inner_text()
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_short_branch_gets_a_fair_share_of_its_parents_axis_and_a_paired_verdict(tmp_path):
+    task = Parity(8)
+    shared = {"measures": [Geometry(task.probe()), Accuracy(task)], "save_at": [], "measure_at": "linear:2"}
+    objective = NTP(task.demonstrations(0.5), batch_size=40)
+    parent = train(Scratch(width=16, layers=1), objective, out=tmp_path / "long", steps=10, **shared)
+    branch = train(parent, GRPO(task, prompts=2), out=tmp_path / "brief", steps=1, learning_rate=1e-9, **shared)
+    page = branch.path / "report.html"
+    places = [row["x"] for row in panel(page, "RankMe") if row["Curve"] == "brief"]
+    assert places[-1] == 1 and 0.25 < places[-1] - places[0] < 0.35, "its 8 sequences are 2% of all"
+    assert "Greedy accuracy shows no clear change" in page.read_text() and "+8" in page.read_text()
 
 
 def test_prompts_and_names_stay_text(visit, tmp_path):

@@ -102,8 +102,8 @@ def overlay_warnings(traces: Sequence[Trace]) -> list[str]:
     if count := common_text_count(traces):
         differing.remove("probe")
         warnings.append(
-            f"The probes differ in size, so the first chart compares them at {count:,} texts. That holds if their "
-            "texts are of one kind. The tables give each probe's value over all its texts."
+            f"The probes differ in size, so RankMe and alpha are drawn at {count:,} texts. That holds if their "
+            "texts are of one kind. The report's tables give each probe's value over all its texts."
         )
     if differing:
         warnings.append(f"The curves differ in {join_and(differing, 9)}, so compare their shapes and not their levels.")

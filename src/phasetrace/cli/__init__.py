@@ -11,39 +11,36 @@ from typing import Annotated
 
 import typer
 
+from phasetrace.cli.help import Command, Program
 from phasetrace.cli.output import print_diagnostic, terminal_logging
 from phasetrace.errors import InputError, PhasetraceError
 from phasetrace.machine import launch_rank
 from phasetrace.version import __version__
 
 # Each command is the function of that name in the module of that name.
+_GROUPS = {
+    "Measure checkpoints": ("trace", "evaluate", "spectrum", "ablate", "intervene", "winrate"),
+    "Understand an RL run": ("import_results", "forecast", "compare", "grade"),
+    "Read and publish the results": ("report", "plot", "export", "phases", "correlate"),
+    "Compare a model with its corpus": ("index", "find", "align"),
+    "Train": ("train", "reproduce"),
+}
 _WITH_MODELS = ("trace", "evaluate", "ablate", "intervene", "align", "forecast", "winrate", "train", "reproduce")
-_WITHOUT_MODELS = (
-    "index",
-    "find",
-    "import_results",
-    "spectrum",
-    "phases",
-    "grade",
-    "compare",
-    "correlate",
-    "report",
-    "export",
-)
 _SECONDS_TO_WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(
+    cls=Program,
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in (*_WITH_MODELS, *_WITHOUT_MODELS):
-    panel = "Commands that run models" if name in _WITH_MODELS else "Commands that need no model"
-    # `import` cannot be the name of a module.
-    app.command(name.removesuffix("_results"), rich_help_panel=panel)(
-        getattr(import_module(f"phasetrace.cli.{name}"), name)
-    )
+for group, names in _GROUPS.items():
+    for name in names:
+        # `import` cannot be the name of a module.
+        register = app.command(name.removesuffix("_results"), cls=Command, rich_help_panel=group)
+        register(getattr(import_module(f"phasetrace.cli.{name}"), name))
 
 
 def _show_version(requested: bool) -> None:
@@ -57,7 +54,12 @@ def _before_any_command(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Show what training does to a language model that the loss curve hides."""
+    """Show what training does to a language model that the loss curve hides.
+
+    A run is the folder that --out names. It holds the results and a report, and the same command resumes it. RankMe is
+    the effective number of directions that a model's hidden states use, and alpha is how steeply their variance falls
+    from one direction to the next. Rollouts are a model's sampled answers with their scores.
+    """
     # Under torchrun or accelerate, the ranks share a command that runs models, and rank 0 alone runs any other.
     if launch_rank() is not None and context.invoked_subcommand in _WITH_MODELS:
         from phasetrace.models.distributed_init import join_process_group

@@ -22,7 +22,14 @@ def ablate(
     edits: EditOptions,
     sweep: SweepOptions,
 ) -> None:
-    """Score a task with only the top principal directions of the hidden states, and without them."""
+    """Score a task with only the largest directions, and without them.
+
+    The directions are the principal components of the hidden states of some texts, called the probe. Each edit has a
+    control, which makes the same edit in as many random directions.
+
+    Examples:
+        phasetrace ablate out/my-training --task sciq --top 10 --texts held-out.jsonl --out runs/mine
+    """
     top_counts = [k for (k,) in _parse_ranks(top or ("" if bands else "10,50"), 1)]
     settings = {"top": top_counts, "bands": _parse_ranks(bands or "", 2), **edits.settings()}
     sweep.run(models, out, lambda: [task.measure(phasetrace.Ablation, **settings)])

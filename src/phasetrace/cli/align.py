@@ -19,9 +19,7 @@ def align(
     models: options.Models,
     out: options.Out,
     index: Annotated[list[Path] | None, _corpus_option("--index DIR", "The corpus's index. May be repeated.")] = None,
-    index_tokenizer: Annotated[
-        str | None, _corpus_option("--index-tokenizer NAME", "The tokenizer of an index that infini-gram built.")
-    ] = None,
+    index_tokenizer: options.IndexTokenizer = None,
     api: Annotated[
         str | None, _corpus_option("--api NAME", "Send the data to infini-gram's web API, as in v4_piletrain_llama.")
     ] = None,
@@ -41,7 +39,15 @@ def align(
     texts: options.AlsoGeometry = None,
     sweep: SweepOptions,
 ) -> None:
-    """Measure how far a series of checkpoints agrees with a corpus's ∞-gram statistics."""
+    """Measure how closely checkpoints follow the word counts of a corpus.
+
+    The ∞-gram predicts a token from what follows the longest match of its context in the corpus. The result, Mem∞, is
+    the rank correlation between the likelihoods that it and the model give to the same answers. `phasetrace index`
+    makes the index that this needs.
+
+    Examples:
+        phasetrace align out/my-training --index indexes/mine --data qa.jsonl --out runs/mine
+    """
     if bool(index) == bool(api):
         raise InputError("Name either an --index, which `phasetrace index` builds, or one of the web API's with --api.")
     connection: dict[str, Any] = {"url": api_url, "requests_per_second": api_rate}

@@ -31,7 +31,16 @@ def compare(
     scoring: ScoringOptions,
     json: Json = False,
 ) -> None:
-    """Compare two checkpoints, runs or groups of seeds: each change with its interval, and where it came from."""
+    """Give the change between two checkpoints, runs or sets of rollouts.
+
+    Rollouts are a model's sampled answers with their scores. Each change has a paired 95% interval, which compares the
+    two on the same texts or problems. A gain in accuracy is split into amplifying what the model could already do, and
+    finding something new.
+
+    Examples:
+        phasetrace compare rollouts/0.jsonl rollouts/50.jsonl
+        phasetrace compare runs/mine checkpoint-50 checkpoint-500
+    """
     from pathlib import Path
 
     from phasetrace.ingest.compare import as_groups, between, between_groups, within

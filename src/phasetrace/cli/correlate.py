@@ -18,7 +18,14 @@ def correlate(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Correlate scores with RankMe and alpha: overall, within phases, and with the trend over training removed."""
+    """Correlate scores with RankMe and alpha over checkpoints.
+
+    RankMe is the effective number of directions that the hidden states use, and alpha is how steeply their variance
+    falls. Any two trends correlate, so the p-value tests the changes from one checkpoint to the next.
+
+    Examples:
+        phasetrace correlate curve.csv evals.csv
+    """
     from phasetrace.analysis import correlations
     from phasetrace.report.sections.correlations import correlation_table
 

@@ -4,7 +4,16 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from phasetrace.cli.options import AlsoGeometry, Models, Out, option, parse_pairs, task_option, with_option_groups
+from phasetrace.cli.options import (
+    AlsoGeometry,
+    IndexTokenizer,
+    Models,
+    Out,
+    option,
+    parse_pairs,
+    task_option,
+    with_option_groups,
+)
 from phasetrace.cli.server_options import ServerOptions
 from phasetrace.cli.sweep_options import SweepOptions
 from phasetrace.cli.task_options import TASK_HELP, SamplingSeed, ScoresName, TaskOptions
@@ -35,9 +44,7 @@ def evaluate(
     index: Annotated[
         list[Path] | None, _corpus_option("--index DIR", "Mark the problems that this corpus holds. May be repeated.")
     ] = None,
-    index_tokenizer: Annotated[
-        str | None, _corpus_option("--index-tokenizer NAME", "The tokenizer of an index that infini-gram built.")
-    ] = None,
+    index_tokenizer: IndexTokenizer = None,
     copying: Annotated[
         str | None, _corpus_option("--copying SOURCE", "Measure copying from the index, beside these held-out texts.")
     ] = None,
@@ -48,7 +55,16 @@ def evaluate(
     sweep: SweepOptions,
     server: ServerOptions,
 ) -> None:
-    """Measure accuracy, pass@k and losses over a series of checkpoints, beside the run's geometry."""
+    """Measure accuracy and losses over checkpoints, on the same axis.
+
+    Every problem gets a greedy answer, which takes the likeliest token each time. With --samples there is also pass@k,
+    the chance that one of k sampled answers is right.
+
+    Examples:
+        phasetrace evaluate out/my-training --task gsm8k --samples 16 --out runs/mine
+        phasetrace evaluate out/my-training --task short-answer --data qa.jsonl --out runs/mine
+        phasetrace evaluate out/my-training --loss web=held-out.jsonl --out runs/mine
+    """
     names, loss_sources = task_names or [], parse_pairs(loss, "--loss", "ood=alpaca.json")
     if not names and not loss_sources and not copying:
         raise InputError("Name a --task, or a data set for --loss or --copying.")

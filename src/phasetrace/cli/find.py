@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from phasetrace.cli.options import Json, argument, option
+from phasetrace.cli.options import IndexTokenizer, Json, argument, option
 from phasetrace.cli.output import print_json, print_lines
 from phasetrace.console import log, plural
 from phasetrace.errors import warn
@@ -15,15 +15,19 @@ _SHOWN, _LISTED = 20, 10_000
 def find(
     phrase: Annotated[str, argument("PHRASE", "The text to look for. Case matters, and white space does not.")],
     index: Annotated[list[Path], option("--index DIR", "The corpus's index. May be repeated.")],
-    index_tokenizer: Annotated[
-        str | None, option("--index-tokenizer NAME", "The tokenizer of an index that infini-gram built.")
-    ] = None,
+    index_tokenizer: IndexTokenizer = None,
     limit: Annotated[
         int | None, option("--limit N", f"The most documents to give. Default: {_SHOWN}, or {_LISTED:,} with --json.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Count a phrase in a corpus, and show the documents that hold it."""
+    """Count a phrase in an indexed corpus, and show its documents.
+
+    `phasetrace index` makes the index.
+
+    Examples:
+        phasetrace find "Who wrote Emma?" --index indexes/mine
+    """
     from phasetrace.ngram.index import NgramIndex
     from phasetrace.report.sections.corpus import source_name
 

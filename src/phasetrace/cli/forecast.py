@@ -59,7 +59,16 @@ def forecast(
     sweep: SweepOptions,
     server: ServerOptions,
 ) -> None:
-    """Say whether each checkpoint is ready for RL, and what RL may do: from saved rollouts, or by sampling it."""
+    """Say whether a checkpoint is ready for RL, and what RL may do.
+
+    It reads rollouts, which are a model's sampled answers with their scores, or it samples a model on a task. GRPO
+    compares a group of answers to one problem, so a group teaches only if it has both right and wrong ones. STaR trains
+    in rounds on the answers that were right. pass@k is the chance that one of k answers is right.
+
+    Examples:
+        phasetrace forecast rollouts/0.jsonl
+        phasetrace forecast out/my-training --task short-answer --data qa.jsonl --samples 8 --out runs/ready
+    """
     settings: dict[str, Any] = {"reward": reward, "rounds": rounds, "round_samples": round_samples}
     settings |= {"group_sizes": sorted(set(parse_numbers(group_sizes, "--group-sizes", int)))}
     settings |= {"pass_at": parse_numbers(pass_at, "--pass-at", int)}

@@ -27,7 +27,14 @@ def grade(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Grade completions that were generated elsewhere, or grade a run's stored samples again."""
+    """Grade saved answers against their references, with no model.
+
+    It reads a file of completions from any tool, or grades a run's stored samples again. Several answers to one problem
+    also give pass@k, the chance that one of k is right.
+
+    Examples:
+        phasetrace grade completions.jsonl --out verdicts.csv
+    """
     from phasetrace.ingest import grade as grading
     from phasetrace.outputs.output_file import OutputFile
     from phasetrace.outputs.tables import table_format, write_table

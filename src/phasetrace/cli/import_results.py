@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from phasetrace.cli.options import Json, Out, argument, option, with_option_groups
-from phasetrace.cli.output import print_json, print_table
+from phasetrace.cli.output import print_json, print_lines, print_table
 from phasetrace.cli.rollout_options import Grader, RolloutColumns, ScoringOptions, print_scoring
 from phasetrace.console import log
 
@@ -28,10 +28,18 @@ def import_results(
     scoring: ScoringOptions,
     json: Json = False,
 ) -> None:
-    """Add other tools' logs, results and rollouts to a run, joined to its checkpoints by step."""
-    from phasetrace.analysis.imported_scores import imported_in
+    """Add other tools' logs, scores and rollouts to a run.
+
+    Rollouts are a model's sampled answers with their scores. Values are joined to the run's checkpoints by step. It
+    warns of the usual signs of a failing RL run, such as entropy that collapses.
+
+    Examples:
+        phasetrace import rollouts --out runs/rl
+        phasetrace import evals.csv --out runs/mine
+    """
+    from phasetrace.analysis.imported_scores import imported_in, leading_scores
     from phasetrace.ingest.import_results import read_results, store_results
-    from phasetrace.report.sections.imported import import_summary
+    from phasetrace.report.sections.imported import curve_findings, import_summary
     from phasetrace.runs.records import COLUMNS
 
     results = read_results(sources, only, stage, step, scoring.parse(task, columns))
@@ -44,5 +52,6 @@ def import_results(
         print_json({column: row[column] for column in COLUMNS} for row in rows)
     else:
         print_table(import_summary(rows))
+        print_lines(curve_findings(leading_scores(rows)))
     print_scoring(results.rollouts, json, examples=False)
     log.info("Report: %s", run.path / "report.html")

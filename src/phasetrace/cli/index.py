@@ -17,7 +17,14 @@ def index(
     column: Annotated[str | None, option("--column NAME", "The column that holds the texts.")] = None,
     json: Json = False,
 ) -> None:
-    """Index a corpus for n-gram and ∞-gram queries, in infini-gram's format."""
+    """Index a corpus, so that any phrase can be counted in it.
+
+    `find`, `align` and `evaluate --index` read the index. It is a suffix array in infini-gram's format, in pieces
+    called shards that each fit in memory.
+
+    Examples:
+        phasetrace index corpus --tokenizer out/my-training/checkpoint-500 --out indexes/mine
+    """
     from phasetrace.ngram.building import build_index
 
     # As paths, so that a misspelt name is never taken for a text to index.

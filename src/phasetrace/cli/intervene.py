@@ -21,7 +21,14 @@ def intervene(
     edits: EditOptions,
     sweep: SweepOptions,
 ) -> None:
-    """Score a task with the spectrum's head or tail rescaled, removed or noisy, beside controls of equal variance."""
+    """Score a task with the large or the small directions rescaled or noisy.
+
+    The directions are the principal components of the hidden states of some texts, called the probe. The largest are
+    the head, and the rest are the tail. Each edit has a control, which moves every state as far in random directions.
+
+    Examples:
+        phasetrace intervene out/my-training --task sciq --texts held-out.jsonl --out runs/mine
+    """
     factors = parse_numbers(scales, "--scales", float)
     noise_shares = parse_numbers(noise, "--noise", float)
     settings = {"head": head, "scales": factors, "noise": noise_shares, **edits.settings()}

@@ -41,7 +41,19 @@ RunFolder = Annotated[Path, argument("RUN", "A run's folder, which another comma
 Out = Annotated[Path, option("--out RUN", "The folder for the results. An existing run is added to or resumed.")]
 Force = Annotated[bool, option("--force", "Overwrite a file even if this command did not write it.")]
 Json = Annotated[bool, option("--json", "Print the results as one JSON list, and nothing else.")]
-Device = Annotated[str, model_option("--device NAME", "auto, cpu, cuda, cuda:N or mps.")]
+IndexTokenizer = Annotated[
+    str | None, option("--index-tokenizer NAME", "The tokenizer of an index that infini-gram built.", "Corpus")
+]
+Metrics = Annotated[
+    list[str] | None,
+    option(
+        "--metric NAME",
+        "A metric such as rankme, alpha, loss, accuracy or pass@16, or a task such as gsm8k. To narrow it, give "
+        "more of measure/variant/metric, as in gsm8k/greedy/accuracy or layer-6/rankme. May be repeated. Default: "
+        "each measure's main ones.",
+    ),
+]
+Device = Annotated[str, model_option("--device NAME", "cpu, cuda, cuda:N or mps. Default: the fastest that there is.")]
 Scores = Annotated[
     list[Path] | None,
     option("--scores FILE", "Add a log, results or a table, as `import` reads them. May be repeated."),
@@ -53,17 +65,21 @@ FromInit = Annotated[
     bool | None,
     option(
         "--from-init/--not-from-init",
-        "Whether the checkpoints start near initialisation, so that RankMe's first fall is warm-up. Default: inferred.",
+        "Whether the checkpoints start near initialisation, so that a first fall is warm-up. Default: inferred.",
     ),
 ]
-AlsoGeometry = Annotated[
-    str | None, probe_option("--texts SOURCE", "Also measure RankMe and alpha on these texts, with trace's defaults.")
-]
+AlsoGeometry = Annotated[str | None, probe_option("--texts SOURCE", "Also measure what `trace` does, on these texts.")]
 Convention = Annotated[
-    str | None, feature_option("--convention NAME", "Whose formulas to use: default, authors, reptrix or garrido.")
+    str | None,
+    feature_option(
+        "--convention NAME",
+        "Whose RankMe: default (every eigenvalue), authors (the geometry paper's code), reptrix (that package's) "
+        "or garrido (the first definition, on singular values).",
+    ),
 ]
 AlphaWindow = Annotated[
-    str | None, feature_option("--alpha-window FIRST,LAST", "The eigenvalues that alpha is fitted to. Default: 12,100.")
+    str | None,
+    feature_option("--alpha-window FIRST,LAST", "The directions, by rank, that alpha is fitted to. Default: 12,100."),
 ]
 
 

@@ -17,7 +17,16 @@ def phases(
     axis: Annotated[str | None, option("--axis NAME", "The x axis: step or tokens. Default: tokens if known.")] = None,
     json: Json = False,
 ) -> None:
-    """Find the warm-up, expansion and compression phases of RankMe in a run or a table."""
+    """Find where RankMe falls and rises over training.
+
+    RankMe is the effective number of directions that the hidden states use. The phases are warm-up (it falls at the
+    very start), expansion (it rises) and compression (it falls again). Alpha, how steeply the variance falls from one
+    direction to the next, should move the other way.
+
+    Examples:
+        phasetrace phases runs/mine
+        phasetrace phases curve.csv
+    """
     from phasetrace.analysis.imported_scores import runs_and_others
     from phasetrace.analysis.phases import phases_by_stage
     from phasetrace.analysis.traces import read_traces

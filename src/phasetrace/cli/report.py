@@ -26,7 +26,14 @@ def report(
     ] = False,
     force: Force = False,
 ) -> None:
-    """Write one offline HTML page for a run, or for several."""
+    """Write one offline web page for a run, or for several.
+
+    Every command that adds to a run refreshes its own page. A page that is written elsewhere is for sharing, and quotes
+    no texts.
+
+    Examples:
+        phasetrace report runs/mine runs/other --out both.html
+    """
     from phasetrace.report.page import write_report
 
     page = write_report(

@@ -31,7 +31,16 @@ def reproduce(
     dry_run: Annotated[bool, option("--dry-run", "Only show the plan, the settings and the downloads.")] = False,
     json: Json = False,
 ) -> None:
-    """Rerun the papers' experiments, redraw their figures, and judge each claim by the data."""
+    """Rerun an experiment of the two papers, and judge its claims.
+
+    The papers are Li et al., arXiv:2509.23024, on geometry, and Tsilivis et al., arXiv:2510.11495, on RL. A recipe is
+    one experiment. With other settings than its own it is an analogue, which agrees or disagrees with a claim but
+    reproduces none.
+
+    Examples:
+        phasetrace reproduce linear-parity --out runs/papers
+        phasetrace reproduce
+    """
     if name is None:
         print_catalogue(json)
         return

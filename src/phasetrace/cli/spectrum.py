@@ -27,7 +27,15 @@ def spectrum(
     alpha_window: AlphaWindow = None,
     json: Json = False,
 ) -> None:
-    """Compute RankMe and alpha-ReQ, with confidence intervals, for features that were extracted elsewhere."""
+    """Compute RankMe and alpha of hidden states that you saved yourself.
+
+    RankMe is the effective number of directions that the rows of a matrix use. Alpha is how steeply their variance
+    falls from the largest direction to the smaller ones.
+
+    Examples:
+        phasetrace spectrum features/step_0.npy
+        phasetrace spectrum features/step_0.npy features/step_50.npy --out runs/features
+    """
     from phasetrace.data.formats.feature_matrices import read_features
     from phasetrace.runs.records import COLUMNS
     from phasetrace.stats.geometry.summary import spectrum_rows

@@ -40,7 +40,8 @@ class SweepOptions:
     dtype: Annotated[
         str,
         model_option(
-            "--dtype NAME", "float32, tf32, bfloat16, float16 or float64. auto keeps the run's, or else tf32 on CUDA."
+            "--dtype NAME",
+            "float32, tf32, bfloat16, float16 or float64. Default: the run's, or tf32 on CUDA, or else float32.",
         ),
     ] = "auto"
     batch_tokens: Annotated[int | None, model_option("--batch-tokens N", "Tokens a batch. Default: by device.")] = None

@@ -19,8 +19,8 @@ class GeometryOptions:
         probe_option(
             "--texts SOURCE",
             "The texts whose hidden states are measured: a file, a folder, owner/name:config:split on the hub, or "
-            "builtin; or token ids in a .bin or .npy file. Default: the run's; or the texts and settings of the "
-            "training that saved the checkpoints; or FineWeb.",
+            "builtin, which needs no download; or token ids in a .bin or .npy file. Default: the run's; or those of "
+            "the training that saved the checkpoints; or the web texts of FineWeb.",
         ),
     ] = None
     limit: Annotated[int | None, probe_option("--limit N", "Sample N of the texts. Default: 15,000.")] = None
@@ -36,10 +36,18 @@ class GeometryOptions:
         list[str] | None, probe_option("--other-texts SOURCE", "Other texts to compare results on. May be repeated.")
     ] = None
     layers: Annotated[
-        str | None, feature_option("--layers LIST", "last (default), last-prenorm, all, or such as 0,6,-2.")
+        str | None,
+        feature_option(
+            "--layers LIST",
+            "last (default), last-prenorm (before the final norm), all, or such as 0,6,-2, where 0 is the embeddings.",
+        ),
     ] = None
     pooling: Annotated[
-        str | None, feature_option("--pooling NAME", "How to pool a text: last (default), mean, or tokens to keep all.")
+        str | None,
+        feature_option(
+            "--pooling NAME",
+            "Which hidden state stands for a text: last (its last token's, the default), mean, or tokens to keep all.",
+        ),
     ] = None
     final_norm: Annotated[
         bool | None,
@@ -70,7 +78,17 @@ def trace(
     geometry: GeometryOptions,
     sweep: SweepOptions,
 ) -> None:
-    """Measure RankMe and alpha-ReQ over a series of checkpoints, find its phases, and write a report."""
+    """Measure RankMe and alpha over checkpoints, and find their phases.
+
+    Each checkpoint reads the same texts, called the probe. RankMe is the effective number of directions that their
+    hidden states use. Alpha is how steeply the variance falls from the largest direction to the smaller ones. The
+    phases are warm-up (RankMe falls at the very start), expansion (it rises) and compression (it falls again).
+
+    Examples:
+        phasetrace trace out/my-training --texts held-out.jsonl --out runs/mine
+        phasetrace trace out/my-training --texts held-out.jsonl --layers all --against first --out runs/layers
+        phasetrace trace pythia-1b --checkpoints 25 --out runs/pythia --dry-run
+    """
     window = options.parse_alpha_window(geometry.alpha_window)
     settings: dict[str, Any] = asdict(geometry) | {"alpha_window": window, "other_texts": geometry.other_texts or ()}
 

@@ -27,7 +27,16 @@ def train(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Train with NTP, SFT, DPO, STaR, REINFORCE or GRPO, measuring along the way, and write a report."""
+    """Train a model, and measure it along the way.
+
+    The objectives are next-token prediction (NTP), supervised fine-tuning (SFT), direct preference optimisation (DPO),
+    and three kinds of RL on the model's own answers: STaR, REINFORCE and GRPO. The repository's examples/ has settings
+    files to start from.
+
+    Examples:
+        phasetrace train examples/parity-pretrain.toml --out runs/pretrain
+        phasetrace train examples/parity-rl.toml --from runs/pretrain --out runs/grpo
+    """
     from phasetrace.data.formats.toml_file import read_toml
 
     # A broken file is reported before the slow import of torch.

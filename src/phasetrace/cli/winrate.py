@@ -29,7 +29,14 @@ def winrate(
     out: Annotated[Path | None, option("--out RUN", "For models: the run to create, add to or resume.")] = None,
     sweep: SweepOptions,
 ) -> None:
-    """Measure how often a judge prefers these answers to a baseline's. It sees each pair in both orders."""
+    """Measure how often a judge prefers these answers to a baseline's.
+
+    The judge is a language model or a reward model. It sees each pair in both orders, which cancels its liking for one
+    place.
+
+    Examples:
+        phasetrace winrate ours.json --against theirs.json --judge org/judge
+    """
     are_files = [Path(candidate).expanduser().is_file() for candidate in candidates]
     if any(are_files) and (out or sweep.dry_run or not all(are_files)):
         raise InputError("Files of outputs are judged by themselves. Leave out any models, --out and --dry-run.")

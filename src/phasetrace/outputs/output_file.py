@@ -16,7 +16,7 @@ from phasetrace.runs.storage.atomic_files import atomic_write, remove_temporary_
 from phasetrace.runs.storage.manifest import read_manifest
 
 PathLike = str | os.PathLike[str]
-Kind = Literal["rows", "verdicts", "page", "chart", "problems", "problem forecasts"]
+Kind = Literal["rows", "verdicts", "page", "chart", "problems", "problem forecasts", "plotted data", "table"]
 
 
 class OutputFile:

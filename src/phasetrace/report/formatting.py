@@ -1,7 +1,8 @@
 """How numbers, intervals, checkpoints and tables are written, on the page and in the terminal alike."""
 
+import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -13,21 +14,99 @@ _Item = TypeVar("_Item")
 
 PHASE_TITLES = {"warmup": "Warm-up", "expansion": "Expansion", "compression": "Compression"}
 METRIC_TITLES = {"rankme": "RankMe", "alpha": "alpha"}
+# An interval that needs more decimals than this is as good as none, as between two copies of one model.
+_MOST_DECIMALS = 6
+
+
+class Change(Protocol):
+    """Two values of one metric. `low` and `high` bound their difference at 95%, if that is known."""
+
+    @property
+    def before(self) -> float: ...
+    @property
+    def after(self) -> float: ...
+    @property
+    def low(self) -> float | None: ...
+    @property
+    def high(self) -> float | None: ...
+
+
+def rounded(values: Sequence[float], low: float | None, high: float | None, *, signed: bool = False) -> list[str]:
+    """Format values with the digits that an interval supports: those that give its width to two digits."""
+    decimals = _decimals(low, high)
+    if decimals is None:
+        return [f"+{number(value)}" if signed and value > 0 else number(value) for value in values]
+    # Adding 0.0 turns a negative zero into a plain one.
+    shown = [round(value, decimals) + 0.0 for value in values]
+    return [f"{value:{'+' if signed and value else ''},.{max(decimals, 0)}f}" for value in shown]
 
 
 def with_interval(row: Row | None) -> str:
-    """Return a row's value with its interval, such as `0.500 (0.400 to 0.600)`, or an empty text for no row."""
+    """Return a row's value with its interval, such as `0.50 (0.40 to 0.60)`, or an empty text for no row."""
     if row is None:
         return ""
-    return number(row["value"]) + ("" if row["low"] is None else f" ({number(row['low'])} to {number(row['high'])})")
+    if row["low"] is None:
+        return number(row["value"])
+    return "{} ({} to {})".format(*rounded([row["value"], row["low"], row["high"]], row["low"], row["high"]))
 
 
-def significance_clause(low: float | None, high: float | None, significant: bool | None) -> str:
-    """Return the words to follow a change, which say whether it exceeds its interval. With no interval, none."""
+def supported(row: Row | None) -> str:
+    """Return a row's value alone, with the digits that its interval supports, or an empty text for no row."""
+    return rounded([row["value"]], row["low"], row["high"])[0] if row else ""
+
+
+def signed_with_interval(value: float, low: float | None, high: float | None, label: str = "") -> str:
+    """Return a difference with its interval, such as `+2.2 (+0.9 to +3.5)`. `label` opens the brackets."""
     if low is None or high is None:
-        return ""
-    low_text, high_text = (f"+{number(bound)}" if bound > 0 else number(bound) for bound in (low, high))
-    return f", {'more than' if significant else 'within'} the uncertainty of the change ({low_text} to {high_text})"
+        return rounded([value], None, None, signed=True)[0]
+    return "{} ({label}{} to {})".format(*rounded([value, low, high], low, high, signed=True), label=label)
+
+
+def is_clear(change: Change) -> bool | None:
+    """Return whether a change is beyond its interval, or None if it has none."""
+    if change.low is None or change.high is None:
+        return None
+    return (change.low > 0 or change.high < 0) and not math.isclose(change.before, change.after, rel_tol=1e-5)
+
+
+def two_levels(change: Change) -> list[str]:
+    """Format the values before and after a change. Its paired interval is narrow, but makes neither more exact."""
+    levels = [change.before, change.after]
+    by_interval, usual = rounded(levels, change.low, change.high), list(map(number, levels))
+    hides_change = is_clear(change) and usual[0] == usual[1]
+    return by_interval if hides_change or len("".join(by_interval)) < len("".join(usual)) else usual
+
+
+def describe_change(name: str, change: Change) -> str:
+    """Return a clause such as `RankMe rises from 29.6 to 31.8: +2.2 (95% interval +0.9 to +3.5)`.
+
+    Only a change beyond its interval rises or falls. One with no interval gets no verdict either way.
+    """
+    before, after = two_levels(change)
+    if _decimals(change.low, change.high) is None and not is_clear(change):
+        return f"{name} stays at {after}" if before == after else f"{name} goes from {before} to {after}"
+    difference = signed_with_interval(change.after - change.before, change.low, change.high, "95% interval ")
+    if not is_clear(change):
+        return f"{name} shows no clear change from {before}: {difference}"
+    return f"{name} {'rises' if change.after > change.before else 'falls'} from {before} to {after}: {difference}"
+
+
+def three_digits(value: float) -> str:
+    """Format a value that is known to a few percent, as RankMe and alpha are, where its interval is not at hand."""
+    if 0 < abs(value) < 0.1:
+        return f"{value:.2g}"
+    return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
+
+
+def _decimals(low: float | None, high: float | None) -> int | None:
+    if low is None or high is None or not 0 < high - low < 1e6:
+        return None
+    decimals = 1 - math.floor(math.log10(float(f"{high - low:.2g}")))
+    most = min(decimals + 2, _MOST_DECIMALS)
+    # A bound that is rounded to 0 would hide on which side of 0 the interval lies.
+    while (low > 0 or high < 0) and not round(min(abs(low), abs(high)), decimals) and decimals < most:
+        decimals += 1
+    return decimals if decimals <= _MOST_DECIMALS else None
 
 
 def phase_boundary(best: float, low: float, high: float) -> str:

@@ -1,5 +1,6 @@
 """Writes the report: one HTML file that needs no network, and each of its charts as an image."""
 
+import base64
 import json
 import os
 import tempfile
@@ -110,17 +111,18 @@ def _write(
         if charts
     ]
     specs = {chart.name: chart.spec for chart in content["charts"]}
-    html = _template().render(**content, specs=specs, vega=_vega()).encode(errors="replace")
+    html = _template("page.html").render(**content, specs=specs, vega=_vega()).encode(errors="replace")
     if target:
         target.write(html)
     else:
         write_file(page, html)
     for image, chart, extension in images:
-        image.write(_image(chart, extension))
+        image.write(chart_image(chart, extension))
     return page
 
 
-def _image(chart: Chart, extension: str) -> bytes:
+def chart_image(chart: Chart, extension: str) -> bytes:
+    """Return a chart as the content of a `png`, `pdf` or `svg` file."""
     spec = json.dumps(chart.spec)
     if extension == "png":
         return bytes(vl_convert.vegalite_to_png(spec, scale=2, allowed_base_urls=[]))
@@ -129,11 +131,19 @@ def _image(chart: Chart, extension: str) -> bytes:
     return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])).encode()
 
 
+def notebook_summary(run: Run) -> str:
+    """Return a run's key findings and main chart as a piece of HTML that needs no script."""
+    content = page_content([run], None, None, with_texts=False)
+    chart = content["main_chart"]
+    image = base64.b64encode(chart_image(chart, "svg")).decode() if chart else ""
+    return _template("notebook.html").render(**content, image=image)
+
+
 @cache
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("phasetrace.report")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 @cache

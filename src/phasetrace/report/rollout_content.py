@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from phasetrace import keys
+from phasetrace.analysis.comparisons import Comparison
 from phasetrace.analysis.forecast.readiness import earliest_ready, pass_rows, readiness_of_rollouts
 from phasetrace.analysis.forecast.rows import ForecastSettings
 from phasetrace.analysis.rollouts.comparison import compare_rollouts, first_and_last
@@ -21,9 +22,11 @@ _MOST_CURVES = 8
 
 @dataclass
 class RolloutContent:
-    """Sentences, tables and figures. None of them quotes a rollout."""
+    """Sentences, tables and figures. None of them quotes a rollout. `findings` has a list for each subject."""
 
-    findings: list[str] = field(default_factory=list)
+    scoring: list[str]
+    changes: list[Comparison] = field(default_factory=list)
+    findings: list[list[str]] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
 
@@ -34,17 +37,18 @@ def rollout_content(run: Run, many: list[Rollouts]) -> RolloutContent:
     pairs = first_and_last(many)
     for before, after in pairs:
         for comparison in compare_rollouts(before, after, (names[before], names[after])):
-            content.findings += comparison_sentences(comparison, comparison.metric)
+            content.changes.append(comparison)
+            content.findings.append(comparison_sentences(comparison, comparison.metric))
     results = [result for result in readiness_of_rollouts(many, ForecastSettings()) if result.details["samples"] > 1]
     if not results:
         return content
-    content.findings += forecast_findings(results)
+    content.findings.append(forecast_findings(results))
     content.tables += forecast_tables(results, run)
     content.figures.append(forecast_figure(earliest_ready(results)))
     between = {names[each] for each in many} - {names[each] for pair in pairs for each in pair} if pairs else set()
     ends = [result for result in results if result.name not in between][:_MOST_CURVES]
     if len(ends) > 1:
         lines = [interval_line(result.name, pass_rows(result, keys.GIVEN)) for result in ends]
-        caption = "The chance that one of k rollouts is right. Shading is the 95% interval."
+        caption = "The chance that one of k rollouts is right. Each interval is that checkpoint's own."
         content.figures.append(Figure("rollouts: pass@k", caption, [Panel("k", "pass@k", lines, log_x=True)]))
     return content

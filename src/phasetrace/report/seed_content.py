@@ -12,9 +12,10 @@ from phasetrace.analysis.training.seed_comparisons import (
     group_by_seed,
     summary_curves,
 )
-from phasetrace.console import Table, number
+from phasetrace.console import Table
+from phasetrace.report.charts import vega_lite as vl
 from phasetrace.report.charts.line_figures import figure_chart
-from phasetrace.report.formatting import significance_clause
+from phasetrace.report.formatting import rounded, signed_with_interval
 from phasetrace.runs.claims import Figure, Line, Panel
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import training_of
@@ -34,7 +35,7 @@ def seed_content(runs: Sequence[Run]) -> dict[str, Any]:
     panels = _panels([group for group in groups if not training_of(group.runs[0])])
     figure = Figure("Means over seeds", "The line is a group's mean, and the shading the range of its seeds.", panels)
     table = seed_table([titled for pair in pairs for titled in compare_groups(*pair)])
-    return {"charts": [figure_chart("seeds", figure)] if panels else [], "table": table}
+    return {"charts": [figure_chart("seeds", figure, vl.SEED_RANGE)] if panels else [], "table": table}
 
 
 def seed_table(comparisons: Sequence[tuple[Comparison, str]]) -> Table:
@@ -42,16 +43,17 @@ def seed_table(comparisons: Sequence[tuple[Comparison, str]]) -> Table:
     rows = []
     for change, title in comparisons:
         sides = [
-            number(fmean(values)) + (f" ({number(min(values))} to {number(max(values))})" if values[1:] else "")
+            ("{} ({} to {})" if values[1:] else "{}").format(
+                *rounded([fmean(values), min(values), max(values)], change.low, change.high)
+            )
             for values in change.seeds or ()
         ]
-        verdict = significance_clause(change.low, change.high, change.significant).replace(" of the change", "")
-        rows.append(
-            [title, change.start, sides[0], change.end, sides[1], number(change.after - change.before) + verdict]
-        )
+        difference = signed_with_interval(change.after - change.before, change.low, change.high)
+        verdict = ", no clear difference" if change.significant is False else ""
+        rows.append([title, change.start, sides[0], change.end, sides[1], difference + verdict])
     reasons = dict.fromkeys(change.reason for change, _ in comparisons if change.reason)
-    footnote = "The uncertainty is a 95% interval over both the seeds and the texts or problems."
-    header = ["", "Group", "Mean (range)", "Other group", "Mean (range)", "Difference"]
+    footnote = "The interval covers both the seeds and the texts or problems."
+    header = ["", "Group", "Mean (range)", "Other group", "Mean (range)", "Difference (95%)"]
     return Table(header, rows, " ".join([footnote, *reasons]))
 
 

@@ -24,6 +24,8 @@ from phasetrace.runs.storage.step_log import Step, means_of, read_steps
 if TYPE_CHECKING:
     import pandas
 
+    from phasetrace.report.paper.figure import PaperFigure
+
 _TRAINING = Series("training", {})
 
 
@@ -31,7 +33,7 @@ class Run:
     """A folder of measurements, which holds all that a report needs. Get one from `Run.open`, `trace` or `train`.
 
     Every method reads the folder as it is now. The `Run` that `trace` returns keeps to that call's settings, whatever
-    else is written to the folder.
+    else is written to the folder. In a notebook, a run shows its findings and its main chart.
 
     Attributes:
         path: The run's folder.
@@ -49,6 +51,11 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def _repr_html_(self) -> str:
+        from phasetrace.report.page import notebook_summary
+
+        return notebook_summary(self)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Run":
@@ -142,6 +149,17 @@ class Run:
         types = {column: kind.replace("int", "Int") for column, kind in number_types(rows).items()}
         return pandas.DataFrame(rows, columns=list(rows[0]) if rows else columns).astype(types)
 
+    def plot(self, metrics: str | Sequence[str] = (), **options: Any) -> "PaperFigure":
+        """Draw metrics over training, and return a matplotlib figure. Its `save(path)` also writes its data.
+
+        Args:
+            metrics: One for each panel, such as `["rankme", "loss"]`. By default, each measure's main ones.
+            options: Those of `phasetrace.plot`, such as `width="3.25in"` and `x="tokens"`.
+        """
+        from phasetrace.report.paper.figure import plot
+
+        return plot(self, metrics, **options)
+
     def arrays(self, checkpoint: Checkpoint | str, measure: str = "geometry") -> dict[str, NDArray[Any]]:
         """Return the arrays of one measurement by name, such as `last/eigenvalues`.
 
@@ -187,7 +205,7 @@ def _training_rows(run: Run) -> list[Row]:
     for entry in read_entries(run) if steps else []:
         end = bisect_right(steps, entry.checkpoint.step or 0, key=lambda step: step["step"])
         means = [{"metric": name, "value": mean, "n": n} for name, (mean, n) in means_of(steps[start:end]).items()]
-        rows += [_label_row({"variant": "train", **row}, entry.checkpoint, _TRAINING) for row in means]
+        rows += _label_rows([{"variant": "train", **row} for row in means], entry.checkpoint, _TRAINING)
         start = max(start, end)
     return rows
 
@@ -245,16 +263,17 @@ def read_measurements(
     keyed = [(entry, series.key(entry.checkpoint, entry.weights)) for entry in entries if entry.weights]
     # Stage, step and tokens are labels that a later command may correct, so they come from the manifest.
     return [
-        (entry, key, [_label_row(row, entry.checkpoint, series) for row in measurement_rows(run, series, key)])
+        (entry, key, _label_rows(measurement_rows(run, series, key), entry.checkpoint, series))
         for entry, key in keyed
         if key in finished
     ]
 
 
-def _label_row(row: Row, checkpoint: Checkpoint, series: Series) -> Row:
-    """Return a measure's row with exactly the usual columns, filled in from its checkpoint and its series."""
-    labels = {**row, **asdict(checkpoint), "checkpoint": checkpoint.address, "measure": series.measure}
-    return {column: labels.get(column) for column in COLUMNS}
+def _label_rows(rows: Sequence[Row], checkpoint: Checkpoint, series: Series) -> list[Row]:
+    """Return a measure's rows with exactly the usual columns, filled in from their checkpoint and their series."""
+    known = {**asdict(checkpoint), "checkpoint": checkpoint.address, "measure": series.measure}
+    labels = {column: known[column] for column in COLUMNS if column in known}
+    return [dict(zip(COLUMNS, map(row.get, COLUMNS), strict=True), **labels) for row in rows]
 
 
 def store_measurement(
@@ -264,5 +283,5 @@ def store_measurement(
     key = series.key(checkpoint, weights)
     write_results(run, key, measurement)
     # The rows come last, because they are what marks the measurement as finished.
-    rows = [{**_label_row(row, checkpoint, series), "series": series.id} for row in measurement.rows]
+    rows = [{**row, "series": series.id} for row in _label_rows(measurement.rows, checkpoint, series)]
     run.metrics_log.append(key, rows)

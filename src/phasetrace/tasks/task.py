@@ -188,6 +188,11 @@ class Task(DemonstrationsMixin, ValidatedSettings):
         """The columns of the task's file that nothing read, which a dry run lists."""
         return self._unused
 
+    @property
+    def test_source(self) -> str | None:
+        """The name of the file or data set that the test problems were read from, if they were read."""
+        return getattr(self, "_test_source", None)
+
     def recorded_settings(self) -> dict[str, Any]:
         """Return the settings that tell this task from another in a run's records.
 

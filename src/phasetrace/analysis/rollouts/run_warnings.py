@@ -4,8 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from phasetrace import keys
-from phasetrace.analysis.imported_scores import score_title
-from phasetrace.analysis.rollouts.warning_signs import curves_of_log, is_held_out, is_watched, warning_signs
+from phasetrace.analysis.imported_scores import ImportedCurve, score_title
+from phasetrace.analysis.rollouts.warning_signs import (
+    ROLES,
+    curves_of_log,
+    is_held_out,
+    is_watched,
+    role_of,
+    warning_signs,
+)
 from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run, latest_series, read_measurements
 
@@ -42,3 +49,14 @@ def imported_signs(rows: Sequence[Row]) -> list[str]:
         if len(beside) == 1 and (reward := beside[0].get("reward") or beside[0].get("accuracy")):
             by_training[name].setdefault("reward", reward)
     return [f"{name}: {sign.message}" for name, curves in by_training.items() for sign in warning_signs(curves)]
+
+
+def in_order_of_interest(curves: Sequence[ImportedCurve]) -> list[ImportedCurve]:
+    """Return imported curves with RankMe first, then those that sum up RL, or without any reward the losses."""
+    is_rl = any(role_of(curve.metric) in ("reward", "equal groups", "length") for curve in curves)
+
+    def rank(curve: ImportedCurve) -> tuple[bool, bool, int, bool]:
+        role, is_loss = role_of(curve.metric), "loss" in curve.metric
+        return not curve.is_metric("rankme"), is_rl or not is_loss, (*ROLES, None).index(role), not is_loss
+
+    return sorted(curves, key=rank)

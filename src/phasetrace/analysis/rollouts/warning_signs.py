@@ -40,6 +40,7 @@ _NAMES = {
     "equal groups": (r"(?:\w+/)?(?:groups_equal|frac_reward_zero_std)",),
     "spread": (r"(?:\w+/)?(?:reward|adv|advantage)s?_std",),
 }
+ROLES = tuple(_NAMES)
 _WINDOWS = (1, 3, 5, 10, 20, 50)
 _FEWEST_POINTS = 5
 # Standard errors. Every step is another chance of a false warning, so two or three would not do.
@@ -56,9 +57,14 @@ class WarningSign:
 
 
 @cache
+def role_of(name: str) -> str | None:
+    """Return what a logged value of this name is, as one of `ROLES`, or None if it could show no sign."""
+    return next((role for role in ROLES if any(re.fullmatch(pattern, name.lower()) for pattern in _NAMES[role])), None)
+
+
 def is_watched(name: str) -> bool:
     """Return whether a logged value of this name could show a sign."""
-    return any(re.fullmatch(pattern, name.lower()) for patterns in _NAMES.values() for pattern in patterns)
+    return role_of(name) is not None
 
 
 def is_held_out(name: str) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from phasetrace.analysis.paired_change import PairedChange, paired_change
+from phasetrace.analysis.training.headlines import Headline
 from phasetrace.analysis.training.losses import POLICY_GRADIENTS
 from phasetrace.analysis.training.seed_groups import SeedGroup
 from phasetrace.runs.records import Row
@@ -19,19 +21,30 @@ RowPicker = Callable[[Sequence[Row]], Row | None]
 _FOR_WARNINGS = ("skipped", "context", "truncated_by_context", "accuracy_at_most")
 
 
-def measured_curve(group: SeedGroup, pick: RowPicker, axis: str = "step", *, with_ancestors: bool = True) -> list[Row]:
+def measured_curve(group: SeedGroup, pick: RowPicker, axis: str = "step") -> list[Row]:
     """Return the curve of a measured figure, at the steps at which every seed has it.
 
-    `x` counts along `axis` from the start of the first ancestor, or from the group's own start without
-    `with_ancestors`. A lone seed has no range, and keeps the figure's own 95% interval.
+    `x` counts along `axis` from the start of the first ancestor. A lone seed has no range, and keeps the figure's
+    own 95% interval.
     """
-    curve, starts = [], [member.counts_before[axis] if with_ancestors else 0 for member in group.members]
+    curve, starts = [], [member.counts_before[axis] for member in group.members]
     for number, steps in group.common_steps().items():
         if all(rows := [pick(step.rows) or {} for step in steps]):
             x = float(np.median([start + step.counts[axis] for start, step in zip(starts, steps, strict=True)]))
             interval = {"low": rows[0]["low"], "high": rows[0]["high"]} if len(rows) == 1 else {}
             curve.append({"x": x, "step": number, **_over_seeds([row["value"] for row in rows]), **interval})
     return curve
+
+
+def change_over_steps(group: SeedGroup, headline: Headline, first: int, last: int) -> PairedChange | None:
+    """Return the paired change in a figure between two measured steps. Several seeds have no such interval."""
+    steps = [group.first.measured_steps[number] for number in (first, last)]
+    if len(group.members) > 1 or not (row := headline.row(steps[0].rows)):
+        return None
+    traces = group.first.geometry if headline.metric in ("rankme", "alpha") else group.first.behaviour
+    points = {point.key: point for trace in traces for point in trace.measured}
+    start, end = (points.get(step.keys[row["measure"]]) for step in steps)
+    return paired_change(start, end, headline.metric, row["variant"]) if start and end else None
 
 
 def logged_curves(group: SeedGroup, most_points: int) -> dict[str, list[Row]]:

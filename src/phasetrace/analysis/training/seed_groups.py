@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from phasetrace import keys
-from phasetrace.analysis.traces import run_names
+from phasetrace.analysis.traces import Trace, read_traces, run_names
 from phasetrace.analysis.training.headlines import Headline, headlines_in
 from phasetrace.analysis.training.losses import POLICY_GRADIENTS
 from phasetrace.analysis.training.series_to_chart import series_to_show
@@ -76,6 +76,16 @@ class TrainingRun:
     def rows(self) -> list[Row]:
         """The rows of the built-in measures at every measured step."""
         return [row for step in self.measured_steps.values() for row in step.rows]
+
+    @cached_property
+    def geometry(self) -> list[Trace]:
+        """The traces of its geometries."""
+        return read_traces([self.run])
+
+    @cached_property
+    def behaviour(self) -> list[Trace]:
+        """The traces of its other measures."""
+        return read_traces([self.run], geometry=False)
 
     @property
     def is_rl(self) -> bool:

@@ -109,7 +109,7 @@ class Accuracy(answers.TaskMeasure):
                 samples.extend(map(mark, self._sample(lm, temperature, limit, reused, wanted)))
         result = score_samples(samples, limit, answers.context_limit(lm))
         in_chat = not isinstance(answers.format_problems(lm, [first])[0].prompt, str)
-        result.details |= {"kind": "accuracy", "chat": in_chat}
+        result.details |= {"kind": "accuracy", "chat": in_chat, "data": self.task.test_source}
         if self.index:
             add_scores_apart(result, sorted(marked))
             result.details |= {"index": self.index.describe()["index"], "in_corpus": self._in_corpus()}

@@ -81,6 +81,7 @@ class EditedAccuracy(answers.TaskMeasure, ABC):
         # With no texts of its own, it shares the probe that the run's geometry has.
         owner = inputs if self._texts is not None else inputs.of("geometry")
         probe = prepare_probe(owner, "probe", self._texts, self.probe_limit, None, self.max_tokens)
+        self._probe_source = probe.source
         self.feature_request = FeatureRequest(probe, max_tokens=self.max_tokens, layers=self.layer)
         settings |= {"probe": probe.digest, "texts": len(probe.texts), "max_tokens": self.max_tokens}
         return settings | {"layer": self.layer, "controls": self.controls}
@@ -107,7 +108,7 @@ class EditedAccuracy(answers.TaskMeasure, ABC):
         pairs = zip(edits, by_edit, strict=True)
         samples = SampleFile({"variant": named.variant, **sample} for named, group in pairs for sample in group)
         result = score_samples(samples, limit, answers.context_limit(lm))
-        result.details["kind"] = self._kind
+        result.details |= {"kind": self._kind, "data": self.task.test_source, "probe": self._probe_source}
         self._add_comparisons(result, edits, spectrum.n)
         return result
 

@@ -111,7 +111,8 @@ class Loss(ValidatedSettings):
         rows = [{"variant": keys.HELD_OUT, "metric": metric, **estimate} for metric, estimate in estimates.items()]
         arrays = {"logprobs": sums, "tokens": counts, "bytes": self._sizes, "places": list(self._encoded)}
         named = {f"{keys.HELD_OUT}/{name}": np.asarray(array) for name, array in arrays.items()}
-        return Measurement(rows, named, {"kind": "loss", "token_ids": self._ids_digest})
+        source = self._token_probe.source if self._token_probe else self._source.removesuffix(" (held out)")
+        return Measurement(rows, named, {"kind": "loss", "token_ids": self._ids_digest, "data": source})
 
     def _encode(self, lm: LM) -> None:
         """Tokenise the rows that have tokens to score, unless the last checkpoint had the same tokenizer."""

@@ -174,6 +174,7 @@ class WinRate(ValidatedSettings):
             grade = {"correct": wins[index], "finished": not cut[index, 0]}
             samples.append({"variant": keys.JUDGED, "problem": index, **texts, **grade})
         details = {"kind": "win rate", "against": name_of(self.against), "truncations": {}}
+        details["data"] = name_of(self.against if self.prompts is None else self.prompts)
         notes = self._notes(estimates.get("first_place_wins"), judged, cut)
         return records.Measurement(rows, {}, details, notes, samples)
 

@@ -151,6 +151,7 @@ class Change:
         """Compare a model with the reference that `save_reference` wrote. `features` are those of its request."""
         about, own = read_json(reference.folder / "reference.json"), self._tokenization(lm)
         result = Measurement(details={"kind": "change", "token_ids": own["token_ids"], "layers": self._layers(lm)})
+        result.details["probe"] = self._probe.source
         self._add_layers(result, lm, features, reference.folder, about["layers"])
         with torch.no_grad(), matmul_precision(tf32=False):
             if about["token_ids"] != own["token_ids"] or len({about["vocabulary"], own["vocabulary"]} - {None}) > 1:

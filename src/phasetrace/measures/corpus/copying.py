@@ -10,6 +10,7 @@ import numpy as np
 from phasetrace import keys
 from phasetrace.console import plural
 from phasetrace.data.seeded_random import seed_of
+from phasetrace.data.sources import name_of
 from phasetrace.data.training_rows import common_length
 from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.corpus.copying_texts import read_texts, sample_documents
@@ -91,7 +92,7 @@ class Copying(ValidatedSettings):
 
     def __call__(self, lm: LM) -> Measurement:
         """Measure a model."""
-        details = {"kind": "copying", "index": self.index.describe()["index"]}
+        details = {"kind": "copying", "index": self.index.describe()["index"], "data": name_of(self.held_out)}
         result = Measurement([], {}, details, notes=list(self._notes))
         encoded = {variant: self._encode(lm, variant, result) for variant in self._texts}
         for variant, texts in encoded.items():

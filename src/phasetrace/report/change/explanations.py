@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from phasetrace import keys
-from phasetrace.analysis.geometry_changes import Span
+from phasetrace.analysis.geometry_changes import Span, StageChange
 from phasetrace.analysis.traces import Point
 from phasetrace.console import Table, join_and, number, plural
-from phasetrace.report.formatting import without_empty_columns
+from phasetrace.report.formatting import rounded, signed_with_interval, three_digits, two_levels, without_empty_columns
 
 _BAND_TITLES = {
     "top": "one direction",
@@ -25,7 +25,7 @@ def span_sentences(span: Span) -> list[str]:
         return []
     where = f"from {change.start} to {change.end}"
     if change.significant is False:
-        return [f"RankMe moved by no more than its uncertainty {where}.", *_final_norm(span)]
+        return [f"RankMe shows no clear change {where}.", *_final_norm(span)]
     total = change.after - change.before
     if abs(total) < 0.005 * change.before:
         return [f"RankMe moved by under 0.5% {where}.", *_final_norm(span)]
@@ -74,7 +74,7 @@ def activation_sentence(point: Point) -> list[str]:
     coordinates = join_and([str(each["coordinate"]) for each in activations], 6)
     sentence = f"{point.name} has massive activations in coordinate{'s' * (len(activations) > 1)} {coordinates}."
     if without := point.value(keys.without_massive("rankme")):
-        sentence += f" Without them RankMe is {number(without)}, and with them {number(point.rankme)}."
+        sentence += f" Without them RankMe is {three_digits(without)}, and with them {three_digits(point.rankme)}."
     return [f"{sentence} The one that stands out most is {largest}."]
 
 
@@ -86,16 +86,17 @@ def layer_table(spans: Sequence[Span], *, all_layers: bool = True) -> Table:
             cells, changes = [], [span.change(metric, layer) for metric in ("rankme", "alpha")]
             for change in changes:
                 reasons |= dict.fromkeys([change.reason] if change and change.reason else ())
-                cells += (
-                    [f"{number(change.before)} → {number(change.after)}", _difference(change)] if change else ["", ""]
-                )
+                cells += _change_cells(change) if change else ["", ""]
             parts = (changes[0] and changes[0].parts) or dict.fromkeys(_BAND_TITLES, 0.0)
             if any(changes):
-                rows.append([*span.names, layer, *cells, *(_signed(part) if part else "" for part in parts.values())])
+                bounds = (changes[0].low, changes[0].high) if changes[0] else (None, None)
+                shares = rounded(list(parts.values()), *bounds, signed=True)
+                cells += [share if part else "" for share, part in zip(shares, parts.values(), strict=True)]
+                rows.append([*span.names, layer, *cells])
     header = ["From", "To", "Layer", "RankMe", "Change (95%)", "Alpha", "Change (95%)", "Top", "2–10", "11–100", "Tail"]
     if len(spans) == 1:
         header, rows = [" to ".join(spans[0].names), *header[3:]], [row[2:] for row in rows]
-    footnote = "* Beyond its paired interval. The last columns split RankMe's change among the ranks of the directions."
+    footnote = "* A clear change: its paired interval excludes 0. The last columns split RankMe's by directions' ranks."
     return without_empty_columns(header, rows, " ".join([footnote, *reasons]))
 
 
@@ -129,7 +130,7 @@ def _final_norm(span: Span) -> list[str]:
         ("rose" if change.after > change.before else "fell") if change.significant else "did not clearly move"
         for change in (after, before)
     ]
-    values = [f"({number(change.before)} to {number(change.after)})" for change in (after, before)]
+    values = ["({} to {})".format(*two_levels(each)) for each in (after, before)]
     sentence = f"It {verbs[0]} after the final norm {values[0]}, and {verbs[1]} before it {values[1]}."
     return [sentence] if verbs[0] != verbs[1] else []
 
@@ -138,7 +139,9 @@ def _without_massive(span: Span) -> list[str]:
     values = [point.value(keys.without_massive("rankme")) for point in (span.start, span.end)]
     if not any(values) or not all("activations" in point.details for point in (span.start, span.end)):
         return []
-    before, after = (number(value or point.rankme) for value, point in zip(values, (span.start, span.end), strict=True))
+    before, after = (
+        three_digits(value or point.rankme) for value, point in zip(values, (span.start, span.end), strict=True)
+    )
     return [f"Without the coordinates of massive activations, it goes from {before} to {after}."]
 
 
@@ -148,13 +151,9 @@ def _token_name(token: str, *, several: bool = True) -> str:
     return f"the token {token!r}"
 
 
-def _difference(change: Any) -> str:
-    interval = "" if change.low is None else f" ({_signed(change.low)} to {_signed(change.high)})"
-    return _signed(change.after - change.before) + interval + " *" * bool(change.significant)
-
-
-def _signed(value: float) -> str:
-    return f"{value:+.3f}" if abs(value) < 1 else f"{'+' * (value > 0)}{number(value)}"
+def _change_cells(change: StageChange) -> list[str]:
+    difference = signed_with_interval(change.after - change.before, change.low, change.high)
+    return [" → ".join(two_levels(change)), f"{difference} *" if change.significant else difference]
 
 
 def _percent(share: float) -> str:

@@ -6,11 +6,14 @@ from phasetrace import keys
 from phasetrace.analysis.traces import Point, Trace
 from phasetrace.console import Table, join_and, number
 from phasetrace.report.charts import vega_lite as vl
-from phasetrace.report.formatting import marked_name, with_interval, without_empty_columns
+from phasetrace.report.charts.heat_maps import checkpoint_columns, heat_map
+from phasetrace.report.formatting import marked_name, supported, with_interval, without_empty_columns
+from phasetrace.report.labels import layer_label
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.records import Checkpoint
 from phasetrace.runs.storage.manifest import read_entries
 
+_MAP_WIDTH = 220
 _OF_FEATURES = {"cka": "CKA", "neighbour_overlap": "Shared neighbours", "subspace_overlap": "Top directions' overlap"}
 _OF_WEIGHTS = {"weight_change": "Weight change", "update_rank": "Update's rank", "unchanged_share": "Unchanged"}
 
@@ -19,10 +22,10 @@ def movement_sentences(trace: Trace) -> list[str]:
     """Return how far the last checkpoint is from its reference, and in which layers and weights."""
     point = trace.points[-1]
     deepest, ckas = point.details["layers"][-1], point.rows_by_variant("cka")
-    figures = [f"the KL is {number(row['value'])} nats"] if (row := point.row("kl", keys.LAST)) else []
+    figures = [f"the KL is {supported(row)} nats"] if (row := point.row("kl", keys.LAST)) else []
     if deepest in ckas:
         shared = point.value("neighbour_overlap", deepest) or 0
-        figures += [f"CKA is {number(ckas[deepest]['value'])}", f"{shared:.0%} of the neighbours are shared"]
+        figures += [f"CKA is {supported(ckas[deepest])}", f"{shared:.0%} of the neighbours are shared"]
     if (moved := point.value("weight_change", keys.ALL)) is not None:
         which = "the weights that both have" if point.details["weights_left_out"] else "the weights"
         figures.append(f"{which} have moved by {number(100 * moved)}% of their size")
@@ -30,9 +33,7 @@ def movement_sentences(trace: Trace) -> list[str]:
     if len(ckas) > 1 and (changed := [layer for layer, row in ckas.items() if row["value"] < 1 - 1e-9]):
         least = min(ckas, key=lambda layer: ckas[layer]["value"])
         start = "" if changed[0] == next(iter(ckas)) else f" They first differ at {changed[0]}."
-        sentences.append(
-            f"The features are least alike at {least}, with a CKA of {number(ckas[least]['value'])}.{start}"
-        )
+        sentences.append(f"The features are least alike at {least}, with a CKA of {supported(ckas[least])}.{start}")
     return sentences + (_weight_sentences(point) if moved else [])
 
 
@@ -76,7 +77,7 @@ def kl_table(point: Point, *, with_texts: bool) -> Table:
 
 def movement_charts(trace: Trace, suffix: str) -> list[vl.Chart]:
     """Return the map of change by layer and checkpoint. `suffix` keeps several measures' files apart."""
-    references, by_step = reference_names(trace), len(trace.stages) == 1 and trace.stages[0].has_axis("step")
+    references, (columns, x) = reference_names(trace), checkpoint_columns(trace, _MAP_WIDTH)
     by_block = [(keys.parse_block, metric, _OF_WEIGHTS[metric], False) for metric in ("weight_change", "update_rank")]
     maps: list[tuple[Callable[[str], object], str, str, bool]] = [
         *((bool, metric, title, True) for metric, title in _OF_FEATURES.items()),
@@ -86,14 +87,14 @@ def movement_charts(trace: Trace, suffix: str) -> list[vl.Chart]:
     panels = []
     for is_drawn, metric, title, is_likeness in maps:
         cells = [
-            vl.datum(row, Layer=variant.removeprefix("layer-").removeprefix("block-"), Against=references[point])
-            | {"Checkpoint": point.name, "x": f"{point.checkpoint.step:,}" if by_step else point.name}
+            vl.datum(row, Layer=layer_label(variant), Against=references[point])
+            | {"Checkpoint": point.name, **columns[point]}
             for point in trace.points
             for variant, row in point.rows_by_variant(metric).items()
             if is_drawn(variant)
         ]
         if cells:
-            panels.append(_map(cells, title, "Block" if metric in _OF_WEIGHTS else "Layer", by_step, is_likeness))
+            panels.append(_map(cells, title, "Block" if metric in _OF_WEIGHTS else "Layer", x, is_likeness))
     caption = "Darker is more change. Layer 0 is the embeddings, and block i gives layer i."
     if len(trace.points[-1].details["layers"]) == 1:
         caption += " For every layer's features, measure with --layers all."
@@ -112,23 +113,17 @@ def reference_names(trace: Trace) -> dict[Point, str]:
     return {point: names[address] for point, address in addresses.items()}
 
 
-def _map(cells: list[vl.Spec], title: str, rows: str, by_step: bool, is_likeness: bool) -> vl.Spec:
+def _map(cells: list[vl.Spec], title: str, rows: str, x: vl.Spec, is_likeness: bool) -> vl.Spec:
     """Return a heat map of layers by checkpoints, or a curve if there is only one layer."""
-    layers, checkpoints = (list(dict.fromkeys(cell[field] for cell in cells)) for field in ("Layer", "x"))
-    thinned = {"labelOverlap": "greedy", "labelLimit": 120}
-    axis = thinned | {"labelAngle": -90 if len(checkpoints) > 4 else 0}
-    x = {"field": "x", "type": "ordinal", "sort": checkpoints, "title": "Step" if by_step else None, "axis": axis}
-    y = {"field": "Layer", "type": "ordinal", "sort": layers[::-1], "title": rows, "axis": thinned}
-    tips, value = ("Checkpoint", "Against", "Layer", "Value"), vl.quantity("value", None)
-    height = min(330, max(110, 14 * len(layers)))
+    layers, tips = list(dict.fromkeys(cell["Layer"] for cell in cells)), ("Checkpoint", "Against", "Layer", "Value")
     if len(layers) == 1:
-        panel = vl.panel(290, 110, [vl.line(cells), vl.dots(cells, 25, tips)], x=x, y=value)
+        curve = [vl.line(cells), vl.dots(cells, 25, tips)]
+        panel = vl.panel(_MAP_WIDTH + 50, 110, curve, x=x | {"field": "middle"}, y=vl.quantity("value", None))
     else:
         colour = vl.quantity("value", None, scheme="blues", reverse=is_likeness) | {"legend": {"gradientLength": 90}}
-        panel = vl.panel(
-            240, height, [vl.layer(cells, {"type": "rect"}, tooltip=vl.tooltip(*tips))], x=x, y=y, color=colour
-        )
-    return {"title": {"text": title, "fontSize": 12, "fontWeight": "normal", "frame": "group"}, **panel}
+        height = min(330, max(110, 14 * len(layers)))
+        panel = vl.panel(_MAP_WIDTH, height, [heat_map(cells, x, layers, tips, rows)], color=colour)
+    return {"title": vl.heading(title), **panel}
 
 
 def _weight_sentences(point: Point) -> list[str]:
@@ -152,5 +147,4 @@ def _kind_name(variant: str) -> str:
 
 
 def _value(point: Point, metric: str, variant: str) -> str:
-    value = point.value(metric, variant)
-    return "" if value is None else number(value)
+    return supported(point.row(metric, variant))

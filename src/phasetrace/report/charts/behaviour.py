@@ -8,7 +8,9 @@ from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import largest_k
 from phasetrace.analysis.traces import Trace
 from phasetrace.report.charts import vega_lite as vl
+from phasetrace.report.charts.paired_changes import change_panel
 from phasetrace.report.formatting import evenly_spaced
+from phasetrace.report.labels import decoding_label, edit_label
 
 _MOST_KS = 40
 # For each kind of measure that edits a model, what its chart shows and what its control is.
@@ -25,11 +27,17 @@ def behaviour_charts(traces: list[Trace]) -> list[vl.Chart]:
         name = trace.series.measure if trace.run is traces[0].run else f"{trace.series.measure} of {trace.label}"
         for variant, k in largest_k(trace).items():
             caption = f"The chance that one of k samples is right, from {k} a problem. Shading is the 95% interval."
-            charts.append(vl.Chart("pass-at-k", f"{name}: pass@k, {variant}", caption, _pass_curves(trace, variant, k)))
+            charts.append(
+                vl.Chart(
+                    "pass-at-k", f"{name}: pass@k, {decoding_label(variant)}", caption, _pass_curves(trace, variant, k)
+                )
+            )
         if trace.kind in _EDITS:
             subject, control = _EDITS[trace.kind]
-            caption = f"Bars are 95% intervals. {control}"
-            charts.append(vl.Chart(trace.kind, f"{name}: accuracy {subject}", caption, _edit_accuracies(trace)))
+            caption = (
+                f"Each change is paired: it compares the edited and the unedited model on the same problems. {control}"
+            )
+            charts.append(vl.Chart(trace.kind, f"{name}: accuracy {subject}", caption, _edit_changes(trace)))
     names = [chart.name for chart in charts]
     return [
         replace(chart, name=f"{chart.name}-{names[:end].count(chart.name)}") if names.count(chart.name) > 1 else chart
@@ -58,20 +66,14 @@ def _pass_curves(trace: Trace, variant: str, largest: int) -> vl.Spec:
     return vl.panel(vl.WIDTH - 140, 240, layers, x=x, y=y, color=vl.checkpoint_colour(points))
 
 
-def _edit_accuracies(trace: Trace) -> vl.Spec:
+def _edit_changes(trace: Trace) -> vl.Spec:
     points = evenly_spaced(trace.points, 4)
     rows = [
-        vl.datum(row, Directions=variant, Checkpoint=point.name)
+        vl.datum(row, Compared=edit_label(variant), Checkpoint=point.name)
         for point in points
-        for variant, row in point.rows_by_variant("accuracy").items()
+        for variant, row in point.rows_by_variant("change").items()
     ]
-    names, x = [point.name for point in points], vl.quantity("value", "Accuracy", zero=True)
-    layers = [
-        vl.layer(rows, {"type": "rule", "strokeWidth": 2}, x=x | {"field": "low"}, x2={"field": "high"}),
-        vl.dots(rows, 50, ("Checkpoint", "Directions", "Value"), x=x),
-    ]
-    y = {"field": "Directions", "type": "nominal", "sort": None, "title": None}
-    offset = {"field": "Checkpoint", "type": "nominal", "sort": names}
-    colours = vl.colour("Checkpoint", names, labelLimit=150)
-    height = len({row["Directions"] for row in rows}) * (14 + 8 * len(points))
-    return vl.panel(vl.WIDTH - 220, height, layers, y=y, yOffset=offset, color=colours)
+    names = [point.name for point in points]
+    by_checkpoint = {"yOffset": {"field": "Checkpoint", "type": "nominal", "sort": names}}
+    by_checkpoint["color"] = vl.colour("Checkpoint", names, labelLimit=150, orient="top")
+    return change_panel(rows, "Change in accuracy", vl.WIDTH - 240, 14 + 8 * len(points), **by_checkpoint)

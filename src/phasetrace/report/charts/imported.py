@@ -5,20 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from phasetrace.analysis.imported_scores import ImportedCurve
+from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest
 from phasetrace.console import amount, join_and
 from phasetrace.report.charts import vega_lite as vl
-from phasetrace.report.charts.training import counts_axis
+from phasetrace.report.charts.count_axes import counts_axis, is_log_spaced
+from phasetrace.report.labels import imported_label
 from phasetrace.runs.records import Row
 
-_MOST_PANELS, _MOST_POINTS = 24, 200
+_MAIN_PANELS, _MOST_PANELS, _MOST_POINTS = 4, 24, 200
 _DASHES = ([1, 0], [5, 3], [1, 2], [8, 2, 1, 2])
 
 
 def imported_charts(curves: Sequence[ImportedCurve]) -> tuple[list[vl.Chart], list[str]]:
-    """Return the chart, if there are curves, and a warning that names the metrics for which it has no room."""
+    """Return the charts, if there are curves, and a warning that names the metrics for which they have no room.
+
+    A chart of many panels has one before it with only the first few, which are those that sum a training up.
+    """
     panels: dict[tuple[str, str], list[ImportedCurve]] = {}
-    for curve in sorted(curves, key=lambda curve: (not curve.is_metric("rankme"), "loss" not in curve.metric)):
-        panels.setdefault((curve.title, curve.axis), []).append(curve)
+    for curve in in_order_of_interest(curves):
+        panels.setdefault((imported_label(curve), curve.axis), []).append(curve)
     names = list(dict.fromkeys(curve.name for curve in curves))
     colours = vl.colour("Curve", names, orient="top", columns=2, symbolType="stroke", symbolStrokeWidth=3)
     # The colours repeat after eight lines.
@@ -27,20 +32,23 @@ def imported_charts(curves: Sequence[ImportedCurve]) -> tuple[list[vl.Chart], li
     for (title, axis), members in list(panels.items())[:_MOST_PANELS]:
         rows, y = [row for curve in members for row in _points(curve)], vl.quantity("value", None)
         positions = [row["x"] for row in rows]
-        is_log_spaced = len(set(positions)) > 4 and np.median(list(set(positions))) < max(positions) / 8
         layers = [
             vl.band(rows, y, color=colours),
             vl.line(rows, 1.5, color=colours, strokeDash=dashes),
             vl.dots(rows, 18, ("Curve", "At", "Value"), visible=len(rows) < 30 * len(members), color=colours),
         ]
-        x = counts_axis(positions, "Steps" if axis == "step" else "Tokens", bool(is_log_spaced))
-        heading = {"text": title, "fontSize": 12, "fontWeight": "normal", "offset": 6, "frame": "group"}
-        cells.append({"title": heading, **vl.panel(320, 130, layers, x=x, y=y)})
-    caption = f"As other tools logged them, averaged to at most {_MOST_POINTS} points. Shading is the 95% interval."
-    chart = vl.Chart("imported", "Imported curves", caption, {"concat": cells, "columns": 2, "spacing": 16})
+        x = counts_axis(positions, "Steps" if axis == "step" else "Tokens", is_log_spaced(positions))
+        cells.append({"title": vl.heading(title), **vl.panel(320, 130, layers, x=x, y=y)})
+    caption = f"As other tools logged them, averaged to at most {_MOST_POINTS} points."
+    grids = {"imported-overview": cells[:_MAIN_PANELS] if len(cells) > _MAIN_PANELS + 2 else [], "imported": cells}
+    charts = [
+        vl.Chart(name, "Imported curves", caption, {"concat": grid, "columns": 2, "spacing": 16})
+        for name, grid in grids.items()
+        if grid
+    ]
     rest = [title for title, _ in list(panels)[_MOST_PANELS:]]
     warnings = [f"{join_and(rest)}: imported but not drawn, past the limit of {_MOST_PANELS} panels."] if rest else []
-    return [chart] if cells else [], warnings
+    return charts, warnings
 
 
 def _points(curve: ImportedCurve) -> list[Row]:

@@ -9,15 +9,19 @@ from phasetrace.runs.claims import Figure, Panel
 from phasetrace.runs.records import Row
 
 
-def figure_chart(name: str, figure: Figure) -> vl.Chart:
-    """Return a figure as a chart, with two panels to a row and one colour for each name of a line."""
+def figure_chart(name: str, figure: Figure, shading: str = vl.INTERVAL) -> vl.Chart:
+    """Return a figure as a chart, with two panels to a row. `shading` says what the bands around its lines are."""
     columns = min(2, len(figure.panels))
     names = list(dict.fromkeys(line.name for panel in figure.panels for line in panel.lines))
-    panels = [_panel(panel, names, vl.WIDTH // columns - 40 * (columns - 1)) for panel in figure.panels]
+    solid = {line.name for panel in figure.panels for line in panel.lines if not line.guide}
+    colours = vl.colour("Curve", names, orient="top", columns=3, labelLimit=240, symbolType="stroke", symbolSize=400)
+    dashes = colours | {"scale": {"domain": names, "range": [[1, 0] if name in solid else [5, 4] for name in names]}}
+    width = vl.WIDTH // columns - 40 * (columns - 1)
+    panels = [_panel(panel, width, colours, dashes, shading) for panel in figure.panels]
     return vl.Chart(name, figure.title, figure.caption, {"concat": panels, "columns": columns, "spacing": 24})
 
 
-def _panel(panel: Panel, names: Sequence[str], width: int) -> vl.Spec:
+def _panel(panel: Panel, width: int, colours: vl.Spec, dashes: vl.Spec, shading: str) -> vl.Spec:
     rows: list[Row] = []
     for line_index, line in enumerate(panel.lines):
         for order, (x, y) in enumerate(zip(line.x, line.y, strict=True)):
@@ -29,12 +33,11 @@ def _panel(panel: Panel, names: Sequence[str], width: int) -> vl.Spec:
     dotted = [row for row in rows if (line := panel.lines[row["line"]]).dots or len(line.x) == 1]
     in_order = {"field": "order", "type": "quantitative"}
     layers = [
-        vl.band(rows, y_axis),
+        vl.band(rows, y_axis, shading),
         vl.layer(guides, {"type": "line", "strokeWidth": 1.5, "strokeDash": [5, 4]}, y=y_axis, order=in_order),
-        vl.line(solid, y=y_axis, order=in_order, tooltip=vl.tooltip("Curve")),
+        vl.line(solid, y=y_axis, order=in_order, strokeDash=dashes, tooltip=vl.tooltip("Curve")),
         vl.dots(dotted, 40, ("Curve", "Value"), y=y_axis),
     ]
-    colours = vl.colour("Curve", names, orient="top", columns=3, labelLimit=240)
     return vl.panel(width, 210, layers, x=x_axis, color=colours, detail={"field": "line"})
 
 

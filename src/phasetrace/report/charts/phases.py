@@ -9,7 +9,8 @@ from phasetrace.report.formatting import PHASE_TITLES, phase_boundary
 from phasetrace.runs.records import Row
 from phasetrace.stats.curves.phases import Phase
 
-_COLOURS = {"Warm-up": "#e8837a", "Expansion": "#6aaed6", "Compression": "#a98fd6"}
+PHASE_COLOURS = {"Warm-up": "#e8837a", "Expansion": "#6aaed6", "Compression": "#a98fd6"}
+_EDGE = {"type": "rule", "color": "#777777", "strokeDash": [4, 3]}
 _EDGES = ("start", "end", "start_low", "start_high", "end_low", "end_high")
 
 
@@ -44,7 +45,7 @@ def band_layers(phases: list[Row], *, with_legend: bool) -> list[vl.Spec]:
     return [
         vl.layer(phases, {"type": "rect", "opacity": 0.2}, x2={"field": "end"}, fill=fill, tooltip=tips),
         vl.layer(uncertain, {"type": "rect", "opacity": 0.5, "color": "white"}, x2={"field": "end"}),
-        vl.layer(edges, {"type": "rule", "color": "#777777", "strokeDash": [4, 3]}),
+        vl.explained(vl.layer(edges, _EDGE), "The boundary lies between these"),
     ]
 
 
@@ -52,7 +53,8 @@ def timeline_chart(axis: TrainingAxis, phases: list[Row]) -> vl.Chart:
     """Return a chart with a bar of phases for each curve."""
     y = {"field": "Curve", "type": "nominal", "sort": None, "title": None, "axis": {"labelLimit": 200}}
     bars = vl.layer(phases, {"type": "bar", "opacity": 0.7}, fill=_fill(phases))
-    ranges = vl.layer(uncertain_boundaries(phases), {"type": "rule", "strokeWidth": 3})
+    ranges = vl.layer(uncertain_boundaries(phases), {"type": "rule", "strokeWidth": 3}, x2={"field": "end"})
+    ranges = vl.explained(ranges, "Where the boundary could lie")
     tips = vl.tooltip("Curve", "Phase", "From", "To")
     body = vl.panel(
         vl.WIDTH - 100, {"step": 28}, [bars, ranges], x=axis.encoding(), x2={"field": "end"}, y=y, tooltip=tips
@@ -63,6 +65,6 @@ def timeline_chart(axis: TrainingAxis, phases: list[Row]) -> vl.Chart:
 
 
 def _fill(phases: list[Row]) -> vl.Spec:
-    names = [name for name in _COLOURS if any(row["Phase"] == name for row in phases)]
+    names = [name for name in PHASE_COLOURS if any(row["Phase"] == name for row in phases)]
     legend = {"title": None, "orient": "top", "symbolType": "square", "symbolOpacity": 0.5, "symbolStrokeWidth": 0}
-    return vl.colour("Phase", names, [_COLOURS[name] for name in names]) | {"legend": legend}
+    return vl.colour("Phase", names, [PHASE_COLOURS[name] for name in names]) | {"legend": legend}

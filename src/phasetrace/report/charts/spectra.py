@@ -9,14 +9,19 @@ from phasetrace import keys
 from phasetrace.analysis.traces import Point, Trace
 from phasetrace.console import number
 from phasetrace.report.charts import vega_lite as vl
+from phasetrace.report.charts.heat_maps import checkpoint_columns, heat_map
 from phasetrace.report.formatting import evenly_spaced, with_interval
+from phasetrace.report.labels import layer_label
 
 _RANKS_DRAWN = 120
 
 
 def spectrum_charts(trace: Trace, suffix: str) -> list[vl.Chart]:
     """Return a geometry's charts. With a `suffix`, which keeps several geometries' files apart, titles name it too."""
-    drawn, label = evenly_spaced(trace.points), f": {trace.label}" if suffix else ""
+    # The lowest and the highest RankMe are where the phases turn, which even spacing would miss in a long series.
+    turns = [pick(trace.points, key=lambda point: point.rankme) for pick in (min, max)]
+    chosen = {*evenly_spaced(trace.points, 8 if len(trace.points) <= 8 else 6), *turns}
+    drawn, label = [point for point in trace.points if point in chosen], f": {trace.label}" if suffix else ""
     which = f" {len(drawn)} of {len(trace.points)} checkpoints are drawn." if len(drawn) < len(trace.points) else ""
     caption = f"Dashed lines are the power laws whose exponent is alpha, over the ranks fitted.{which}"
     charts = [vl.Chart(f"spectra{suffix}", f"Covariance spectra{label}", caption, _spectra(drawn))]
@@ -45,12 +50,13 @@ def _spectra(points: Sequence[Point]) -> vl.Spec:
             fits.append({"Checkpoint": point.name, "Rank": rank, "Share": share, "Fit": summary})
     x = vl.quantity("Rank", "Rank", type="log", nice=False) | {"axis": {"grid": False}}
     y = vl.quantity("Share", "Share of the variance", type="log", nice=False)
-    y["axis"] = {"format": "~e", "values": [10.0**-power for power in range(12)]}
+    is_narrow = min(row["Share"] for row in curves) > 1e-3
+    ticks = [factor * 10.0**-power for power in range(12) for factor in ((3, 1) if is_narrow else (1,))]
+    y["axis"] = {"format": "~g" if is_narrow else "~e", "values": ticks}
+    dashed = {"type": "line", "strokeDash": [5, 3], "strokeWidth": 1.5}
     layers = [
         vl.line(curves),
-        vl.layer(
-            fits, {"type": "line", "strokeDash": [5, 3], "strokeWidth": 1.5}, tooltip=vl.tooltip("Checkpoint", "Fit")
-        ),
+        vl.explained(vl.layer(fits, dashed, tooltip=vl.tooltip("Checkpoint", "Fit")), "The power law that gives alpha"),
         vl.dots(curves, 50, ("Checkpoint", "Rank", "Share"), visible=False),
     ]
     return vl.panel(vl.WIDTH - 130, 300, layers, x=x, y=y, color=vl.checkpoint_colour(points))
@@ -61,21 +67,26 @@ def _layer_heat_map(trace: Trace) -> vl.Spec | None:
     depths = {variant: keys.parse_layer(variant) for point in points for variant in point.layers}
     if len(depths) < 2:
         return None
-    names = {variant: variant if depth is None else str(depth) for variant, depth in depths.items()}
-    by_step = len(trace.stages) == 1 and trace.stages[0].has_axis("step")
-    rows = []
+    names = {variant: layer_label(variant) for variant in depths}
+    width, rows = vl.WIDTH - 130, []
+    columns, x = checkpoint_columns(trace, width)
     for point in points:
-        labels = {"Checkpoint": point.name, "x": f"{point.checkpoint.step:,}" if by_step else point.name}
         for variant in point.layers:
-            alpha = with_interval(point.row("alpha", variant))
-            rows.append(vl.datum(point.rows[variant, "rankme"], Layer=names[variant], Alpha=alpha, **labels))
-    axis = {"labelAngle": -90 if len(points) > 8 else 0, "labelOverlap": "greedy", "labelLimit": 170}
-    x = {"field": "x", "type": "ordinal", "sort": None, "title": "Training step" if by_step else None, "axis": axis}
-    deepest_first = sorted(names.values(), key=lambda name: -int(name) if name.isdigit() else -math.inf)
-    y = {"field": "Layer", "type": "ordinal", "sort": deepest_first}
-    cells = vl.layer(rows, {"type": "rect"}, tooltip=vl.tooltip("Checkpoint", "Layer", "Value", "Alpha"))
-    height, colours = min(420, max(90, 22 * len(names))), vl.quantity("value", "RankMe", scheme="viridis")
-    return vl.panel(vl.WIDTH - 80, height, [cells], x=x, y=y, color=colours)
+            labels = {
+                "Checkpoint": point.name,
+                "Layer": names[variant],
+                "Alpha": with_interval(point.row("alpha", variant)),
+            }
+            rows.append(vl.datum(point.rows[variant, "rankme"], **labels, **columns[point]))
+    in_order = sorted(depths, key=lambda variant: (depths[variant] is None, depths[variant], variant == keys.LAST))
+    cells = heat_map(
+        rows, x, [names[variant] for variant in in_order], ("Checkpoint", "Layer", "Value", "Alpha"), "Layer"
+    )
+    height, colours = (
+        max(90, len(names) * (22 if len(names) < 20 else 13)),
+        vl.quantity("value", "RankMe", scheme="viridis"),
+    )
+    return vl.panel(width, height, [cells], color=colours)
 
 
 def _convergence(points: Sequence[Point]) -> vl.Spec | None:

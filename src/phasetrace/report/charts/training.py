@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from statistics import median
 
 from phasetrace import keys
 from phasetrace.analysis.training.headlines import format_row
@@ -12,6 +11,9 @@ from phasetrace.analysis.training.seed_groups import SeedGroup, Study
 from phasetrace.console import amount, upper_first
 from phasetrace.errors import InputError
 from phasetrace.report.charts import vega_lite as vl
+from phasetrace.report.charts.count_axes import counts_axis, is_log_spaced, stretched_counts_axis
+from phasetrace.report.charts.stretch import Stretch
+from phasetrace.report.labels import LOGGED_LABELS
 from phasetrace.runs.records import Row
 
 _AXIS_TITLES = {"sequences": "Sequences seen", "step": "Steps", "tokens": "Tokens seen"}
@@ -19,25 +21,7 @@ _OVERVIEW_KINDS = (
     *("greedy accuracy", "sampled accuracy", "greedy length", "held-out loss"),
     *("preference margin", "multiple-choice accuracy", "win rate", "RankMe", "alpha"),
 )
-# These come first. Whatever else a step logged follows, under the name that it was logged by.
-_LOGGED_TITLES = {
-    "loss": "Training loss",
-    "reward": "Reward",
-    "reward_margin": "Implicit reward margin",
-    "length": "Length of samples",
-    "entropy": "Entropy a token",
-    "kl": "KL from the start, a token",
-    "groups_all_wrong": "Groups all wrong",
-    "groups_all_right": "Groups all right",
-    "groups_truncated": "Groups with a cut sample",
-    "kept": "Samples kept",
-    "clipped": "Tokens clipped",
-    "batch_rankme": "RankMe of the batch",
-    "grad_norm": "Gradient norm",
-}
 _MOST_LOGGED_POINTS = 100
-# Branches that span less of the axis than this get a chart of their own.
-_SHORT_BRANCH = 0.1
 _RARE_FORMAT = 0.05
 
 
@@ -49,18 +33,13 @@ def study_charts(study: Study, axis: str | None, suffix: str) -> list[vl.Chart]:
         shading = "With several seeds, the line is their mean and the shading their range; with one, its 95% interval."
     headlines = [headline for kind in _OVERVIEW_KINDS for headline in study.headlines if headline.kind == kind]
     overview: dict[str, RowPicker] = {upper_first(headline.title): headline.row for headline in headlines}
-    branches = [group for group in study.groups if group.first.parent]
 
     def add(name: str, title: str, caption: str, body: vl.Spec | None) -> None:
         if body:
             charts.append(vl.Chart(name + suffix, f"{study.subject}: {title}", caption, body))
 
     if not study.is_plain_geometry:
-        caption = f"Each branch leaves its parent at a ring. {shading}" if branches else shading
-        add("training", "behaviour and geometry", caption, _measured(study, overview, axis))
-    if branches and _are_short(branches, study, axis):
-        enlarged = _measured(study, overview, axis, branches)
-        add("branches", "the branches, enlarged", "Each is counted from its own start.", enlarged)
+        add("training", "behaviour and geometry", shading, _measured(study, overview, axis))
     add("formats", "answer formats", f"Of sampled answers. {shading}", _measured(study, _format_panels(study), axis))
     caption = f"On the training batches, from each run's own start, averaged to at most {_MOST_LOGGED_POINTS} points."
     add("steps", "what each step logged", caption, _logged(study))
@@ -77,12 +56,6 @@ def _choose_axis(study: Study, wanted: str | None) -> str:
     return wanted or known[0]
 
 
-def _are_short(branches: Sequence[SeedGroup], study: Study, axis: str) -> bool:
-    lengths = {run: max([0, *(step.counts[axis] for step in run.measured_steps.values())]) for run in study.trainings}
-    whole_axis = max(length + run.counts_before[axis] for run, length in lengths.items())
-    return all(lengths[member] < _SHORT_BRANCH * whole_axis for group in branches for member in group.members)
-
-
 def _format_panels(study: Study) -> dict[str, RowPicker]:
     """Return, by title, the panels for the share and accuracy of each common answer format, and for length."""
     panels: dict[str, RowPicker] = {}
@@ -91,35 +64,41 @@ def _format_panels(study: Study) -> dict[str, RowPicker]:
         # A format that is rare, or that only an untrained model stumbles into, is not worth a panel.
         shares = [row for row in rows if row["metric"] == "share" and row["value"] >= _RARE_FORMAT and row["step"]]
         for name, _ in sorted(Counter(keys.parse_format(row["variant"]) or "" for row in shares).most_common(4)):
-            for title, metric in ((f"share {name}", "share"), (f"accuracy of {name}", "accuracy")):
+            for title, metric in ((f"share of {name} answers", "share"), (f"accuracy of {name} answers", "accuracy")):
                 pick = partial(format_row, answer_format=name, metric=metric, series=length.series)
                 panels[upper_first(length.title.replace(length.kind, title))] = pick
         panels[upper_first(length.title.replace(length.kind, "length"))] = length.row
     return panels
 
 
-def _measured(
-    study: Study, panels: dict[str, RowPicker], axis: str, branches: Sequence[SeedGroup] = ()
-) -> vl.Spec | None:
-    """Return a grid of measured figures. Given `branches`, it has those alone, each counted from its own start."""
+def _measured(study: Study, panels: dict[str, RowPicker], axis: str) -> vl.Spec | None:
+    """Return a grid of measured figures, in which each branch goes on from where it left its parent."""
     data: dict[str, list[Row]] = {title: [] for title in panels}
+    branches: dict[SeedGroup, list[float]] = {}
     for title, pick in panels.items():
-        for group in branches or study.groups:
-            for row in measured_curve(group, pick, axis, with_ancestors=not branches):
+        for group in study.groups:
+            for row in measured_curve(group, pick, axis):
                 data[title].append(_datum(group, row) | {"leaves": row["step"] == 0 and group.first.parent is not None})
-    steps = [step for group in study.groups for step in group.first.measured_steps if step]
-    has_branches = any(group.first.parent for group in study.groups)
-    is_log_spaced = not has_branches and len(steps) > 4 and median(steps) < max(steps) / 8
-    x_title = f"{_AXIS_TITLES[axis]} in the branch" if branches else _AXIS_TITLES[axis]
-    return _grid(study, data, x_title, logarithmic=is_log_spaced, is_step_log=False)
+                if group.first.parent:
+                    branches.setdefault(group, []).append(row["x"])
+    if not (positions := [row["x"] for rows in data.values() for row in rows]):
+        return None
+    stretch = Stretch(min(positions), max(positions), [(min(each), max(each)) for each in branches.values()])
+    if stretch.stages:
+        data = {title: [row | {"x": stretch(row["x"])} for row in rows] for title, rows in data.items()}
+        x = stretched_counts_axis(stretch, _AXIS_TITLES[axis])
+    else:
+        steps = [step for group in study.groups for step in group.first.measured_steps if step]
+        x = counts_axis(positions, _AXIS_TITLES[axis], not branches and is_log_spaced(steps))
+    return _grid(study, data, x, [stretch.marks()])
 
 
 def _logged(study: Study) -> vl.Spec | None:
-    data: dict[str, list[Row]] = {title: [] for title in _LOGGED_TITLES.values()}
+    data: dict[str, list[Row]] = {title: [] for title in LOGGED_LABELS.values()}
     for group in study.groups:
         for name, curve in logged_curves(group, _MOST_LOGGED_POINTS).items():
-            data.setdefault(_LOGGED_TITLES.get(name, name), []).extend(_datum(group, row) for row in curve)
-    return _grid(study, data, "Steps", logarithmic=False, is_step_log=True)
+            data.setdefault(LOGGED_LABELS.get(name, name), []).extend(_datum(group, row) for row in curve)
+    return _grid(study, data, None)
 
 
 def _datum(group: SeedGroup, row: Row) -> Row:
@@ -127,9 +106,13 @@ def _datum(group: SeedGroup, row: Row) -> Row:
 
 
 def _grid(
-    study: Study, data: dict[str, list[Row]], x_title: str, *, logarithmic: bool, is_step_log: bool
+    study: Study, data: dict[str, list[Row]], x: vl.Spec | None, behind: Sequence[vl.Spec] = ()
 ) -> vl.Spec | None:
-    """Return a panel for each title that has rows, two to a row; or None if none has."""
+    """Return a panel for each title that has rows, two to a row; or None if none has.
+
+    With no `x`, the rows are of the step log. Each panel then spans its own steps, since a value that only short runs
+    log would be a sliver on a shared axis.
+    """
     data = {title: rows for title, rows in data.items() if rows}
     every_row = [row for rows in data.values() for row in rows]
     names = [group.name for group in study.groups]
@@ -137,33 +120,18 @@ def _grid(
     drawn = [name for name in names if any(row["Curve"] == name for row in every_row)]
     colours = vl.colour("Curve", names, values=drawn, orient="top", columns=5, symbolType="stroke", symbolStrokeWidth=3)
     ring = {"type": "point", "size": 110, "strokeWidth": 1.5, "color": "#333333", "opacity": 1}
-    for index, (title, rows) in enumerate(data.items()):
-        # A value that only short runs log would be a sliver on a shared axis.
-        positions = [row["x"] for row in (rows if is_step_log else every_row)]
-        x = counts_axis(positions, x_title if index >= len(data) - 2 else None, logarithmic)
+    shading = f"{vl.SEED_RANGE}, or one seed's interval" if study.has_several_seeds else vl.INTERVAL
+    for title, rows in data.items():
         y = vl.quantity("value", None)
         is_share = any(word in title.lower() for word in ("accuracy", "share", "groups"))
         if is_share and all(0 <= row["value"] <= 1 for row in rows):
             y["scale"]["domain"] = [0, 1]
         layers = [
-            vl.band(rows, y, color=colours),
-            vl.line(rows, 1.5 if is_step_log else 2, color=colours),
-            vl.dots(rows, 18, ("Curve", "Step", "Value"), visible=not is_step_log or len(rows) < 30, color=colours),
-            vl.layer([row for row in rows if row.get("leaves")], ring),
+            vl.band(rows, y, shading, color=colours),
+            vl.line(rows, 2 if x else 1.5, y=y, color=colours),
+            vl.dots(rows, 18, ("Curve", "Step", "Value"), visible=bool(x) or len(rows) < 30, y=y, color=colours),
+            vl.explained(vl.layer([row for row in rows if row.get("leaves")], ring, y=y), "Start of a branch"),
         ]
-        heading = {"text": title, "fontSize": 12, "fontWeight": "normal", "offset": 6, "frame": "group"}
-        cells.append({"title": heading, **vl.panel(320, 130, layers, x=x, y=y)})
+        own_x = x or counts_axis([row["x"] for row in rows], "Steps", logarithmic=False)
+        cells.append({"title": vl.heading(title), **vl.panel(320, 130, [*behind, *layers], x=own_x)})
     return {"concat": cells, "columns": 2, "spacing": 16} if cells else None
-
-
-def counts_axis(positions: list[float], title: str | None, logarithmic: bool) -> vl.Spec:
-    """Return the encoding of an x axis of steps, sequences or tokens that spans these positions."""
-    scale: vl.Spec = {"domain": [min(positions), max(positions)], "nice": False}
-    labels = {"grid": False, "labelExpr": "replace(format(datum.value, '~s'), 'G', 'B')"}
-    axis: vl.Spec = {"title": title, "tickCount": 5, "tickMinStep": 1, **labels}
-    if logarithmic:
-        smallest = min(filter(None, positions))
-        scale |= {"type": "symlog", "constant": smallest / 2}
-        ticks = [0, *(10**power for power in range(16) if smallest <= 10**power <= max(positions))]
-        axis = {"title": title and f"{title} (log scale)", "values": ticks, **labels}
-    return {"field": "x", "type": "quantitative", "scale": scale, "axis": axis}

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,7 +15,7 @@ from phasetrace.analysis.traces import Point, Stage, Trace
 from phasetrace.analysis.training.losses import is_loss, rename_unlike_losses
 from phasetrace.console import amount, join_and, number, upper_first
 from phasetrace.report.charts import vega_lite as vl
-from phasetrace.report.charts.phases import band_layers, phase_rows, timeline_chart, uncertain_boundaries
+from phasetrace.report.charts.phases import band_layers, phase_rows, timeline_chart
 from phasetrace.report.charts.training_axis import TrainingAxis
 from phasetrace.report.sections.alignment import NOT_COPYING
 from phasetrace.runs.records import Row, digest
@@ -26,7 +25,10 @@ from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 Layers = list[vl.Spec]
 
 _MOST_SCORES = 12
+_MOST_MAIN_PANELS = 5
+_PANEL_HEIGHT = 140
 _MOST_SCORE_POINTS = 300
+_LOSS_NAMES = {"loss": "training loss", "eval_loss": "evaluation loss"}
 _CROSS = {"type": "point", "shape": "M-1,-1L1,1M-1,1L1,-1", "color": "#d7191c", "size": 130, "opacity": 1}
 
 
@@ -69,7 +71,10 @@ class Trajectories:
         ]
 
     def charts(self) -> list[vl.Chart]:
-        """Return the main chart, then those of phases, of other spectrum metrics and of imported scores."""
+        """Return the main chart, then those of phases, of other spectrum metrics and of imported scores.
+
+        A main chart of many panels would fill several screens, so one with only a few of them then comes first.
+        """
         count = f", {self.text_count:,} texts" if self.text_count else ""
         panels = [
             self._geometry_panel("rankme", f"RankMe{count}", self.text_count),
@@ -77,10 +82,15 @@ class Trajectories:
             *self._behaviour_panels(),
             self._score_panel([row for name in self._losses for row in self._scores[name]], "Loss"),
         ]
+        panels = [layers for layers in panels if _has_data(layers)]
         subject = join_and(
             [name for name, curves in (("geometry", self._geometry), ("behaviour", self._curves)) if curves]
         )
         charts = self._stack("trajectory", upper_first(f"{subject} over training"), self._caption(), panels)
+        if len(panels) > _MOST_MAIN_PANELS:
+            # Alpha is left out, and the last panel is the loss if there is one.
+            few = [panels[0], *panels[2 if self._geometry else 1 :][:2], panels[-1]]
+            charts[:0] = self._stack("overview", charts[0].title, self._caption(), few)
         if sum(map(bool, self._phases.values())) > 1:
             charts.append(timeline_chart(self._axis, [row for rows in self._phases.values() for row in rows]))
         panels = [self._geometry_panel(name, metric.title) for name, metric in SPECTRUM_METRICS.items()]
@@ -117,16 +127,14 @@ class Trajectories:
         return names
 
     def _caption(self) -> str:
-        caption = "Shading or bars around a curve are 95% intervals over the choice of texts or problems."
+        caption = "Intervals cover the choice of texts or problems, and not the training's seed."
         if self.text_count:
             caption += f" The probes differ in size, so all are drawn at their first {self.text_count:,} texts."
         if bands := self._bands():
             covers_all = len(bands) == sum(map(len, self._phases.values()))
             caption += " Coloured bands are phases" + ("." if covers_all else f" of {bands[0]['Curve']}.")
-        if uncertain_boundaries(bands):
-            caption += " A boundary between dashed lines is uncertain."
         if any(stage.stale for trace in self._traces for stage in trace.stages):
-            caption += " A red cross marks a stale copy of another checkpoint, which is no part of the curve."
+            caption += " A stale copy is no part of the curve."
         return f"{caption} {NOT_COPYING}" if any(curve.trace.kind == "alignment" for curve in self._curves) else caption
 
     def _bands(self) -> list[Row]:
@@ -139,11 +147,13 @@ class Trajectories:
 
     def _stack(self, name: str, title: str, caption: str, panels: list[Layers]) -> list[vl.Chart]:
         """Return one chart that stacks the panels that have data, or no chart if none has."""
-        panels, plots = [layers for layers in panels if any(layer["data"]["values"] for layer in layers)], []
+        panels, plots = list(filter(_has_data, panels)), []
         for index, layers in enumerate(panels):
             bands = band_layers(self._bands(), with_legend=index == 0)
             x = self._axis.encoding(labelled=layers is panels[-1])
-            plots.append(vl.panel(vl.WIDTH, 140 if index else 230, [*bands, *layers], x=x))
+            plots.append(
+                vl.panel(vl.WIDTH, _PANEL_HEIGHT if index else 230, [*bands, self._axis.stretch.marks(), *layers], x=x)
+            )
         body = {"vconcat": plots, "spacing": 12, "resolve": {"scale": {"stroke": "independent"}}}
         return [vl.Chart(name, title, caption, body)] if plots else []
 
@@ -192,7 +202,7 @@ class Trajectories:
         ]
 
     def _curve_panel(self, rows: list[Row], title: str) -> Layers:
-        y = vl.quantity("value", title)
+        y = vl.quantity("value", vl.axis_title(title, _PANEL_HEIGHT))
         tips = ["Curve", "Checkpoint", "Step", "Value"]
         by_line = {"field": "line"}
         line_style: vl.Spec = {"color": self._colour}
@@ -201,21 +211,29 @@ class Trajectories:
             tips.append("Variant")
         stale, rows = [row for row in rows if row["stale"]], [row for row in rows if not row["stale"]]
         lone = [row for row in rows if row["lone"] and row["low"] is not None]
+        curves = Counter(line for line, _ in {(row["line"], row["Curve"]) for row in rows})
+        joined = [row for row in rows if curves[row["line"]] > 1]
         joining = {"type": "line", "color": "#999999", "strokeWidth": 1, "strokeDash": [3, 3]}
         return [
             vl.band([row for row in rows if not row["lone"]], y, color=self._colour, detail=by_line),
-            vl.band(lone, y, color=self._colour) | {"mark": {"type": "rule", "strokeWidth": 2}},
-            vl.layer(rows, joining, y=y, detail=by_line),
+            vl.band(lone, y, "95% interval of one checkpoint", color=self._colour)
+            | {"mark": {"type": "rule", "strokeWidth": 2}},
+            vl.explained(vl.layer(joined, joining, y=y, detail=by_line), "From one stage to the next"),
             vl.line(rows, y=y, detail=by_line, **line_style),
             vl.dots(
-                [row for row in rows if not row["start"]], 45 if len(rows) < 60 else 18, tips, y=y, color=self._colour
+                [row for row in rows if not row["start"]],
+                45 if len(rows) < 60 else 18 if len(rows) < 150 else 6,
+                tips,
+                y=y,
+                color=self._colour,
             ),
-            vl.layer(stale, _CROSS, y=y, tooltip=vl.tooltip(*tips)),
+            vl.explained(vl.layer(stale, _CROSS, y=y, tooltip=vl.tooltip(*tips)), "Stale copy of another checkpoint"),
         ]
 
     def _score_panel(self, rows: list[Row], title: str) -> Layers:
-        legend = {"title": None, "orient": "top"} if len({row["Score"] for row in rows}) > 1 else None
-        y = vl.quantity("value", title)
+        # One score is named by its axis, but a lone loss may be the training's or a held-out one.
+        legend = {"title": None, "orient": "top"} if {row["Score"] for row in rows} != {title} else None
+        y = vl.quantity("value", vl.axis_title(title, _PANEL_HEIGHT))
         return [
             vl.line(rows, 1.5, y=y, color=self._colour, strokeDash={"field": "Score", "sort": None, "legend": legend}),
             vl.dots(rows, 30, ("Curve", "Score", "At", "Value"), visible=len(rows) < 60, y=y, color=self._colour),
@@ -237,7 +255,7 @@ class Trajectories:
         for (stage, metric, unit), pairs in curves.items():
             times, values = np.array(sorted(pairs), dtype=float).T
             x = np.array(self._axis.positions(stage, unit, times.tolist()))
-            names = {"Curve": self._legend[stage], "Score": metric}
+            names = {"Curve": self._legend[stage], "Score": _LOSS_NAMES.get(metric, metric)}
             for group in _log_bins(np.flatnonzero((x >= low) & (x <= high)), times):
                 value, time = float(values[group].mean()), f"{unit} {amount(round(times[group].mean()))}"
                 points[metric].append(
@@ -246,18 +264,8 @@ class Trajectories:
         return points
 
 
-def later_stage_charts(trace: Trace, phases: dict[Stage, list[Phase]]) -> list[vl.Chart]:
-    """Return an enlarged chart of the stages that would be one vertical line on the log axis, like OLMo's stage 2."""
-    if len(trace.stages) < 2 or TrainingAxis([trace]).kind != "tokens":
-        return []
-    near_end = 0.8 * max(point.checkpoint.tokens or 0 for point in trace.points)
-    late = [stage for stage in trace.stages if all((point.checkpoint.tokens or 0) > near_end for point in stage.points)]
-    part = replace(trace, measured=[point for stage in late for point in stage.points])
-    if len({point.checkpoint.tokens for point in part.points}) < 2:
-        return []
-    part.stages = late
-    body = Trajectories([part], {stage: phases[stage] for stage in late}).charts()[0].body
-    return [vl.Chart("later-stages", "The later stages, enlarged", "The right edge of the first chart.", body)]
+def _has_data(layers: Layers) -> bool:
+    return any(layer["data"]["values"] for layer in layers)
 
 
 def _curve_name(trace: Trace, stage: Stage, trace_count: int) -> str:

@@ -5,7 +5,7 @@ from phasetrace.analysis import behaviour_curves as curves
 from phasetrace.analysis.alignment_peak import find_alignment_peak
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import Table, amount, number, plural, upper_first
-from phasetrace.report.formatting import PHASE_TITLES, significance_clause, with_interval, without_empty_columns
+from phasetrace.report.formatting import PHASE_TITLES, describe_change, with_interval, without_empty_columns
 
 NOT_COPYING = "Alignment measures agreement with the corpus's n-gram statistics, not copying from it."
 
@@ -53,9 +53,8 @@ def alignment_findings(trace: Trace) -> list[str]:
         )
         title = curves.Curve(trace, *curves.MEM).title
         sentences.append(
-            f"{title} is highest at {peak.point.name}{where}, at {number(fall.before)}. "
-            f"From there to {peak.last.name} it goes to {number(fall.after)}"
-            f"{significance_clause(fall.low, fall.high, (fall.high or 0) < 0)}."
+            f"{title} is highest at {peak.point.name}{where}. "
+            f"From there to {peak.last.name}, {describe_change('it', fall)}."
         )
     if curves.PAPER in last.rows and curves.uses_current_method(trace):
         # Where all answers are equally long, length gives nothing, and has no row.

@@ -5,8 +5,9 @@ from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
 from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs
 from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import join_and, number, plural
-from phasetrace.report.formatting import significance_clause, with_interval
+from phasetrace.console import join_and, plural
+from phasetrace.report.formatting import describe_change, rounded, with_interval
+from phasetrace.report.labels import edit_label
 from phasetrace.report.sections.alignment import alignment_findings
 from phasetrace.report.sections.corpus import contamination_findings, copying_findings
 from phasetrace.report.sections.forecasts import forecast_findings
@@ -32,10 +33,7 @@ def behaviour_findings(trace: Trace, *, levels: bool = True) -> list[str]:
 
 def comparison_sentences(change: Comparison, title: str) -> list[str]:
     """Return the finding for one comparison of two checkpoints. `title` names the curve that was compared."""
-    sentence = (
-        f"From {change.start} to {change.end}, {title} goes from {number(change.before)} to {number(change.after)}"
-    )
-    sentence += significance_clause(change.low, change.high, change.significant)
+    sentence = f"From {change.start} to {change.end}, {describe_change(title, change)}"
     # A user's metric may be called pass@k too, but it has no interval, since its scores by problem are not known.
     if change.low is None or not keys.parse_pass_at(change.metric):
         return [f"{sentence}. {change.reason or ''}".rstrip(), *(gain_sentences(change.split) if change.split else ())]
@@ -63,28 +61,30 @@ def _intervention_findings(trace: Trace) -> list[str]:
     last = trace.points[-1]
     if not (differences := last.rows_by_variant("beyond_control")):
         return []
-    worse = [variant for variant, row in differences.items() if row["high"] < 0]
-    better = [variant for variant, row in differences.items() if row["low"] > 0]
-    parts = [f"{how} under {join_and(names, 12)}" for how, names in (("lower", worse), ("higher", better)) if names]
+    worse = [edit_label(variant) for variant, row in differences.items() if row["high"] < 0]
+    better = [edit_label(variant) for variant, row in differences.items() if row["low"] > 0]
+    parts = [f"{how} with {join_and(names, 12)}" for how, names in (("lower", worse), ("higher", better)) if names]
     result = f"accuracy is {'; and '.join(parts) or 'never clearly different'}"
     return [f"{trace.series.measure}, {last.name}: compared with an equally large edit in random directions, {result}."]
 
 
 def _ablation_findings(trace: Trace) -> list[str]:
     last, sentences = trace.points[-1], []
-    accuracies = {variant: number(row["value"]) for variant, row in last.rows_by_variant("accuracy").items()}
+    rows = last.rows_by_variant("accuracy")
+    bounds = rows[keys.ORIGINAL]["low"], rows[keys.ORIGINAL]["high"]
+    accuracies = dict(zip(rows, rounded([row["value"] for row in rows.values()], *bounds), strict=True))
 
-    def with_control(variant: str) -> str:
-        control = accuracies.get(keys.control_variant(variant))
-        return f"{accuracies[variant]} (random: {control})" if control else accuracies[variant]
+    def outcome(variant: str) -> str:
+        change, control = last.row("change", variant), accuracies.get(keys.control_variant(variant))
+        remarks = ["no clear change"] if change and change["low"] <= 0 <= change["high"] else []
+        remarks += [f"random directions give {control}"] if control else []
+        return f"{accuracies[variant]} ({'; '.join(remarks)})" if remarks else accuracies[variant]
 
     for first_rank, last_rank in filter(None, map(keys.parse_kept_ranks, accuracies)):
         which = f"ranks {first_rank} to {last_rank}" if first_rank > 1 else f"the top {last_rank} directions"
-        kept, removed = (
-            with_control(keys.ablation_variant(first_rank, last_rank, keep=keep)) for keep in (True, False)
-        )
+        kept, removed = (outcome(keys.ablation_variant(first_rank, last_rank, keep=keep)) for keep in (True, False))
         sentences.append(
-            f"{trace.series.measure}, {last.name}: from {accuracies[keys.ORIGINAL]}, accuracy goes to {kept} with "
-            f"only {which}, and to {removed} without them."
+            f"{trace.series.measure}, {last.name}: accuracy is {accuracies[keys.ORIGINAL]}. It is {kept} with "
+            f"only {which}, and {removed} without them."
         )
     return sentences

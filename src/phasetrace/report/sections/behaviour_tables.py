@@ -4,8 +4,9 @@ from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import LEADING_METRICS, SOLE_VARIANTS, largest_k
 from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import Table, number
-from phasetrace.report.formatting import marked_name, stale_footnote, with_interval, without_empty_columns
+from phasetrace.console import Table
+from phasetrace.report.formatting import marked_name, stale_footnote, supported, with_interval, without_empty_columns
+from phasetrace.report.labels import edit_label
 from phasetrace.report.sections.alignment import alignment_table, suffix_table
 from phasetrace.report.sections.corpus import contamination_tables, copying_tables
 from phasetrace.report.sections.forecasts import forecast_tables
@@ -70,7 +71,7 @@ def _score_table(trace: Trace) -> Table:
         prompt_style = "chat" if point.details.get("chat") else "plain" if any_chat else ""
         for variant in dict.fromkeys(variant for variant, _ in point.rows if not keys.is_breakdown(variant)):
             cells = [with_interval(point.row(metric, variant)) for metric in leading]
-            cells += [number(row["value"]) if (row := point.row(metric, variant)) else "" for metric in others]
+            cells += [supported(point.row(metric, variant)) for metric in others]
             rows.append([marked_name(point), "" if variant in SOLE_VARIANTS else variant, prompt_style, *cells])
     titles = [title.replace("_", " ") for title in [*(f"{metric} (95%)" for metric in leading), *others]]
     return without_empty_columns(
@@ -86,7 +87,12 @@ def _column_order(metric: str) -> list[bool]:
 
 def _edits_table(trace: Trace) -> Table:
     rows = [
-        [point.name, variant, with_interval(row), *(with_interval(point.row(name, variant)) for name in _EDIT_COLUMNS)]
+        [
+            point.name,
+            edit_label(variant),
+            with_interval(row),
+            *(with_interval(point.row(name, variant)) for name in _EDIT_COLUMNS),
+        ]
         for point in trace.points
         for variant, row in point.rows_by_variant("accuracy").items()
     ]

@@ -25,9 +25,9 @@ def correlation_table(correlations: Sequence[Correlation]) -> Table:
 
 def correlation_sentences(correlations: Sequence[Correlation]) -> list[str]:
     """Return a sentence for each of the three clearest correlations with RankMe that pass their test."""
-    sentences = [
+    return [
         f"Over {result.n} checkpoints, {result.behaviour} has a Pearson correlation of {result.pearson:+.2f} with "
-        f"RankMe, and their changes from one checkpoint to the next bear that out (p {result.pearson_p:.2g})."
+        f"RankMe, and their changes from one checkpoint to the next bear that out (p {result.pearson_p:.2g}). "
+        "A correlation shows no cause."
         for result in significant_correlations(correlations)[:3]
     ]
-    return [*sentences, "A correlation shows no cause."] if sentences else []

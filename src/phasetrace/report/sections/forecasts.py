@@ -10,7 +10,7 @@ from phasetrace.analysis.forecast.public_runs import PUBLIC_RUNS
 from phasetrace.analysis.forecast.readiness import Readiness, earliest_ready, numbered_rows, pass_rows
 from phasetrace.analysis.forecast.verdict import READY
 from phasetrace.console import Table, join_and, number
-from phasetrace.report.formatting import with_interval, without_empty_columns
+from phasetrace.report.formatting import supported, with_interval, without_empty_columns
 from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run
 
@@ -31,7 +31,8 @@ def forecast_findings(results: Sequence[Readiness]) -> list[str]:
         sentences.append(f"The earliest checkpoint that is ready for RL is {chosen.name}.{caveat}")
     for result in dict.fromkeys([chosen, results[-1]] if is_series else results):
         outlook = _by_formats(result) + _by_public_runs(result) if result.verdict == READY else ""
-        sentences.append(f"{result.name}: {result.verdict}. {result.reason}{_failures(result)}{outlook}")
+        sentences.append(f"{result.name}: {result.verdict}. {result.reason}{_failures(result)}")
+        sentences += [outlook.strip()] if outlook else []
     if chosen.details.get("found_by") == BY_GAP:
         sentences.append(
             f"The lengths of {chosen.name} have a gap, so answers of over {int(chosen.details['boundary']):,} "
@@ -78,7 +79,7 @@ def _candidates_table(results: Sequence[Readiness], run: Run | None) -> Table:
             result.row(keys.pass_at(k), result.variant) if k > 1 else None,
             result.row("signal", keys.group_variant(size)),
         ]
-        cells = [number(row["value"]) if row else "" for row in [*values, *map(others.get, titles)]]
+        cells = [supported(row) for row in [*values, *map(others.get, titles)]]
         forecasts = [with_interval(result.row(metric)) for metric in ("forecast_accuracy", "lead")]
         lines.append([result.name, result.verdict, *cells, *forecasts, _rounds(result.row("switch_round"))])
     header = [
@@ -97,7 +98,7 @@ def _groups_table(result: Readiness) -> Table:
     samples, signals = result.details["samples"], numbered_rows(result, "signal", keys.parse_group)
     naive = numbered_rows(result, "signal_if_alike", keys.parse_group)
     lines = [
-        [f"{size} *" if size > samples else str(size), with_interval(row), number(naive[size]["value"])]
+        [f"{size} *" if size > samples else str(size), with_interval(row), _beside(row, naive[size])]
         for size, row in signals.items()
     ]
     footnote = f"* Extrapolated from {samples} samples a problem." if max(signals, default=0) > samples else ""
@@ -110,8 +111,13 @@ def _pass_table(result: Readiness) -> Table:
     samples = result.details["samples"]
     seen = result.row(keys.pass_at(samples), result.variant)
     beyond = pass_rows(result, keys.EXTRAPOLATED) if seen else {}
-    lines = [[str(k), with_interval(row), number(seen["value"]) if seen else ""] for k, row in beyond.items()]
+    lines = [[str(k), with_interval(row), _beside(row, seen) if seen else ""] for k, row in beyond.items()]
     return Table(["k", "pass@k, extrapolated (95%)", f"Baseline: {keys.pass_at(samples)}"], lines)
+
+
+def _beside(row: Row, baseline: Row) -> str:
+    """Return a baseline with as many digits as the forecast that it stands beside."""
+    return supported(row | {"value": baseline["value"]})
 
 
 def _failures(result: Readiness) -> str:
@@ -129,7 +135,7 @@ def _by_public_runs(result: Readiness) -> str:
     return (
         f" What {len(PUBLIC_RUNS)} public results of RL did to their problems would take its sampled accuracy to "
         f"{with_interval(forecast)}, depending on the budget. That range is no limit. The baselines are "
-        f"{number(now['value'])} for no change, and {number(same_gain['value'])} for their mean gain on every "
+        f"{supported(now)} for no change, and {same_gain['value']:.2f} for their mean gain on every "
         "problem, which did nearly as well on runs that were left out."
     )
 
@@ -141,7 +147,7 @@ def _by_formats(result: Readiness) -> str:
     if not (better and now and result.row("lead")):
         return ""
     text = (
-        f" The better format on every problem would take sampled accuracy from {number(now['value'])} to "
+        f" The better format on every problem would take sampled accuracy from {supported(now)} to "
         f"{with_interval(better)}. RL can pass that, since it also improves answers within a format."
     )
     if switch and share and switch["value"]:

@@ -5,6 +5,7 @@ from typing import Any
 from phasetrace.analysis.rollouts import gain
 from phasetrace.analysis.rollouts.gain import GainSplit
 from phasetrace.console import join_and, plural
+from phasetrace.report.formatting import rounded, signed_with_interval, with_interval
 
 _VERDICTS = {
     gain.NO_DIFFERENT: "In accuracy the two are no different, as far as these samples show.",
@@ -22,10 +23,11 @@ def gain_sentences(split: GainSplit) -> list[str]:
     if split.verdict != gain.NO_DIFFERENT:
         parts = [f"form is {_signed(split.form)}"] if split.form else []
         if split.odds_factor and split.common:
-            value, low, high = (f"{float(f'{split.odds_factor[part]:.3g}'):g}" for part in ("value", "low", "high"))
-            parts += [f"one factor of {value} ({low} to {high}) on every problem's odds is {_signed(split.common)}"]
+            factor = with_interval(split.odds_factor)
+            parts += [f"one factor of {factor} on every problem's odds is {_signed(split.common)}"]
         parts += [f"the rest is {_signed(split.rest)}"]
-        sentence += f" Of {split.total['value']:+.3f} on {plural(split.problems, 'problem')}, {join_and(parts)}."
+        (total,) = rounded([split.total["value"]], split.total["low"], split.total["high"], signed=True)
+        sentence += f" Of {total} on {plural(split.problems, 'problem')}, {join_and(parts)}."
         if split.fewer_cut_off > abs(split.total["value"]) / 2:
             sentence += (
                 f" The share that is cut off fell by {split.fewer_cut_off:.3f}, which alone could give much of that."
@@ -38,7 +40,7 @@ def gain_sentences(split: GainSplit) -> list[str]:
 
 
 def _signed(part: dict[str, Any]) -> str:
-    return f"{part['value']:+.3f} ({part['low']:+.3f} to {part['high']:+.3f})"
+    return signed_with_interval(part["value"], part["low"], part["high"])
 
 
 def _beyond_noise(count: int, noise: dict[str, Any], verb: str) -> str:

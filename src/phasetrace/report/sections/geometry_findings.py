@@ -1,10 +1,12 @@
 """The sentences that sum up a geometry: its phases, and its changes from stage to stage."""
 
+from collections.abc import Sequence
+
 from phasetrace.analysis.geometry_changes import stage_spans
 from phasetrace.analysis.phases import StagePhases, phases_of_stage
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import amount, join_and, number, plural
-from phasetrace.report.formatting import METRIC_TITLES, PHASE_TITLES, significance_clause, with_interval
+from phasetrace.console import amount, join_and, plural
+from phasetrace.report.formatting import METRIC_TITLES, PHASE_TITLES, describe_change, three_digits, with_interval
 from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase
 
 
@@ -15,17 +17,21 @@ def findings(trace: Trace, from_init: bool | None = None, axis: str | None = Non
         if len(stage.points) >= MIN_CHECKPOINTS:
             result = phases_of_stage(trace, stage, from_init=from_init, axis=axis)
             sentences += phase_sentences(result, named=len(trace.stages) > 1)
-    for span in stage_spans(trace):
-        clauses, changes = [], span.changes()
-        for change in changes:
-            movement = _movement(METRIC_TITLES[change.metric], change.before, change.after)
-            clauses.append(movement + significance_clause(change.low, change.high, change.significant))
-        if changes:
-            start, end = span.names
-            sentences.append(f"From {start} to {end}, {'; '.join(clauses)}. {changes[-1].reason or ''}".rstrip())
+    sentences += stage_sentences(trace)
     last = trace.points[-1]
     values = [f"{title} {with_interval(row)}" for metric, title in METRIC_TITLES.items() if (row := last.row(metric))]
     return sentences or [f"{last.name} has {join_and(values)}."]
+
+
+def stage_sentences(trace: Trace) -> list[str]:
+    """Return how RankMe and alpha changed from each stage to the next."""
+    sentences = []
+    for span in stage_spans(trace):
+        if changes := span.changes():
+            clauses = [describe_change(METRIC_TITLES[change.metric], change) for change in changes]
+            start, end = span.names
+            sentences.append(f"From {start} to {end}, {'; '.join(clauses)}. {changes[-1].reason or ''}".rstrip())
+    return sentences
 
 
 def phase_sentences(result: StagePhases, *, named: bool = False) -> list[str]:
@@ -36,8 +42,8 @@ def phase_sentences(result: StagePhases, *, named: bool = False) -> list[str]:
         return [f"{subject}, there are too few checkpoints to tell a phase from noise."]
     if axis is None:
         return [f"{subject}, no phases can be found: that needs a different step for each checkpoint."]
-    if titles := [PHASE_TITLES[phase.name].lower() for phase in result.phases]:
-        sentences = [f"{subject}, the geometry goes through {', then '.join(titles)}.", *map(_describe, result.phases)]
+    if result.phases:
+        sentences = [f"{subject}, the geometry goes through {in_turn(result.phases)}.", *map(_describe, result.phases)]
     else:
         sentences = [f"{subject}, RankMe shows no phase: it moves by no more than noise, or by under 5%."]
     if spans := [_span(start, end, axis) for start, end in result.plateaus]:
@@ -47,11 +53,17 @@ def phase_sentences(result: StagePhases, *, named: bool = False) -> list[str]:
     return sentences
 
 
+def in_turn(phases: Sequence[Phase]) -> str:
+    """Return the names of some phases, as in `warm-up, then expansion`."""
+    return ", then ".join(PHASE_TITLES[phase.name].lower() for phase in phases)
+
+
 def _describe(phase: Phase) -> str:
     movements = _movement("RankMe", phase.rankme_start, phase.rankme_end)
     if phase.alpha_start is not None and phase.alpha_end is not None:
-        alpha = _movement("alpha", phase.alpha_start, phase.alpha_end)
-        movements += f" and {alpha}" if phase.alpha_agrees else f", but alpha does not confirm it: {alpha}"
+        # The rule for phases tests RankMe's move alone, so alpha's gets no verdict.
+        alpha = f"goes from {three_digits(phase.alpha_start)} to {three_digits(phase.alpha_end)}"
+        movements += f", and alpha {alpha}" if phase.alpha_agrees else f", but alpha does not confirm it: it {alpha}"
     sentence = f"{PHASE_TITLES[phase.name]}, {_span(phase.start, phase.end, phase.axis)}: {movements}."
     if phase.end_low != phase.end_high:
         sentence += f" Its end is uncertain, anywhere {_span(phase.end_low, phase.end_high, phase.axis)}."
@@ -67,6 +79,7 @@ def _span(start: float, end: float, axis: str) -> str:
 
 
 def _movement(name: str, before: float, after: float) -> str:
-    if number(before) == number(after):
-        return f"{name} stays at {number(after)}"
-    return f"{name} {'rises' if after > before else 'falls'} from {number(before)} to {number(after)}"
+    start, end = three_digits(before), three_digits(after)
+    if start == end:
+        return f"{name} stays at {end}"
+    return f"{name} {'rises' if after > before else 'falls'} from {start} to {end}"

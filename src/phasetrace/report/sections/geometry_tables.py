@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from phasetrace import keys
 from phasetrace.analysis.robustness import Variation
 from phasetrace.analysis.traces import Point, Trace
-from phasetrace.console import Table, amount, number
+from phasetrace.console import Table, amount
 from phasetrace.report import formatting
-from phasetrace.report.formatting import PHASE_TITLES, phase_boundary, with_interval, without_empty_columns
+from phasetrace.report.formatting import (
+    PHASE_TITLES,
+    phase_boundary,
+    three_digits,
+    with_interval,
+    without_empty_columns,
+)
 from phasetrace.stats.curves.phases import Phase
 from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 
@@ -52,7 +58,9 @@ def robustness_table(variations: Sequence[Variation]) -> Table:
     for variation in variations:
         correlation = "" if variation.correlation is None else f"{variation.correlation:.2f}"
         phases = ", ".join(f"{PHASE_TITLES[phase.name].lower()} to {amount(phase.end)}" for phase in variation.phases)
-        rows.append([variation.changed, variation.setting, number(variation.rankme), correlation, phases or no_phases])
+        rows.append(
+            [variation.changed, variation.setting, three_digits(variation.rankme), correlation, phases or no_phases]
+        )
     return without_empty_columns(["Changed", "Setting", "Last RankMe", "Rank correlation", "Phases"], rows)
 
 
@@ -62,7 +70,7 @@ def dominant_table(trace: Trace, *, with_texts: bool) -> Table:
     for point in trace.points:
         for variant, details in point.details["variants"].items():
             without = with_interval(point.row(keys.without_dominant("rankme"), variant))
-            effect = f"{without}, not {number(point.value('rankme', variant) or 0)}"
+            effect = f"{without}, not {three_digits(point.value('rankme', variant) or 0)}"
             for index, text in enumerate(details["dominant"][: 5 if variant == point.headline else 1]):
                 share, excerpt = f"{text['share']:.1%}", text["text"] if with_texts else ""
                 rows.append([point.name, variant, text["place"], share, "" if index else effect, excerpt])
@@ -71,4 +79,4 @@ def dominant_table(trace: Trace, *, with_texts: bool) -> Table:
 
 
 def _arrow(before: float | None, after: float | None) -> str:
-    return "" if before is None or after is None else f"{number(before)} → {number(after)}"
+    return "" if before is None or after is None else f"{three_digits(before)} → {three_digits(after)}"

@@ -1,14 +1,20 @@
 """The tables and sentences about scores that were imported from other tools."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
-from phasetrace.analysis.imported_scores import score_title
+from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, score_title
 from phasetrace.analysis.phases import phases_of_imported
+from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest
+from phasetrace.analysis.rollouts.warning_signs import role_of
 from phasetrace.console import Table, amount, join_and
 from phasetrace.errors import InputError
-from phasetrace.report.formatting import with_interval, without_empty_columns
+from phasetrace.report.formatting import supported, three_digits, with_interval, without_empty_columns
+from phasetrace.report.labels import imported_label
 from phasetrace.report.sections.geometry_findings import phase_sentences
 from phasetrace.runs.records import Row
+
+_MOST_CURVES = 2
 
 
 def import_summary(rows: Sequence[Row]) -> Table:
@@ -40,3 +46,31 @@ def imported_findings(rows: Sequence[Row], from_init: bool | None) -> list[str]:
     except InputError as error:
         return [str(error)]
     return [sentence for stage in stages for sentence in phase_sentences(stage, named=True)]
+
+
+def curve_findings(rows: Sequence[Row]) -> list[str]:
+    """Return for each imported training where its first few curves start and end, and any peak well above the end.
+
+    A log has no paired intervals, so these say what was logged, and give no verdict.
+    """
+    by_training: dict[str, list[str]] = {}
+    for curve in in_order_of_interest(imported_curves(rows)):
+        clauses = by_training.setdefault(curve.name, [])
+        if len(clauses) < _MOST_CURVES and len(curve.rows) > 1 and not curve.is_metric("rankme"):
+            clauses.append(_ends(curve))
+    return [f"{name}: {'; '.join(clauses)}." for name, clauses in by_training.items() if clauses]
+
+
+def _ends(curve: ImportedCurve) -> str:
+    rows = sorted((row for row in curve.rows if row[curve.axis] is not None), key=lambda row: row[curve.axis])
+    title = imported_label(curve)
+    # One step of a long log is mostly noise.
+    if (count := len(rows) // 20) > 1:
+        first, last = (three_digits(fmean(row["value"] for row in end)) for end in (rows[:count], rows[-count:]))
+        return f"{title} averages {first} over its first {count:,} values, and {last} over its last"
+    best = max(rows, key=lambda row: row["value"])
+    is_peak = "accuracy" in (role_of(curve.metric) or "") and best not in (rows[0], rows[-1])
+    shown = [rows[0], *([best] if is_peak and best["value"] > 1.1 * rows[-1]["value"] else []), rows[-1]]
+    values = [three_digits(row["value"]) if row["low"] is None else supported(row) for row in shown]
+    values = [f"{value} at {curve.axis} {amount(row[curve.axis])}" for value, row in zip(values, shown, strict=True)]
+    return f"{title} is {join_and(values)}"

@@ -4,23 +4,24 @@ import json
 from pathlib import PurePath
 from typing import Any
 
+from phasetrace.analysis.paired_change import PairedChange
 from phasetrace.analysis.training.answer_length_checks import hidden_skill, nothing_to_amplify
 from phasetrace.analysis.training.headlines import headlines_in
 from phasetrace.analysis.training.losses import HELD_OUT_LOSS
-from phasetrace.analysis.training.seed_curves import measured_curve
+from phasetrace.analysis.training.seed_curves import change_over_steps, measured_curve
 from phasetrace.analysis.training.seed_groups import SeedGroup, Study, TrainingRun
 from phasetrace.console import Table, amount, join_and, number, plural, upper_first
-from phasetrace.report.formatting import without_empty_columns
+from phasetrace.report.formatting import describe_change, supported, without_empty_columns
 from phasetrace.runs.records import Row
 
-_ACRONYMS = {name.lower(): name for name in ("NTP", "SFT", "DPO", "STaR", "REINFORCE", "GRPO")}
+OBJECTIVE_NAMES = {name.lower(): name for name in ("NTP", "SFT", "DPO", "STaR", "REINFORCE", "GRPO")}
 _LEADING_KINDS = ("greedy accuracy", "sampled accuracy", "preference margin", HELD_OUT_LOSS, "RankMe")
 
 
 def training_findings(group: SeedGroup) -> list[str]:
     """Return sentences on what a group of seeds was trained with, and on how its leading figures moved."""
     first, steps = group.first, group.common_steps()
-    method = _ACRONYMS.get(first.objective or "", first.objective or "training")
+    method = OBJECTIVE_NAMES.get(first.objective or "", first.objective or "training")
     last = min(run.steps[-1]["step"] if run.steps else max(run.measured_steps, default=0) for run in group.members)
     sentences = [f"{group.name}: {plural(last, 'step')} of {method}{_starting_point(group)}."]
     changes: list[str] = []
@@ -30,14 +31,16 @@ def training_findings(group: SeedGroup) -> list[str]:
         curve = measured_curve(group, headline.row)
         # Every loss is given, since one may rise while another falls.
         if len(curve) > 1 and (len(changes) < 2 or headline.kind == HELD_OUT_LOSS):
-            ends, (before, after) = (curve[0]["step"], curve[-1]["step"]), _end_values(curve)
+            ends = curve[0]["step"], curve[-1]["step"]
             span = "" if ends == (min(steps), max(steps)) else f" over steps {ends[0]:,} to {ends[1]:,}"
-            movement = f"stays at {after}" if before == after else f"goes from {before} to {after}"
+            change = change_over_steps(group, headline, *ends) or PairedChange(curve[0]["value"], curve[-1]["value"])
             seed_range = _seed_range(group, curve[-1])
-            changes.append(f"{headline.title}{span} {movement}{seed_range and f' ({seed_range} over the seeds)'}")
+            changes.append(
+                describe_change(headline.title + span, change) + (seed_range and f" ({seed_range} over the seeds)")
+            )
     if changes:
         when = "" if max(steps) == last else f"By step {max(steps):,}, "
-        sentences[0] += f" {upper_first(when + join_and(changes, len(changes)))}."
+        sentences[0] += f" {upper_first(when + '; '.join(changes))}."
     if steps and (skill := hidden_skill(steps[max(steps)][0].rows)):
         sentences.append(f"At the end of {first.name}, {skill}")
     if steps and first.is_rl and (reason := nothing_to_amplify(steps[min(steps)][0].rows)):
@@ -67,7 +70,7 @@ def training_table(training: TrainingRun) -> Table:
     headlines, rows = headlines_in(training.rows), []
     for step in training.measured_steps.values():
         counts = ["" if step.counts[axis] is None else amount(step.counts[axis]) for axis in ("sequences", "tokens")]
-        values = [number(row["value"]) if (row := headline.row(step.rows)) else "" for headline in headlines]
+        values = [supported(headline.row(step.rows)) for headline in headlines]
         rows.append([f"{step.counts['step']:,}", *counts, *values, "yes" if step.entry.saved else ""])
     titles = [upper_first(headline.title) for headline in headlines]
     return without_empty_columns(["Step", "Sequences", "Tokens", *titles, "Saved"], rows)
@@ -101,7 +104,7 @@ def _starting_point(group: SeedGroup) -> str:
 
 
 def _end_values(curve: list[Row]) -> tuple[str, str]:
-    return number(curve[0]["value"]), number(curve[-1]["value"])
+    return supported(curve[0]), supported(curve[-1])
 
 
 def _seed_range(group: SeedGroup, row: Row) -> str:

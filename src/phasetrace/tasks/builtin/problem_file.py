@@ -58,6 +58,7 @@ class Problems(Task):
     ) -> None:
         super().__init__(test_size=test_size, seed=seed)
         self._rows, self._is_split = self._read(source, limit, columns, chat, "training"), test is None
+        self._test_source = name_of(source if test is None else test)
         if test is None:
             self.test_problems = self._choose_tests(self._rows)
         else:

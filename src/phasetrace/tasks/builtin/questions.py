@@ -84,6 +84,7 @@ class Questions(Task):
 
     def __init__(self, name: str, data: Any, settings: QuestionSettings, max_new_tokens: int) -> None:
         self._configure(name, settings, max_new_tokens)
+        self._test_source = name_of(data)
         # Without a training set, the few-shot examples are the file's last rows, so all of it must be read.
         borrows_shots = settings.shots and settings.train is None
         tests = self._read(data, None if borrows_shots else settings.limit, "testing")

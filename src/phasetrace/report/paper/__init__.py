@@ -1,0 +1,1 @@
+"""Figures and tables for papers, of the metrics that the user chooses."""

@@ -1,0 +1,97 @@
+"""A table for a paper, with a row for each checkpoint and a column for each metric, as LaTeX or Markdown."""
+
+import re
+from collections.abc import Sequence
+
+from phasetrace.analysis.metric_curves import MetricCurve, choose_curves
+from phasetrace.console import Table, amount, printable
+from phasetrace.report.formatting import with_interval, without_empty_columns
+from phasetrace.report.labels import curve_label
+from phasetrace.runs.checkpoint_labels import short_names
+from phasetrace.runs.records import Row
+from phasetrace.runs.run import Run
+from phasetrace.runs.storage.manifest import read_entries
+
+_NAME_COLUMNS = ("Checkpoint", "Stage")
+_LATEX = str.maketrans(
+    {
+        **{sign: f"\\{sign}" for sign in "#$%&_{}"},
+        # After the \\ that ends a row, these two would be read as its options.
+        **{sign: f"{{{sign}}}" for sign in "[*"},
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "∞": r"$\infty$",
+        "²": r"$^2$",
+    }
+)
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$]")
+
+
+def checkpoint_table(run: Run, metrics: Sequence[str]) -> Table:
+    """Return the chosen metrics of each checkpoint, with their intervals. By default, each measure's main ones.
+
+    A logged or imported value stands beside the checkpoint of its step. In a run with no checkpoints, each step that
+    has a value is a row.
+    """
+    curves = [curve for group in choose_curves([run], metrics) for curve in group]
+    checkpoints = [entry.checkpoint for entry in read_entries(run)]
+    names = short_names(checkpoints)
+    rows: dict[object, Row] = {
+        each.address: {"name": names[each.address], "stage": each.stage, "step": each.step, "tokens": each.tokens}
+        for each in checkpoints
+    }
+    by_step = {(each.stage, each.step): each.address for each in checkpoints if each.step is not None}
+    cells: dict[object, dict[MetricCurve, str]] = {}
+    for curve in curves:
+        for point in curve.trace.points if curve.trace else ():
+            if row := curve.row(point):
+                cells.setdefault(point.checkpoint.address, {})[curve] = with_interval(row)
+        for row in curve.logged:
+            place = row.get("checkpoint") or by_step.get((row["stage"], row["step"]))
+            if not checkpoints:
+                rows.setdefault(place := (row["stage"], row["step"], row["step"] is None and row["tokens"]), row)
+            cells.setdefault(place, {})[curve] = with_interval({"low": None} | row)
+    shown = [(row, cells[place]) for place, row in rows.items() if place in cells]
+    several_stages = len({row["stage"] for row, _ in shown}) > 1
+    lines = [
+        [
+            row.get("name", ""),
+            row["stage"] or "" if several_stages and row["stage"] != row.get("name") else "",
+            "" if row["step"] is None else f"{row['step']:,}",
+            "" if row["tokens"] is None else amount(row["tokens"]),
+            *(values.get(curve, "") for curve in curves),
+        ]
+        for row, values in shown
+    ]
+    footnote = (
+        "In brackets: 95% intervals." if any("(" in cell for _, values in shown for cell in values.values()) else ""
+    )
+    return without_empty_columns([*_NAME_COLUMNS, "Step", "Tokens", *map(curve_label, curves)], lines, footnote)
+
+
+def as_latex(table: Table) -> str:
+    """Return a table as a `tabular` with the rules of the booktabs package."""
+
+    def line(cells: Sequence[str]) -> str:
+        escaped = (re.sub(r"(?<![^ (])-(?=\d)", "$-$", printable(cell).translate(_LATEX)) for cell in cells)
+        return " & ".join(escaped).replace("--", "-{}-") + r" \\"
+
+    columns = "".join("l" if name in _NAME_COLUMNS else "r" for name in table.header)
+    opening = [rf"% Needs \usepackage{{booktabs}}. {table.footnote}".rstrip(), rf"\begin{{tabular}}{{{columns}}}"]
+    body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
+    return "\n".join([*opening, *body, r"\end{tabular}", ""])
+
+
+def as_markdown(table: Table) -> str:
+    """Return a table in GitHub's Markdown."""
+
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(_MARKDOWN.sub(r"\\\g<0>", printable(cell)) for cell in cells) + " |"
+
+    alignment = line(["---" if name in _NAME_COLUMNS else "---:" for name in table.header])
+    footnote = ["", table.footnote] if table.footnote else []
+    return "\n".join([line(table.header), alignment, *map(line, table.rows), *footnote, ""])

@@ -1,0 +1,212 @@
+"""Figures and tables for papers, and a run in a notebook."""
+
+import base64
+import csv
+import re
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from markdown_it import MarkdownIt
+from matplotlib.text import Text
+
+from phasetrace import (
+    GRPO,
+    NTP,
+    Accuracy,
+    Checkpoint,
+    Geometry,
+    Loss,
+    Parity,
+    PhasetraceError,
+    PhasetraceWarning,
+    Run,
+    Scratch,
+    import_results,
+    plot,
+    train,
+)
+from phasetrace.runs.run import open_or_create
+
+from support.runs import NOISE, STEPS, THREE_PHASES, features, pretraining, simulated_run
+
+ODD = r"_a|b & 5% $x$ {c} \d #1 <i>~^"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, task = tmp_path_factory.mktemp("paper"), Parity(8)
+    watch = [Geometry(task.probe(), layers="all"), Accuracy(task), Loss(task.demonstrations(0.5))]
+    objective, model = NTP(task.demonstrations(0.5), batch_size=10), Scratch(width=16)
+    pre = train(model, objective, measures=watch, out=folder / "pre", steps=6, measure_at=2, save_at=[4])
+    return pre, train(pre.checkpoints()[1], GRPO(task, prompts=2), out=folder / "rl", steps=2, measure_at=1, save_at=[])
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def stored(run, metric, variant):
+    return [row for row in run.rows() if (row["metric"], row["variant"]) == (metric, variant)]
+
+
+def texts_of(figure):
+    """Every text that is drawn, with its box. A tick beyond its axis is not."""
+    figure.canvas.draw()
+    ticks = {
+        label: min(axis.get_view_interval()) <= tick.get_loc() <= max(axis.get_view_interval())
+        for axes in figure.axes
+        for axis in (axes.xaxis, axes.yaxis)
+        for tick in axis.majorTicks
+        for label in [tick.label1]
+    }
+    shown = [text for text in figure.findobj(Text) if text.get_visible() and text.get_text() and ticks.get(text, True)]
+    return [(text, text.get_window_extent()) for text in shown]
+
+
+def test_the_command_writes_the_exact_width_and_the_plotted_numbers(trained, cli):
+    ended = cli(
+        "plot", trained[0].path, "--metric", "rankme", "--metric", "loss", "--width", "3.25in", "--out", "f.pdf"
+    )
+    content, rows = Path("f.pdf").read_bytes(), list(csv.DictReader(Path("f.csv").read_text().splitlines()))
+    assert ended.status == 0 and re.search(rb"/MediaBox \[ 0 0 234 ", content) and b"/Type3" not in content
+    expected = stored(trained[0], "rankme", "last") + stored(trained[0], "loss", "held-out")
+    assert [[float(row[name]) for name in ("x", "value", "low", "high")] for row in rows] == [
+        [row[name] for name in ("tokens", "value", "low", "high")] for row in expected
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"width": "8cm", "font_size": 7, "x": "steps"}, {"width": 6.75, "log_x": True}]
+)
+def test_no_label_is_small_cut_off_or_on_another(trained, options):
+    figure = plot(trained, ["rankme", "accuracy", "layer-1/alpha"], labels=["A rather long name " * 4, ODD], **options)
+    texts = texts_of(figure)
+    assert {text.get_fontsize() for text, _ in texts} == {options.get("font_size", 8)}
+    assert all(figure.bbox.padded(0.5).contains(*corner) for _, box in texts for corner in box.corners())
+    assert [(a, b) for (a, one), (b, other) in combinations(texts, 2) if one.padded(-0.5).overlaps(other)] == []
+
+
+def test_the_figure_can_be_changed_and_keeps_labels_as_text(trained):
+    figure = trained[0].plot("rankme")
+    figure.axes[0].set_ylabel("Directions")
+    assert ">Directions<" in figure.save("mine.svg").read_text()
+    drawn = plot(trained, "rankme", labels=["plain", ODD]).save("odd.svg").read_text()
+    assert r"_a|b &amp; 5% $x$ {c} \d #1 &lt;i&gt;~^" in drawn
+    assert figure.save("mine.png").read_bytes()[16:20] == (975).to_bytes(4, "big")
+
+
+@pytest.mark.parametrize(
+    ("name", "curves"),
+    [
+        ("RankMe", ["RankMe"]),
+        ("geometry", ["RankMe", "Alpha-ReQ"]),
+        ("layer-1/rankme", ["RankMe, layer 1"]),
+        ("loss", ["Held-out loss"]),
+        ("training/loss", ["Training loss"]),
+        ("grad_norm", ["Gradient norm"]),
+        ("accuracy", ["Greedy accuracy", "Sampled accuracy"]),
+        ("accuracy/greedy/length", ["Greedy length"]),
+    ],
+)
+def test_a_name_means_these_curves(trained, name, curves):
+    assert list(dict.fromkeys(row["curve"] for row in trained[0].plot(name).data)) == curves
+
+
+def test_a_branch_goes_on_from_its_parent_only_if_that_is_drawn(trained):
+    places = [[row["x"] for row in plot(runs, "rankme", x="steps").data] for runs in (trained, trained[1])]
+    assert places == [[0, 2, 4, 6, 4, 5, 6], [0, 1, 2]]
+
+
+def test_runs_of_one_label_are_their_mean_and_range(tmp_path):
+    runs = [simulated_run(tmp_path / str(seed), pretraining([a + seed / 9 for a in THREE_PHASES])) for seed in range(3)]
+    figure, ends = (
+        plot(runs, "rankme", labels=["ours"] * 3, phases=True),
+        [stored(r, "rankme", "last")[-1]["value"] for r in runs],
+    )
+    last = figure.data[-1]
+    assert [last[name] for name in ("value", "low", "high")] == pytest.approx([fmean(ends), min(ends), max(ends)])
+    assert [row["x"] for row in figure.data] == STEPS and figure.axes[0].get_xscale() == "symlog"
+    assert [text.get_text() for text in figure.legends[0].texts] == ["Warm-up", "Expansion", "Compression"]
+
+
+def test_probes_of_two_sizes_are_drawn_at_the_smaller_and_a_stale_copy_not_at_all(tmp_path):
+    whole = simulated_run(tmp_path / "whole", pretraining()[:4], digests="abcb")
+    halves = [(checkpoint, matrix[:200]) for checkpoint, matrix in pretraining()[:3]]
+    half = simulated_run(tmp_path / "half", halves, texts=[f"text {number}" for number in range(len(NOISE) // 2)])
+    with pytest.warns(PhasetraceWarning) as caught:
+        figure = plot([whole, half], "rankme")
+    values = [row["value"] for row in figure.data]
+    assert values[:3] == pytest.approx(values[3:]) and figure.axes[0].get_ylabel() == "RankMe, 200 texts"
+    assert "stale copies" in " ".join(str(warning.message) for warning in caught)
+
+
+def test_stages_with_no_steps_are_drawn_in_order(tmp_path):
+    run = simulated_run(
+        tmp_path / "run", [(Checkpoint(n, stage=n), features(a)) for n, a in (("base", 1), ("sft", 0.9))]
+    )
+    assert [label.get_text() for label in run.plot("rankme").axes[0].get_xticklabels()] == ["base", "sft"]
+    with pytest.raises(PhasetraceError, match="use checkpoints as the x axis"):
+        run.plot("rankme", x="steps")
+
+
+def test_a_long_log_is_drawn_as_its_means(tmp_path):
+    run = import_results([{"step": step, "train/loss": step % 2} for step in range(1, 3001)], tmp_path / "run")
+    data = Run.open(tmp_path / "run").plot("loss").data
+    assert run and len(data) == 300 and sum(row["n"] for row in data) == 3000
+    assert all(abs(row["value"] - 0.5) < 0.06 for row in data)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--metric rank --out f.pdf", "There are: rankme, alpha"),
+        ("--width 3,25in --out f.pdf", "such as 3.25in"),
+        ("--label a --label b --out f.pdf", "2 labels"),
+        ("--x time --out f.pdf", "steps, tokens or checkpoints"),
+        ("--out f.jpg", ".pdf, .svg or .png"),
+        ("--out theirs.pdf", "theirs.csv exists"),
+    ],
+)
+def test_a_wrong_call_names_its_cause_and_writes_nothing(trained, cli, words, cause):
+    Path("theirs.csv").write_text("mine")
+    ended = cli("plot", trained[0].path, *words.split())
+    assert ended.status == 2 and cause in ended.err
+    assert not list(Path().glob("*.pdf")) and Path("theirs.csv").read_text() == "mine"
+
+
+def test_a_table_has_each_checkpoints_values_and_intervals(trained, cli):
+    assert cli("export", trained[0].path, "--metric", "rankme", "--metric", "loss", "--out", "t.md").status == 0
+    lines = [line.strip("| ").split(" | ") for line in Path("t.md").read_text().splitlines()]
+    assert lines[0] == ["Checkpoint", "Step", "Tokens", "RankMe", "Held-out loss"]
+    for cells, row in zip(lines[2:6], stored(trained[0], "rankme", "last"), strict=True):
+        shown = list(map(float, re.findall(r"[\d.]+", cells[3])))
+        assert shown == pytest.approx(
+            [row[part] for part in ("value", "low", "high")], abs=(row["high"] - row["low"]) / 19
+        )
+
+
+def test_names_in_a_table_stay_text(tmp_path, cli):
+    run = simulated_run(
+        tmp_path / "run",
+        [(Checkpoint("a", "first", ODD), features(1)), (Checkpoint("b", "[x]--\n", "sft"), features(2))],
+    )
+    cells = [
+        token
+        for token in MarkdownIt("js-default").parse(cli("export", run.path, "--format", "markdown").out)
+        if token.children
+    ]
+    assert all(child.type == "text" for cell in cells for child in cell.children)
+    assert ODD in ["".join(child.content for child in cell.children) for cell in cells]
+    latex = cli("export", run.path, "--format", "latex").out
+    assert r"\_a\textbar{}b \& 5\% \$x\$ \{c\} \textbackslash{}d \#1 \textless{}i\textgreater{}" in latex
+    assert "\n{[}x]-{}-\\textbackslash{}n & " in latex
+
+
+def test_a_run_in_a_notebook_shows_its_findings_and_its_chart(tmp_path):
+    html = simulated_run(tmp_path / "<b>", pretraining())._repr_html_()
+    assert "then compression" in html and "&lt;b&gt;" in html and "<script" not in html
+    assert b"Alpha-ReQ" in base64.b64decode(re.search('base64,([^"]*)', html)[1])
+    assert "Nothing has been measured yet" in open_or_create(tmp_path / "empty")._repr_html_()
