@@ -95,7 +95,9 @@ def main():
 
     if not done:
         save(0)
-    with Monitor(trained, Geometry(held_out), every=args.every, out=args.out) as monitor:  # phasetrace
+    with Monitor(
+        trained, Geometry(held_out, max_tokens=CONTEXT), every=args.every, out=args.out
+    ) as monitor:  # phasetrace
         for step in range(done + 1, args.steps + 1):
             # Seeded by the step, so that a resumed training takes the same batches.
             torch.manual_seed(1000 * step + rank)

@@ -1,11 +1,13 @@
-"""The manual's links, command lines and examples."""
+"""The manual's links, and every example in the README, the guides and the help."""
 
-import csv
-import json
+import importlib.util
 import re
+import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -14,19 +16,21 @@ import typer
 
 import phasetrace
 from phasetrace.cli import app
+from phasetrace.cli.help import examples_of
 from phasetrace.report import page as report_page
 
-from support import beside_trl, tiny
+from support import beside_trl, plain, tiny
+from support.manual import ROOT, with_stand_ins, write_readers_files
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Examples with these need the hub's revisions or data sets, a server, an account, or many minutes.
-ELSEWHERE = re.compile(
-    r"pythia-(1b|12b)|sft-lora|runs/pythia|compare runs/(?!change)|seed\*|org/|\$|sciq|gsm8k|http|wandb|"
-    r"reproduce|Monitor\(|--follow|--loader|--base|features/|torchrun|accelerate|winrate|narrow"
-)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
 
 pytestmark = pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -34,12 +38,15 @@ def blocks(page, language):
 
 
 def commands(page):
+    """Installing and `make` are what runs these tests, so those lines are left out."""
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-    return [line for line in lines if re.search(r"(^|-m )phasetrace ", line)]
+    return [line for line in lines if not line.startswith(("pip ", "make "))]
 
 
 def arguments(line):
-    return shlex.split(re.sub(r" > \S+", "", line.partition("phasetrace ")[2]), comments=True)
+    """A launcher's own options are dropped, and patterns are expanded as a shell would."""
+    words = shlex.split(line.partition("phasetrace ")[2], comments=True)
+    return [found for word in words for found in (sorted(map(str, Path().glob(word))) if "*" in word else [word])]
 
 
 def anchors(page):
@@ -47,63 +54,37 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_every_link_and_flag_exists(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists() and (not anchor or anchor in anchors(linked)), f"{target}#{anchor}"
-    for name, *words in map(arguments, commands(page)):
-        flags = {
-            flag
-            for option in typer.main.get_command(app).commands[name].params
-            for flag in option.opts + option.secondary_opts
-        }
+    for name, *words in filter(None, map(arguments, commands(page))):
+        flags = {flag for option in COMMANDS[name].params for flag in option.opts + option.secondary_opts}
         assert {word for word in words if word.startswith("--")} <= flags, words
 
 
+def test_the_index_has_every_page_and_the_source_names_only_pages_that_exist():
+    index = (ROOT / "docs" / "README.md").read_text()
+    assert [
+        page for page in PAGES if page.name != "README.md" and f"({page.relative_to(ROOT / 'docs')})" not in index
+    ] == []
+    named = {
+        page for file in (ROOT / "src").rglob("*.py") for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())
+    }
+    assert named <= set(map(name_of, PAGES))
+
+
 @pytest.fixture(scope="module")
-def users_files(tmp_path_factory):
-    """What the examples take a reader to have."""
-    folder = tmp_path_factory.mktemp("manual")
-    shutil.copytree(ROOT / "examples", folder / "examples")
-    tiny.save_series(folder / "out" / "my-training", [0, 50, 500])
-    (folder / "corpus").mkdir()
-    for name in ("held-out.jsonl", "corpus/texts.jsonl"):
-        tiny.write_texts(folder / name)
-    pairs = [
-        {"question": text, "answer": other[:7]}
-        for text, other in zip(tiny.texts(seed=2), tiny.texts(seed=1), strict=True)
-    ]
-    (folder / "qa.jsonl").write_text("".join(json.dumps(row) + "\n" for row in pairs))
-    (folder / "completions.jsonl").write_text(json.dumps({"completion": "So 4.", "answer": "4"}))
-    (folder / "rollouts").mkdir()
-    for step in (0, 50):
-        rows = [{"input": str(n // 4), "output": "4", "gts": "4", "score": n % 2, "step": step} for n in range(8)]
-        (folder / "rollouts" / f"{step}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "mmlu.json").write_text(json.dumps([{"completion": "It is (B).", "answer": "B"}]))
-    for name, rows in {
-        "answers.csv": [["completion", "answer"], ["Paris", "paris"]],
-        "evals.csv": [["step", "sciq"], [0, 0.2], [2, 0.3], [4, 0.2], [6, 0.4], [50, 0.3], [500, 0.5]],
-        "curve.csv": [["step", "rankme"], *enumerate([30, 12, 5, 14, 40, 60, 45, 30])],
-    }.items():
-        with (folder / name).open("w", newline="") as stream:
-            csv.writer(stream).writerows(rows)
-    task = phasetrace.Parity(test_size=16)
-    measures = [phasetrace.Geometry(task.probe()), phasetrace.Accuracy(task)]
-    objective, scratch = phasetrace.NTP(task.demonstrations(0.25), batch_size=2), phasetrace.Scratch(width=16, layers=1)
-    phasetrace.train(scratch, objective, measures=measures, steps=1, out=folder / "runs" / "a")
-    for name in ("b", "other"):
-        shutil.copytree(folder / "runs" / "a", folder / "runs" / name)
-    for step in (100, 900):
-        shutil.copytree(folder / "runs/a/checkpoints/step-1", folder / f"saved/checkpoints/step-{step}")
-    phasetrace.build_index(folder / "corpus", folder / "out/my-training/checkpoint-0", folder / "indexes" / "mine")
+def readers_files(tmp_path_factory):
+    write_readers_files(folder := tmp_path_factory.mktemp("manual"))
     return folder
 
 
 @pytest.fixture
-def as_a_reader(users_files, tmp_path, monkeypatch):
+def as_a_reader(readers_files, tmp_path, monkeypatch):
     """Trainings take two steps, and tasks have few test problems."""
-    monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "home"))
+    monkeypatch.chdir(shutil.copytree(readers_files, tmp_path / "home"))
     monkeypatch.setattr(report_page, "_vega", str)
     monkeypatch.setattr("phasetrace.tasks.task._USUAL_TEST_SIZE", 12)
     train, config = phasetrace.train, trl.GRPOConfig
@@ -111,50 +92,47 @@ def as_a_reader(users_files, tmp_path, monkeypatch):
     monkeypatch.setattr(
         trl, "GRPOConfig", lambda *given, **more: config(*given, **more | beside_trl.PLAIN | {"max_steps": 2})
     )
+    if importlib.util.find_spec("lightning") is None:
+        # A slow test runs that example in Lightning itself.
+        monkeypatch.setitem(sys.modules, "lightning", SimpleNamespace(Callback=object, __spec__=None))
 
 
-def lengthen_texts():
-    """Reciting takes texts of 64 tokens, and held-out ones that the corpus lacks."""
-    shutil.rmtree("indexes")
-    for seed, name in enumerate(("held-out.jsonl", "corpus/texts.jsonl")):
-        Path(name).write_text("".join(json.dumps({"text": text}) + "\n" for text in tiny.texts(12, seed, longest=200)))
-    phasetrace.build_index("corpus", "out/my-training/checkpoint-0", "indexes/mine")
-
-
-def runnable(examples):
-    return [example for example in examples if not ELSEWHERE.search(example)]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(commands(page))], ids=lambda page: page.name)
-def test_the_commands_run(page, cli, as_a_reader):
-    if page.name in ("grading.md", "phases.md"):
-        shutil.copytree("runs/a", "runs/mine")
-    if page.name == "forecast.md":
-        shutil.copytree("runs/a", "runs/pretrain")
-    if page.name == "corpus.md":
-        lengthen_texts()
-    if page.name == "indexes.md":
-        shutil.rmtree("indexes")
-        Path("more.jsonl.zst").write_bytes(pytest.importorskip("backports.zstd").compress(b'{"text": "More."}\n'))
-    for line in runnable(commands(page)):
-        words = arguments(line.replace("step-100", "step-2").replace("Who wrote Emma?", "w1 w2"))
-        if words[0] == "train":
-            words += ["--set", "steps=2", "--set", "save_at=[]"]
-        ended = cli(*words)
+def run_commands(lines, cli, monkeypatch):
+    for line in map(with_stand_ins, lines):
+        if line.startswith("python "):
+            monkeypatch.setattr(sys, "argv", line.split()[1:])
+            runpy.run_path(sys.argv[0], run_name="__main__")
+            assert phasetrace.Run.open("runs/own-loop").status == "finished"
+            continue
+        words = arguments(line)
+        ended = cli(*words, *(["--set", "steps=2", "--set", "save_at=[]"] if words[0] == "train" else []))
         assert ended.status == 0, (line, ended.err)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if runnable(blocks(page, "python"))], ids=lambda page: page.name
-)
-def test_the_python_examples_run_and_give_what_their_comments_say(page, as_a_reader):
-    shutil.copytree("saved", "runs/pretrain")
-    if page.name == "corpus.md":
-        lengthen_texts()
-    trainer = transformers.Trainer(tiny.model(), transformers.TrainingArguments("out/new", **beside_trl.PLAIN))
-    names = {name: getattr(phasetrace, name) for name in phasetrace.__all__} | {"__name__": "__main__"}
-    names |= {"texts": tiny.texts(), "trainer": trainer, "task": phasetrace.Parity(), "model": phasetrace.Scratch()}
-    for block in runnable(blocks(page, "python")):
+@pytest.mark.parametrize("page", GUIDES, ids=name_of)
+def test_every_example_runs_and_gives_what_its_comments_say(page, cli, as_a_reader, monkeypatch):
+    assert commands(page) or blocks(page, "python")
+    if page.name == "publishing.md":
+        shutil.copytree("runs/other", "runs/mine")
+    if page.name == "extending.md":
+        shutil.copytree("saved", "runs/pretrain")
+    run_commands(commands(page), cli, monkeypatch)
+    names = {"__name__": "__main__", "texts": tiny.texts()}
+    names["trainer"] = transformers.Trainer(tiny.model(), transformers.TrainingArguments("out/new", **beside_trl.PLAIN))
+    names |= {"model": plain.model(), "token_ids": plain.IDS, "steps": 3, "train_one_step": lambda: 1.0}
+    for block in map(with_stand_ins, blocks(page, "python")):
         exec(block, names)
         for expression, shown in re.findall(r"^(\w[\w.]*\(.*\))  # (True|[\d.]+|\[.*\])$", block, re.M):
             assert repr(eval(expression, names)).startswith(shown)
+
+
+def test_every_example_in_the_help_runs(cli, as_a_reader, monkeypatch):
+    in_guides = {line for page in GUIDES for line in commands(page)}
+    # The later ones read what `trace` and `evaluate` leave in runs/mine.
+    lines = [
+        line
+        for name, command in COMMANDS.items()
+        for line in examples_of(command)
+        if name in ("trace", "evaluate") or line not in in_guides
+    ]
+    run_commands(lines, cli, monkeypatch)

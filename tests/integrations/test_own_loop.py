@@ -153,7 +153,7 @@ def test_litgpts_model_works_unchanged(tmp_path):
 @pytest.mark.slow
 def test_the_manuals_lightning_callback_works_and_resumes(tmp_path):
     lightning = pytest.importorskip("lightning", reason="`make test-slow` installs it")
-    page = (EXAMPLE.parents[1] / "docs" / "own-loop.md").read_text()
+    page = (EXAMPLE.parents[1] / "docs" / "guides" / "own-loop.md").read_text()
     exec(page.partition("## Lightning")[2].partition("```python")[2].partition("```")[0], names := {})
 
     class Module(lightning.LightningModule):

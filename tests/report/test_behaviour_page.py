@@ -103,4 +103,4 @@ def test_behaviour_at_one_checkpoint_leaves_the_axis_logarithmic(tmp_path):
     run = simulated_run(tmp_path / "run", measured := pretraining())
     add_answers(run.path, [measured[4][0]], [[1, 0]], draws=1)
     page = write_report(run).read_text()
-    assert "Training step (log scale)" in page and f"pretrain-step{STEPS[4]} has sums sampled accuracy 0.50 (" in page
+    assert "Training step (log scale)" in page and f"pretrain-step{STEPS[4]} has sums sampled accuracy 0.5 (" in page

@@ -13,13 +13,13 @@ from phasetrace.report.key_findings import key_findings
     ("change", "words"),
     [
         ((29.56, 31.75, 0.905, 3.529), "rises from 29.6 to 31.8: +2.2 (95% interval +0.9 to +3.5)"),
-        ((0.835, 0.785, -0.098, -0.001), "falls from 0.835 to 0.785: -0.050 (95% interval -0.098 to -0.001)"),
-        ((0.09, 0.06, -0.065, 0.005), "shows no clear change from 0.090: -0.030 (95% interval -0.065 to +0.005)"),
+        ((0.84, 0.79, -0.098, -0.001), "falls from 0.84 to 0.79: -0.05 (95% interval -0.10 to -0.001)"),
+        ((0.09, 0.06, -0.065, 0.005), "shows no clear change from 0.09: -0.03 (95% interval -0.07 to +0.01)"),
         (
             (0.503, 0.504, -0.0018, 0.0038),
-            "shows no clear change from 0.503: +0.0010 (95% interval -0.0018 to +0.0038)",
+            "shows no clear change from 0.503: +0.001 (95% interval -0.002 to +0.004)",
         ),
-        ((10, 12.2, 0.004, 4.4), "rises from 10.00 to 12.20: +2.200 (95% interval +0.004 to +4.400)"),
+        ((10, 12.2, 0.004, 4.4), "rises from 10 to 12: +2 (95% interval +0.004 to +4)"),
         ((670, 930, 140, 380), "rises from 670 to 930: +260 (95% interval +140 to +380)"),
         ((14.0, 14.0, -1e-13, 1e-13), "stays at 14.00"),
         ((14.0, 14.0 + 1e-9, 5e-10, 2e-9), "stays at 14.00"),
@@ -34,9 +34,10 @@ def test_a_change_is_put_in_words(change, words):
     ("row", "text"),
     [
         ((243.7, 236.1, 251.6), "244 (236 to 252)"),
+        ((17.61, 17.40, 17.81), "17.6 (17.4 to 17.8)"),
         ((0.5, 0.4, 0.6), "0.50 (0.40 to 0.60)"),
         ((1234.5, 1101, 1388), "1,230 (1,100 to 1,390)"),
-        ((0.001, -0.004, 0.4), "0.00 (0.00 to 0.40)"),
+        ((0.001, -0.004, 0.4), "0.0 (0.0 to 0.4)"),
         ((50, 50, 50), "50.00 (50.00 to 50.00)"),
     ],
 )
@@ -46,9 +47,9 @@ def test_a_value_has_the_digits_that_its_interval_supports(row, text):
 
 @settings(derandomize=True, max_examples=200)
 @given(st.floats(-1e4, 1e4), st.floats(1e-4, 1e4))
-def test_rounding_moves_a_bound_by_at_most_a_twentieth_of_its_interval(low, width):
+def test_rounding_moves_a_bound_by_at_most_an_eighth_of_its_interval(low, width):
     for bound, text in zip((low, low + width), rounded([low, low + width], low, low + width), strict=True):
-        assert abs(float(text.replace(",", "")) - bound) <= width / 19
+        assert abs(float(text.replace(",", "")) - bound) <= width / 7.9
 
 
 def test_every_subject_is_heard_before_any_says_more():

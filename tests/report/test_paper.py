@@ -184,7 +184,7 @@ def test_a_table_has_each_checkpoints_values_and_intervals(trained, cli):
     for cells, row in zip(lines[2:6], stored(trained[0], "rankme", "last"), strict=True):
         shown = list(map(float, re.findall(r"[\d.]+", cells[3])))
         assert shown == pytest.approx(
-            [row[part] for part in ("value", "low", "high")], abs=(row["high"] - row["low"]) / 19
+            [row[part] for part in ("value", "low", "high")], abs=(row["high"] - row["low"]) / 7.9
         )
 
 

@@ -97,3 +97,34 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+# A program for --serve.
+# It notes how it was started, has a worker as vLLM does, and answers w7. A folder's name can make it fail or hang.
+ANSWERS_W7 = """
+import json, os, subprocess, sys, time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+notes, model, port, *_ = sys.argv[1:]
+worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+with open(notes, "a") as file:
+    print(json.dumps({"model": model, "files": os.listdir(model), "pids": [os.getpid(), worker.pid]}), file=file)
+if model.endswith("13"):
+    sys.exit(f"No room for the model. Started with {sys.argv[4:]}")
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, content, status=200):
+        self.send_response(status), self.end_headers(), self.wfile.write(json.dumps(content).encode())
+
+    def do_GET(self):
+        self.reply({"data": [{"id": model}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        time.sleep(600 * model.endswith("99"))
+        if len(body["stop"]) > 4:
+            return self.reply({"error": "At most 4 stop strings."}, 400)
+        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": 4}
+        self.reply({"choices": [{"text": "w7 w15 w8", "finish_reason": "stop"}], "usage": usage})
+
+HTTPServer(("127.0.0.1", int(port)), Handler).serve_forever()
+"""

@@ -141,7 +141,7 @@ def _matches(name: str, curves: list[MetricCurve]) -> list[MetricCurve]:
         return [
             [f"{measure}/{variant}/{metric}", f"{variant}/{metric}"],
             [metric, f"{measure}/{metric}"] if curve.is_main_variant and measure != TRAINING else [],
-            [f"{measure}/{metric}", metric] if measure == TRAINING else [],
+            [f"{measure}/{metric}", metric, short] if measure == TRAINING else [],
             [measure, variant, f"{measure}/{variant}"] if curve.is_leading else [],
             [metric, short] if curve.is_main_variant else [metric],
         ]

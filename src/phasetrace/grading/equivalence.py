@@ -54,7 +54,7 @@ def answers_match(completion: str, reference: str | float) -> bool:
     """Check a mathematical answer against a reference, by value and not by spelling.
 
     Args:
-        completion: A model's text, in which the final answer is looked for. docs/grading.md gives the rules.
+        completion: A model's text, in which the final answer is looked for. docs/methods/behaviour.md gives the rules.
         reference: The right answer, or a whole worked solution that ends in it.
 
     Returns:

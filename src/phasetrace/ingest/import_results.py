@@ -53,7 +53,7 @@ def import_results(
     Importing the same sources again changes nothing. If one of them cannot be read, none is imported.
 
     Args:
-        sources: A file, a folder, a DataFrame or a list of dicts; or several. docs/importing.md lists the formats.
+        sources: A file, a folder, a DataFrame or a list of dicts; or several. docs/reference/files.md lists them.
         out: The run's folder, new or existing.
         only: Of the several trainings in the sources, import only the one with this name.
         stage: The stage of the run that the scores belong to, if their own names do not say.

@@ -56,7 +56,7 @@ class Monitor:
                 monitor.step(step, loss=loss)
 
     Entering measures step 0, and leaving measures the last step. The training is left bit for bit as it would have
-    been, and nothing that fails after entering ends it. docs/own-loop.md is the guide.
+    been, and nothing that fails after entering ends it. docs/guides/own-loop.md is the guide.
 
     Args:
         model: Any module from token ids to logits. It may be compiled, in DDP, or sharded by FSDP 2.

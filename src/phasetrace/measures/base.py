@@ -1,4 +1,4 @@
-"""The `Measure` protocol, and the optional abilities that a measure can have. docs/measures.md is the guide."""
+"""The `Measure` protocol, and the optional abilities that a measure can have. docs/guides/extending.md is the guide."""
 
 import inspect
 from collections.abc import Mapping

@@ -114,7 +114,7 @@ class LM:
         lm_head: str | None = None,
         blocks: str | None = None,
     ) -> "LM":
-        """Load one model or adapter. What is downloaded stays in the hub's cache. docs/checkpoints.md has the details.
+        """Load one model or adapter. What is downloaded stays in the hub's cache. docs/reference/models.md has more.
 
         Args:
             source: A folder, or a name on the hub such as "EleutherAI/pythia-70m@step1000". It must be one checkpoint.

@@ -1,4 +1,4 @@
-"""The three files of a shard, in version 4 of infini-gram's format, which docs/indexes.md describes.
+"""The three files of a shard, in version 4 of infini-gram's format, which docs/reference/runs.md describes.
 
 A `width` is the number of bytes that one token takes.
 """

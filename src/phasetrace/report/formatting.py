@@ -32,7 +32,7 @@ class Change(Protocol):
 
 
 def rounded(values: Sequence[float], low: float | None, high: float | None, *, signed: bool = False) -> list[str]:
-    """Format values with the digits that an interval supports: those that give its width to two digits."""
+    """Format values with the digits of an interval: one of its margin, or two if the first is a 1."""
     decimals = _decimals(low, high)
     if decimals is None:
         return [f"+{number(value)}" if signed and value > 0 else number(value) for value in values]
@@ -59,7 +59,13 @@ def signed_with_interval(value: float, low: float | None, high: float | None, la
     """Return a difference with its interval, such as `+2.2 (+0.9 to +3.5)`. `label` opens the brackets."""
     if low is None or high is None:
         return rounded([value], None, None, signed=True)[0]
-    return "{} ({label}{} to {})".format(*rounded([value, low, high], low, high, signed=True), label=label)
+    texts = rounded([value, low, high], low, high, signed=True)
+    if low > 0 or high < 0:
+        # A number that is rounded to 0 would hide on which side of 0 the interval lies.
+        texts = [
+            text if text.strip("0.") else f"{exact:+.1g}" for text, exact in zip(texts, (value, low, high), strict=True)
+        ]
+    return "{} ({label}{} to {})".format(*texts, label=label)
 
 
 def is_clear(change: Change) -> bool | None:
@@ -101,11 +107,7 @@ def three_digits(value: float) -> str:
 def _decimals(low: float | None, high: float | None) -> int | None:
     if low is None or high is None or not 0 < high - low < 1e6:
         return None
-    decimals = 1 - math.floor(math.log10(float(f"{high - low:.2g}")))
-    most = min(decimals + 2, _MOST_DECIMALS)
-    # A bound that is rounded to 0 would hide on which side of 0 the interval lies.
-    while (low > 0 or high < 0) and not round(min(abs(low), abs(high)), decimals) and decimals < most:
-        decimals += 1
+    decimals = -math.floor(math.log10(float(f"{(high - low) / 4:.3g}")))
     return decimals if decimals <= _MOST_DECIMALS else None
 
 

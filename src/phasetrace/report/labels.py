@@ -13,6 +13,7 @@ from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 LOGGED_LABELS = {
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
+    "held-out loss": "Held-out loss",
     "reward": "Reward",
     "reward_margin": "Implicit reward margin",
     "accuracy": "Accuracy of samples",

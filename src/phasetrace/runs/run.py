@@ -1,4 +1,4 @@
-"""Open a run, and read and store its measurements. docs/runs.md gives the folder's format."""
+"""Open a run, and read and store its measurements. docs/reference/runs.md gives the folder's format."""
 
 # mypy: implicit-reexport
 import os

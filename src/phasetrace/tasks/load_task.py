@@ -15,7 +15,7 @@ from phasetrace.user_code.imports import import_object
 
 
 def load_task(name: str, data: Any = None, **settings: Any) -> Task:
-    """Load a built-in task by its name. docs/evaluation.md lists the tasks.
+    """Load a built-in task by its name. docs/guides/behaviour.md lists the tasks.
 
     Args:
         name: A benchmark such as `gsm8k`; a generated task with an optional size, such as `parity:25`; or

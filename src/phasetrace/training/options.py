@@ -1,4 +1,4 @@
-"""The settings of the training loop and of LoRA. docs/training.md explains each."""
+"""The settings of the training loop and of LoRA. docs/reference/training.md explains each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

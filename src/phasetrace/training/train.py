@@ -55,7 +55,7 @@ def train(
         objective: What to learn, and from which data: `SFT(rows)`, `GRPO(task)` and so on, or your own `Objective`.
         out: The folder of the run to create or resume.
         measures: What to measure as it trains: one measure or several. A plain function of an `LM` will do.
-        **settings: Either `steps` or `epochs`, and any others that docs/training.md lists, such as `learning_rate`,
+        **settings: Either `steps` or `epochs`, and others of docs/reference/training.md, such as `learning_rate`,
             `lora` and `save_at`. The options of `LM.load` are taken too.
 
     Returns:

@@ -12,7 +12,7 @@ from phasetrace import DPO, SFT, Batch, BatchSource, Examples, Objective, Phaset
 from support import tiny
 from support import training as small
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "objectives.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "guides" / "extending.md").read_text().partition("## An objective")[2]
 # The manual's classes, without its call of `train`.
 SOURCE = "\n".join(block.partition("\ntrain(")[0] for block in re.findall(r"```python\n(.*?)```", MANUAL, re.S))
 ROWS = small.answers(8)

@@ -28,7 +28,7 @@ class Effect(NamedTuple):
     gain: float
 
 
-# Fitted by benchmarks/real_forecast.py, and checked against the data by a test. docs/forecast.md names the sources.
+# Fitted by benchmarks/real_forecast.py, and checked against the data by a test. docs/figures.md names the sources.
 PUBLIC_RUNS = {
     "algorithmic on algebra": Effect(0.18, 3.75, 0.335),
     "algorithmic on geometry": Effect(0.12, 3.88, 0.223),

@@ -1,7 +1,7 @@
 """Decides whether a checkpoint is ready for RL from its problems' counts, and words the reason.
 
 This is the verdict for a model whose answers all reason. `format_verdict` has the one for long and short answers.
-docs/forecast.md lists the rules.
+docs/methods/rl.md lists the rules.
 """
 
 import math

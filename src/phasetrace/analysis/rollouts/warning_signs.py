@@ -1,4 +1,4 @@
-"""Signs that an RL run is going wrong, in its logged curves. docs/rl-runs.md states the rules.
+"""Signs that an RL run is going wrong, in its logged curves. docs/methods/rl.md states the rules.
 
 Each rule looks at means over the latest values, and sets them against earlier ones and against the noise seen so far.
 It uses nothing from a later step, so a warning is the same live as afterwards.

@@ -76,7 +76,9 @@ def _read_folder(folder: Path, rollouts: list[Any] | None) -> list[ScoreFile]:
     if skipped:
         log.info("%s: skipped as having no scores by step: %s.", folder, join_and(skipped, 8))
     if not count:
-        raise InputError(f"{folder} holds no logs or results that phasetrace reads. docs/importing.md lists those.")
+        raise InputError(
+            f"{folder} holds no logs or results that phasetrace reads. docs/reference/files.md lists those."
+        )
     log.info("%s: read %s.", folder, plural(count, "file"))
     return files
 

@@ -34,7 +34,8 @@ StoredSamples = Iterable[tuple[int | None, Iterable[Sample]]]
 class Accuracy(answers.TaskMeasure):
     """Measures accuracy and length on a task's test problems; with several samples, pass@k and the majority vote too.
 
-    A task with choices is scored by their likelihoods, and nothing is sampled. docs/evaluation.md lists the metrics.
+    A task with choices is scored by their likelihoods, and nothing is sampled.
+    docs/methods/behaviour.md lists the metrics.
 
     Args:
         task: A `Task`, such as `load_task("gsm8k")`.

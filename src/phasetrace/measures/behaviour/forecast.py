@@ -19,7 +19,7 @@ from phasetrace.settings import Count, Positive, plain_values
 class Forecast(Accuracy):
     """Measures `Accuracy` greedily and by sampling, and forecasts from those samples what STaR and GRPO would do.
 
-    docs/forecast.md explains the method and its rows.
+    docs/methods/rl.md explains the method and its rows.
 
     Args:
         task: A `Task` whose answers are written, not chosen.

@@ -1,6 +1,6 @@
 """`Ablation` and `Intervention`: a task's accuracy when one layer is edited along the eigendirections of a probe.
 
-They are one measure with two lists of edits. docs/interventions.md gives the formulas.
+They are one measure with two lists of edits. docs/methods/behaviour.md gives the formulas.
 """
 
 from abc import ABC, abstractmethod

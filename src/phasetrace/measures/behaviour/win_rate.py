@@ -48,7 +48,7 @@ class _Answer:
 class WinRate(ValidatedSettings):
     """Measures how often a judge prefers a model's greedy answers to those of a baseline.
 
-    The judge sees each pair in both orders, without its reasoning. docs/evaluation.md lists the metrics.
+    The judge sees each pair in both orders, without its reasoning. docs/methods/behaviour.md lists the metrics.
 
     Args:
         against: The baseline: a file or list of outputs, or a model.

@@ -49,7 +49,7 @@ class Change:
     """Measures how far a model has moved from a reference: CKA and its like by layer, the KL, and the weights' update.
 
     It works in `trace`, `train`, `Monitor` and the callback. The reference waits on disk, and never as a second model
-    in memory. docs/change.md defines the metrics.
+    in memory. docs/methods/geometry.md defines the metrics.
 
     Args:
         texts: The probe, in any form that `Geometry` takes; or a `Geometry`, whose probe it then shares, and any

@@ -40,7 +40,7 @@ _PASSAGE_WORDS = 13
 class Alignment(ValidatedSettings):
     """Measures Mem∞: Spearman's correlation between the log-probabilities that a model and a corpus's ∞-gram give.
 
-    Rows that the corpus holds are left out, and named. docs/alignment.md explains the variants.
+    Rows that the corpus holds are left out, and named. docs/methods/corpus.md explains the variants.
 
     Args:
         index: The corpus: one or more folders made by `build_index`, an `NgramIndex`, or an `InfiniGramAPI`.

@@ -33,7 +33,7 @@ _CHARACTERS_PER_TOKEN = 32
 class Copying(ValidatedSettings):
     """Measures how often a model recites training texts, and how much of its own text lies in its corpus.
 
-    Each figure comes beside that of held-out texts. docs/corpus.md explains the rows.
+    Each figure comes beside that of held-out texts. docs/methods/corpus.md explains the rows.
 
     Args:
         index: The corpus: one or more folders made by `build_index`, or an `NgramIndex`.

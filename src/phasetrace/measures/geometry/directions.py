@@ -24,7 +24,7 @@ _MOST_SEARCHED = 8
 def describe_directions(
     lm: LM, sample: FeatureSample, summary: Summary, texts: Sequence[list[int]], places: Sequence[str], *, at_head: bool
 ) -> list[dict[str, Any]]:
-    """Return a description of each of a summary's top directions, as JSON values. docs/change.md lists the keys.
+    """Describe each of a summary's top directions, in JSON values. docs/methods/geometry.md lists the keys.
 
     Args:
         lm: The model.

@@ -68,7 +68,9 @@ class _RobustnessRequest(FeatureRequest):
 class Geometry:
     """Measures RankMe, alpha-ReQ and related metrics of a model's representations, with 95% intervals.
 
-    docs/geometry.md defines the metrics. If `texts` is left out and the checkpoints' training was measured on a probe,
+    docs/methods/geometry.md defines the metrics.
+
+    If `texts` is left out and the checkpoints' training was measured on a probe,
     the other settings that are left out are also that training's.
 
     Args:

@@ -1,4 +1,4 @@
-"""Decide whether one passage of text holds a question, whole or for the most part. docs/corpus.md gives the rule."""
+"""Decide whether a passage holds a question, whole or for the most part. docs/methods/corpus.md gives the rule."""
 
 import re
 import unicodedata

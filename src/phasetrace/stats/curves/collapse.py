@@ -1,4 +1,4 @@
-"""Tell, from no later step, whether RankMe has collapsed after warm-up. docs/own-loop.md states the rule."""
+"""Tell, from no later step, whether RankMe has collapsed after warm-up. docs/methods/geometry.md states the rule."""
 
 from collections.abc import Sequence
 

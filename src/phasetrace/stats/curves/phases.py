@@ -1,4 +1,4 @@
-"""Detect warm-up, expansion and compression in a curve of RankMe and alpha. docs/phases.md gives the rule."""
+"""Detect warm-up, expansion and compression in a curve of RankMe and alpha. docs/methods/geometry.md gives the rule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

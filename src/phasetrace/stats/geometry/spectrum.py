@@ -68,7 +68,7 @@ class Spectrum:
         """Return RankMe, the effective rank: exp of the entropy of the normalised eigenvalues.
 
         Args:
-            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/methods/geometry.md compares.
         """
         rules = get_convention(convention)
         spectrum = uncentred_spectrum(self) if rules.uncentred_singular_values else self
@@ -78,7 +78,7 @@ class Spectrum:
         """Return alpha-ReQ, the exponent of the power law λᵢ ∝ i^-alpha that fits the eigenvalues.
 
         Args:
-            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/methods/geometry.md compares.
             window: The first and the last rank to fit, counted from 1. By default they are the convention's, scaled
                 down for a short spectrum.
         """
@@ -88,7 +88,7 @@ class Spectrum:
         """Return the whole fit behind `alpha`, as a record of `alpha`, `intercept`, `r2` and `window`.
 
         Args:
-            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+            convention: `default`, `authors`, `reptrix` or `garrido`, which docs/methods/geometry.md compares.
             window: The first and the last rank to fit, as for `alpha`.
         """
         nonzero = int((self.eigenvalues > metrics.ZERO_SHARE * self.eigenvalues[0]).sum())

@@ -78,7 +78,7 @@ def spectrum_rows(
 
     Args:
         features: An array, a tensor or nested lists, of shape (samples, width).
-        convention: `default`, `authors`, `reptrix` or `garrido`, which docs/geometry.md compares.
+        convention: `default`, `authors`, `reptrix` or `garrido`, which docs/methods/geometry.md compares.
         alpha_window: The first and the last rank over which alpha is fitted, instead of the convention's.
 
     Returns:

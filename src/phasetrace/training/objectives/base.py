@@ -192,7 +192,7 @@ class Objective(Protocol):
     """A training objective: where batches come from, and how their log-probabilities become a loss.
 
     Subclass it, set `data` and write `start`. Everything else has a default. To change only a loss, subclass `SFT` or
-    `DPO` instead. docs/objectives.md has an example of each.
+    `DPO` instead. docs/guides/extending.md has an example of each.
 
     Attributes:
         data: What it learns from: `Examples`, a task's demonstrations, or a `Task` whose problems the model answers.

@@ -1,4 +1,4 @@
-"""GRPO (Shao et al., arXiv:2402.03300), with Dr. GRPO, DAPO and RLOO as variants. docs/objectives.md gives the loss."""
+"""GRPO (Shao et al., arXiv:2402.03300), Dr. GRPO, DAPO and RLOO. docs/methods/objectives.md gives the loss."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -46,7 +46,7 @@ class GRPO(OnPolicyObjective):
         variant: A published method, which sets those of the following that are None. The default is TRL's defaults.
         baseline: What is taken off a reward: the group's `"mean"`, or its `"leave_one_out"` mean.
         scale_rewards: Advantages are divided by the standard deviation of the `"group"`, the `"batch"`, or `"none"`.
-        loss_type: What the sum over tokens is divided by. docs/objectives.md has the table.
+        loss_type: What the sum over tokens is divided by. docs/methods/objectives.md has the table.
         epsilon_high: The probability ratio is clipped above at 1 + this. The default is `epsilon`.
         resample: Up to this many more batches are sampled, to find `prompts` groups whose rewards differ.
         mask_truncated: Whether answers that were cut off are left out of the loss.

@@ -1,4 +1,4 @@
-"""REINFORCE: the plain policy gradient, with one sample for each problem. docs/objectives.md gives the loss."""
+"""REINFORCE: the plain policy gradient, with one sample for each problem. docs/methods/objectives.md gives the loss."""
 
 from dataclasses import dataclass
 from functools import partial
