@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from phasetrace import Checkpoint, PhasetraceError, compare_stages, find_phases
+from phasetrace import Checkpoint, PhasetraceError, Run, compare_stages, find_phases, import_results
 from phasetrace.analysis.traces import read_traces
 from phasetrace.data.logs.score import Score, ScoreFile
+from phasetrace.report.page_content import page_content
 from phasetrace.report.sections.geometry_findings import findings
 from phasetrace.runs.storage.scores import store_imported
 
@@ -96,3 +97,12 @@ def test_a_table_that_is_no_curve_is_refused(tmp_path, content, cause):
     (tmp_path / "curve.csv").write_text(content)
     with pytest.raises(PhasetraceError, match=cause):
         find_phases(tmp_path / "curve.csv")
+
+
+@pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
+def test_a_failing_training_leads_the_findings_and_a_healthy_one_says_so(tmp_path):
+    rows = [{"run": f"fine-{seed}", "step": step, "reward": step / 100} for seed in range(6) for step in range(60)]
+    rows += [{"run": "broken", "step": step, "reward": float(step < 30)} for step in range(60)]
+    import_results(rows, tmp_path / "run")
+    first, second, *_ = page_content([Run.open(tmp_path / "run")], None, None, with_texts=False)["findings"]
+    assert "broken: reward averages 1.00" in first and "At step" in first and second.endswith("No warning sign shows.")

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import json
 import re
 from itertools import combinations
 from pathlib import Path
@@ -129,7 +130,12 @@ def test_runs_of_one_label_are_their_mean_and_range(tmp_path):
     last = figure.data[-1]
     assert [last[name] for name in ("value", "low", "high")] == pytest.approx([fmean(ends), min(ends), max(ends)])
     assert [row["x"] for row in figure.data] == STEPS and figure.axes[0].get_xscale() == "symlog"
-    assert [text.get_text() for text in figure.legends[0].texts] == ["Warm-up", "Expansion", "Compression"]
+    assert [text.get_text() for text in figure.legends[0].texts] == [
+        "Warm-up",
+        "Expansion",
+        "Compression",
+        "Range over runs",
+    ]
 
 
 def test_probes_of_two_sizes_are_drawn_at_the_smaller_and_a_stale_copy_not_at_all(tmp_path):
@@ -156,7 +162,33 @@ def test_a_long_log_is_drawn_as_its_means(tmp_path):
     run = import_results([{"step": step, "train/loss": step % 2} for step in range(1, 3001)], tmp_path / "run")
     data = Run.open(tmp_path / "run").plot("loss").data
     assert run and len(data) == 300 and sum(row["n"] for row in data) == 3000
-    assert all(abs(row["value"] - 0.5) < 0.06 for row in data)
+    assert all(abs(row["value"] - 0.5) < 0.06 and (row["low"], row["high"]) == (0, 1) for row in data)
+
+
+def test_a_branch_is_never_drawn_where_it_did_not_happen(trained):
+    with pytest.raises(PhasetraceError, match="start at different steps"):
+        plot(trained, "rankme", labels=["same", "same"])
+    with pytest.raises(PhasetraceError, match="need steps or tokens"):
+        plot(trained, "rankme", x="checkpoints")
+
+
+def test_a_logs_table_is_in_order_and_its_metrics_go_by_their_roles(tmp_path, cli):
+    rows = [{"step": step, "eval_acc": None if step % 4 else 0.5, "reward_avg": step} for step in range(1, 13)]
+    import_results(rows, tmp_path / "run")
+    shown = cli("export", tmp_path / "run", "--format", "md", "--metric", "accuracy", "--metric", "reward").out
+    assert [line.split()[1] for line in shown.splitlines()[2:]] == list(map(str, range(1, 13)))
+
+
+def test_two_files_of_rollouts_share_a_panel(tmp_path):
+    for name, right in (("before", 1), ("after", 3)):
+        rows = [{"question": f"q{n // 4}", "completion": "x", "reward": int(n % 4 < right)} for n in range(40)]
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    import_results(["before.jsonl", "after.jsonl"], "run")
+    figure = plot("run", "accuracy")
+    places = {
+        label.get_text(): row["value"] for label, row in zip(figure.axes[0].get_xticklabels(), figure.data, strict=True)
+    }
+    assert places == {"before": 0.25, "after": 0.75} and {row["curve"] for row in figure.data} == {"accuracy"}
 
 
 @pytest.mark.parametrize(

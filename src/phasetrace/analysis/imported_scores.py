@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class ImportedCurve:
         """The metric with its task, if it has one, as in `sciq acc`."""
         return score_title(self.rows[0])
 
-    @property
+    @cached_property
     def axis(self) -> str:
         """`step`, or `tokens` if only those are known for every row."""
         return "step" if all(row["step"] is not None for row in self.rows) else "tokens"

@@ -102,7 +102,9 @@ def _curves_of(run: Run, behaviour: Sequence[Trace]) -> Iterator[MetricCurve]:
     imported = imported_in(run).current
     leading_titles = set(map(score_title, leading_scores(imported)))
     for row in imported:
-        logs.setdefault((keys.IMPORTED, row["variant"], row["metric"]), []).append(row)
+        # Rollouts have their file's name as their task too, which would keep two files off one panel.
+        variant = keys.ALL if row["run"].rpartition("/")[2] == row["variant"] else row["variant"]
+        logs.setdefault((keys.IMPORTED, variant, row["metric"]), []).append(row)
     for (measure, variant, metric), rows in logs.items():
         is_leading = score_title(rows[0]) in leading_titles if measure == keys.IMPORTED else metric == "loss"
         yield MetricCurve(run, measure, variant, metric, is_leading, traces[0].stages if traces else (), logged=rows)
@@ -144,6 +146,7 @@ def _matches(name: str, curves: list[MetricCurve]) -> list[MetricCurve]:
             [f"{measure}/{metric}", metric, short] if measure == TRAINING else [],
             [measure, variant, f"{measure}/{variant}"] if curve.is_leading else [],
             [metric, short] if curve.is_main_variant else [metric],
+            [role, role.removeprefix("held-out ")] if (role := role_of(metric)) and not curve.trace else [],
         ]
 
     closeness = {

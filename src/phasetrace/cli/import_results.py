@@ -52,6 +52,6 @@ def import_results(
         print_json({column: row[column] for column in COLUMNS} for row in rows)
     else:
         print_table(import_summary(rows))
-        print_lines(curve_findings(leading_scores(rows)))
+        print_lines(curve_findings(leading_scores(rows)).values())
     print_scoring(results.rollouts, json, examples=False)
     log.info("Report: %s", run.path / "report.html")

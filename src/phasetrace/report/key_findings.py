@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from phasetrace.analysis.collapse import collapse_warnings
-from phasetrace.analysis.rollouts.run_warnings import imported_signs, training_signs
+from phasetrace.analysis.imported_scores import leading_scores
+from phasetrace.analysis.rollouts.run_warnings import signs_by_training, training_signs
 from phasetrace.analysis.traces import Trace
 from phasetrace.console import join_and
 from phasetrace.report.change.movement import movement_sentences
@@ -35,11 +36,11 @@ def key_findings(subjects: Sequence[Sequence[str]]) -> list[str]:
 def subjects_of(results: Results, reproductions: Sequence[str]) -> tuple[list[list[str]], list[str]]:
     """Return a list of findings for each subject, with the most important first, and those that must not lead."""
     named = results.with_name
-    alarms = [named(sign, run) for run in results.runs for sign in imported_signs(results.imported[run].current)]
-    alarms += [named(text, trace.run) for trace in results.latest_geometry for text in collapse_warnings(trace)]
+    failing, other_logs = _of_imported(results)
+    collapses = [named(text, trace.run) for trace in results.latest_geometry for text in collapse_warnings(trace)]
     # The geometry says more about a plain pretraining than its loss does.
     plain = [group for study in results.studies if study.is_plain_geometry for group in study.groups]
-    subjects = [alarms, *([summary] for summary in reproductions)]
+    subjects = [collapses, *failing, *([summary] for summary in reproductions)]
     for group in (group for group in results.groups if group not in plain):
         signs = [f"{member.name}: {sign}" for member in group.members for sign in training_signs(member.run)]
         subjects.append(training_findings(group) + signs)
@@ -50,10 +51,7 @@ def subjects_of(results: Results, reproductions: Sequence[str]) -> tuple[list[li
     for run, part in results.of_rollouts.items():
         subjects += [[named(text, run) for text in sentences] for sentences in [*part.findings, part.scoring]]
     subjects += [imported_findings(results.scores, results.from_init)]
-    compared = {
-        each.source for run, many in results.rollouts.items() for each in many if results.of_rollouts[run].changes
-    }
-    subjects += [curve_findings([row for row in results.scores if row["source"] not in compared])]
+    subjects += other_logs
     if len(results.correlations) == 1:
         subjects.append(correlation_sentences(*results.correlations.values()))
     # Among several runs, each plain pretraining's own line would crowd out the rest.
@@ -91,3 +89,19 @@ def _of_geometry(results: Results) -> tuple[list[list[str]], list[str]]:
             each = [[summary, *(f"{geometry_label(trace)}: {text}" for trace, text in between_stages)]]
         subjects += each
     return subjects, details
+
+
+def _of_imported(results: Results) -> tuple[list[list[str]], list[list[str]]]:
+    """Return a subject for each imported training: those with signs of failing, the worst first, and the others."""
+    failing, others = [], []
+    for run in results.runs:
+        # The comparison of their rollouts says more about these.
+        compared = {each.source for each in results.rollouts.get(run, ()) if results.of_rollouts[run].changes}
+        rows = results.imported[run].current
+        summaries = curve_findings([row for row in leading_scores(rows) if row["source"] not in compared])
+        for name, signs in signs_by_training(rows).items():
+            if signs:
+                texts = [f"{summaries.pop(name, f'{name}:')} {signs[0]}", *(f"{name}: {sign}" for sign in signs[1:])]
+                failing.append([results.with_name(text, run) for text in texts])
+        others += [[results.with_name(text, run)] for text in summaries.values()]
+    return sorted(failing, key=len, reverse=True), others

@@ -9,6 +9,7 @@ from phasetrace.analysis.rollouts.warning_signs import (
     ROLES,
     curves_of_log,
     is_held_out,
+    is_of_rl,
     is_watched,
     role_of,
     warning_signs,
@@ -34,6 +35,11 @@ def training_signs(run: Run) -> list[str]:
 
 def imported_signs(rows: Sequence[Row]) -> list[str]:
     """Return the warnings about each imported training, after its name."""
+    return [f"{name}: {sign}" for name, signs in signs_by_training(rows).items() for sign in signs]
+
+
+def signs_by_training(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """Return the warnings about each imported training of RL, which for a healthy one are none."""
     by_training, tasks = defaultdict[str, dict[str, dict[float, float]]](dict), defaultdict[str, set[str]](set)
     for row in rows:
         tasks[row["run"]].add(row["variant"])
@@ -48,15 +54,21 @@ def imported_signs(rows: Sequence[Row]) -> list[str]:
         beside = [curves for other, curves in by_training.items() if other != name and folders[other] == folders[name]]
         if len(beside) == 1 and (reward := beside[0].get("reward") or beside[0].get("accuracy")):
             by_training[name].setdefault("reward", reward)
-    return [f"{name}: {sign.message}" for name, curves in by_training.items() for sign in warning_signs(curves)]
+    of_rl = {name: curves for name, curves in by_training.items() if is_of_rl(curves)}
+    return {name: [sign.message for sign in warning_signs(curves)] for name, curves in of_rl.items()}
 
 
 def in_order_of_interest(curves: Sequence[ImportedCurve]) -> list[ImportedCurve]:
-    """Return imported curves with RankMe first, then those that sum up RL, or without any reward the losses."""
+    """Return imported curves with RankMe first, then those that sum up RL, or outside RL the losses.
+
+    Among scores of one kind, such as a harness's many tasks, those that moved furthest beyond their interval lead.
+    """
     is_rl = any(role_of(curve.metric) in ("reward", "equal groups", "length") for curve in curves)
 
-    def rank(curve: ImportedCurve) -> tuple[bool, bool, int, bool]:
-        role, is_loss = role_of(curve.metric), "loss" in curve.metric
-        return not curve.is_metric("rankme"), is_rl or not is_loss, (*ROLES, None).index(role), not is_loss
+    def rank(curve: ImportedCurve) -> tuple[bool, bool, int, bool, float]:
+        role, is_loss, (first, last) = role_of(curve.metric), "loss" in curve.metric, (curve.rows[0], curve.rows[-1])
+        width = 0 if last["low"] is None else last["high"] - last["low"]
+        moved = abs(last["value"] - first["value"]) / width if width and role else 0
+        return not curve.is_metric("rankme"), is_rl or not is_loss, (*ROLES, None).index(role), not is_loss, -moved
 
     return sorted(curves, key=rank)

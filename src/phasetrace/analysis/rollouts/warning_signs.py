@@ -5,7 +5,7 @@ It uses nothing from a later step, so a warning is the same live as afterwards.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -82,12 +82,19 @@ def curves_of_log(steps: Iterable[Mapping[str, Any]]) -> dict[str, dict[float, f
     return curves
 
 
-def warning_signs(curves: Mapping[str, LoggedCurve]) -> list[WarningSign]:
-    """Return the signs in one training's curves, by step. Curves that are not those of RL have none."""
+def is_of_rl(curves: Collection[str]) -> bool:
+    """Return whether curves of these names are those of RL, and so can show its signs."""
     names = {role: _names_for(role, curves) for role in _NAMES}
     is_scored = names["accuracy"] or names["held-out accuracy"]
-    if not (names["reward"] or names["equal groups"] or (names["length"] and (names["entropy"] or is_scored))):
+    return bool(names["reward"] or names["equal groups"] or (names["length"] and (names["entropy"] or is_scored)))
+
+
+def warning_signs(curves: Mapping[str, LoggedCurve]) -> list[WarningSign]:
+    """Return the signs in one training's curves, by step. Curves that are not those of RL have none."""
+    if not is_of_rl(curves):
         return []
+    names = {role: _names_for(role, curves) for role in _NAMES}
+    is_scored = names["accuracy"] or names["held-out accuracy"]
     import pandas
 
     def read(name: str) -> "Series[float]":

@@ -40,11 +40,11 @@ def stretched_counts_axis(stretch: Stretch, title: str) -> vl.Spec:
     return {"field": "x", "type": "quantitative", "scale": {"domain": [0, 1], "nice": False}, "axis": axis}
 
 
-def short_count(count: float) -> str:
+def short_count(count: float, digits: int = 3) -> str:
     """Format a count for a tick, as in `512`, `6.4k`, `2.1M` and `300B`."""
     for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(count) >= unit * 0.9995:
-            return f"{count / unit:.4g}{suffix}" if count % (unit / 100) == 0 else f"{count / unit:.3g}{suffix}"
+            return f"{count / unit:.{digits}g}{suffix}"
     return f"{count:g}"
 
 

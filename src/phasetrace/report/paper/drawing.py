@@ -1,6 +1,7 @@
 """Draws a figure's lines with matplotlib, and fits its legend, titles and ticks to the room that they have."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from itertools import cycle
@@ -30,6 +31,7 @@ _DASHES: list[Any] = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2))]
 # An average letter is this much of the font size wide.
 _LETTER_WIDTH = 0.58
 _MOST_MARKERS = 40
+_LEGEND: Any = {"frameon": False, "handlelength": 1.5, "handletextpad": 0.4, "columnspacing": 1, "borderpad": 0}
 
 
 def draw_panels(
@@ -53,12 +55,14 @@ def draw_panels(
     handles: dict[str, Any] = {
         name: Line2D([], [], color=colour) for name, colour in colours.items() if len(colours) > 1
     }
+    extra = 0.0
     bands = _phase_bands(phases_of, lines) if phases_of else []
     for index, panel in enumerate(lines.panels):
         axes = figure.add_subplot(rows, columns, index + 1, sharex=figure.axes[0] if index else None)
         for name, start, end in bands:
             axes.axvspan(start, end, color=PHASE_COLOURS[name], alpha=0.22, linewidth=0)
-        handles |= _draw_lines(axes, panel, colours, lines.axis == ORDER)
+        if kinds := _draw_lines(axes, panel, colours, lines.axis == ORDER):
+            extra += _add_panel_legend(axes, kinds, font_size, int(panel_width / letter) - 8) / columns
         axes.set_ylabel(_text(_panel_title(panel), int(panel_height / letter) - 2), fontsize=font_size)
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
         axes.ticklabel_format(axis="y", useOffset=False)
@@ -70,10 +74,20 @@ def draw_panels(
             axes.set_xlabel("Training tokens" if lines.axis == "tokens" else "Training steps", fontsize=font_size)
     _set_x_axis(figure.axes, lines, letters=panel_width / letter - 9)
     handles |= {name: Patch(color=PHASE_COLOURS[name], alpha=0.35, linewidth=0) for name, _, _ in bands}
+    shadings = dict.fromkeys(
+        row["band"] for panel in lines.panels for line in panel for row in line.rows if row["band"]
+    )
+    if shadings:
+        bar = Line2D([], [], color="#555555", linestyle="", marker="|", markersize=font_size)
+        handles[upper_first(", or ".join(shadings))] = (
+            bar if lines.axis == ORDER else Patch(color="#cccccc", linewidth=0)
+        )
     if handles:
-        legend_height = _add_legend(figure, handles, font_size, int(width / letter) - 8)
-        if not height:
-            figure.set_figheight(figure.get_figheight() + legend_height)
+        extra += _add_legend(figure, handles, font_size, int(width / letter) - 8)
+    if not height:
+        figure.set_figheight(figure.get_figheight() + extra)
+    elif (height - extra) / rows < 12 * letter:
+        warn(f"A height of {height:g} inches is too little for these labels, and some may overlap.")
 
 
 def _colours(names: Sequence[str]) -> dict[str, Any]:
@@ -108,7 +122,7 @@ def _draw_lines(axes: Axes, lines: Sequence[Line], colours: dict[str, Any], is_b
 def _panel_title(lines: Sequence[Line]) -> str:
     """Return the title of a panel's one metric, or else the words that all of its titles share."""
     titles = list(dict.fromkeys(line.title for line in lines))
-    words = [[word.strip(",") for word in title.split()] for title in titles]
+    words = [re.findall(r"[^\s,/_]+", title) for title in titles]
     shared = [word for word in words[0] if all(word.lower() in map(str.lower, others) for others in words)]
     return titles[0] if len(titles) == 1 else upper_first(" ".join(shared) or "value")
 
@@ -120,10 +134,14 @@ def _set_x_axis(panels: Sequence[Axes], lines: Lines, letters: float) -> None:
     if lines.axis == ORDER:
         names = [shortened(name, 24) for name in lines.checkpoints]
         shown = evenly_spaced(range(len(names)), 2 * most)
-        axes.set_xticks(shown, [_text(names[index]) for index in shown])
+        room = int(letters / len(shown)) - 1
+        # Few names have room to stand level, each on several lines.
+        is_level = room >= 10 or max(map(len, names)) <= room
+        axes.set_xticks(shown, [_text(names[index], room if is_level else None) for index in shown])
         axes.set_xlim(-0.4, len(names) - 0.6)
-        for each in panels if (max(map(len, names)) + 1) * len(shown) > letters else ():
-            each.tick_params(axis="x", labelrotation=90)
+        for each in () if is_level else panels:
+            for label in each.get_xticklabels():
+                label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
         return
     if lines.is_log and (positive := list(filter(None, positions))):
         smallest, has_zero = min(positive), len(positive) < len(positions)
@@ -139,7 +157,7 @@ def _set_x_axis(panels: Sequence[Axes], lines: Lines, letters: float) -> None:
         axes.minorticks_off()
     else:
         axes.xaxis.set_major_locator(MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=True))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short_count(count)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short_count(count, digits=6)))
 
 
 def _phase_bands(run: Run, lines: Lines) -> list[tuple[str, float, float]]:
@@ -158,16 +176,24 @@ def _phase_bands(run: Run, lines: Lines) -> list[tuple[str, float, float]]:
 def _add_legend(figure: Figure, handles: dict[str, Any], font_size: float, letters: int) -> float:
     """Put a legend above the panels, in as many columns as fit. Return its height in inches."""
     labels = [_text(name, letters) for name in handles]
-    style: Any = {"frameon": False, "handlelength": 1.5, "handletextpad": 0.4, "columnspacing": 1, "borderpad": 0}
     for columns in range(min(len(labels), 6), 0, -1):
         legend = figure.legend(
-            list(handles.values()), labels, loc="outside upper center", ncols=columns, fontsize=font_size, **style
+            list(handles.values()), labels, loc="outside upper center", ncols=columns, fontsize=font_size, **_LEGEND
         )
         box = legend.get_window_extent()
         if box.width <= 0.98 * figure.bbox.width or columns == 1:
             break
         legend.remove()
     return float(box.height / figure.dpi + 0.1)
+
+
+def _add_panel_legend(axes: Axes, handles: dict[str, Any], font_size: float, letters: int) -> float:
+    """Put the legend of one panel's metrics above it. Return about its height in inches."""
+    labels = [_text(name, letters - 4) for name in handles]
+    columns = max(1, min(len(labels), letters // (max(map(len, labels)) + 3)))
+    place: Any = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2}
+    axes.legend(list(handles.values()), labels, ncols=columns, fontsize=font_size, **place, **_LEGEND)
+    return math.ceil(len(labels) / columns) * 1.5 * font_size / 72
 
 
 def _text(text: str, letters: int | None = None) -> str:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
 from phasetrace.analysis.metric_curves import MetricCurve
-from phasetrace.analysis.traces import Stage
+from phasetrace.analysis.traces import Stage, run_names
 from phasetrace.errors import InputError, warn
 from phasetrace.report.charts.count_axes import is_log_spaced
 from phasetrace.report.labels import curve_label
@@ -17,6 +18,7 @@ from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run
 
 ORDER = "checkpoint"
+_RUNS = "range over runs"
 _MOST_POINTS = 300
 _COLUMNS = ("checkpoint", "stage", "step", "tokens", "measure", "variant", "metric", "value", "low", "high", "n")
 
@@ -56,26 +58,30 @@ def figure_lines(
     groups: Sequence[Sequence[MetricCurve]], labels: Mapping[Run, str], axis: str | None, log_x: bool | None
 ) -> Lines:
     """Return a panel's lines for each group of curves. By default the axis is tokens, or else steps, or else order."""
+    is_labelled = labels != run_names(list(labels))
     found = [[(curve, line) for curve in curves for line in _lines_of(curve)] for curves in groups]
     rows = [row for pairs in found for _, line in pairs for row in line.rows]
     axis = _choose_axis(rows, axis)
     checkpoints = list(dict.fromkeys(row["name"] for row in rows if row["name"])) if axis == ORDER else []
+    _refuse_misplaced(labels, axis)
     starts = {run: _run_start(run, list(labels), axis) for run in labels if axis != ORDER}
     stages = {run: {line.name for pairs in found for curve, line in pairs if curve.run is run} for run in labels}
     for curve, line in (pair for pairs in found for pair in pairs):
         if axis == ORDER:
             line.rows = [row | {"x": checkpoints.index(row["name"])} for row in line.rows if row["name"]]
+            if any(later["x"] < earlier["x"] for earlier, later in pairwise(line.rows)):
+                raise InputError("These runs have different checkpoints, so use steps or tokens as the x axis.")
         else:
             start = starts[curve.run] + _stage_start(curve.stages, line.name, axis)
             line.rows = sorted((row | {"x": start + row[axis]} for row in line.rows), key=lambda row: row["x"])
         names_stage = axis != ORDER and len(stages[curve.run]) > 1
-        parts = [labels[curve.run]] if len(set(labels.values())) > 1 or not names_stage else []
+        parts = [labels[curve.run]] if is_labelled or len(set(labels.values())) > 1 or not names_stage else []
         line.name = ": ".join([*parts, line.name] if names_stage else parts)
     measured = [row["x"] for pairs in found for _, line in pairs for row in line.rows if row["checkpoint"]]
     is_log = axis != ORDER and (is_log_spaced(measured) if log_x is None else log_x)
     panels = [[_thinned(line, is_log) for line in _merged(pairs, axis)] for pairs in found]
     if not all(panels):
-        raise InputError("A metric that was logged by step cannot share an axis with checkpoints that have no step.")
+        raise InputError("A metric that was logged by step has no place on an axis of checkpoints. Plot it by itself.")
     return Lines(panels, axis, is_log, checkpoints, starts)
 
 
@@ -87,13 +93,15 @@ def _lines_of(curve: MetricCurve) -> list[Line]:
         full = {column: (row | names).get(column) for column in _COLUMNS}
         return full | {"name": name, "band": None if full["low"] is None else "95% interval"}
 
-    lines = []
+    lines, names_of = [], {point: point.name for point in curve.trace.measured} if curve.trace else {}
+    if curve.trace and len(curve.trace.stages) > 1:
+        names_of |= {stage.points[0]: stage.name for stage in curve.trace.stages if len(stage.points) == 1}
     for stage in curve.trace.stages if curve.trace else ():
         rows = []
         for point in stage.points:
             if row := curve.row(point):
                 place = {name: getattr(point.checkpoint, name) for name in ("stage", "step", "tokens")}
-                rows.append(complete(row | place | {"checkpoint": point.name}, (point.continues or point).name))
+                rows.append(complete(row | place | {"checkpoint": point.name}, names_of[point.continues or point]))
         lines.append(Line(stage.name, title, rows))
     by_stage: dict[str, list[Row]] = {}
     for row in (row for row in curve.logged if math.isfinite(row["value"])):
@@ -119,6 +127,20 @@ def _choose_axis(rows: Sequence[Row], wanted: str | None) -> str:
         others = " or ".join(["steps" if name == "step" else name for name in known] or ["checkpoints"])
         raise InputError(f"Not every value has a count of {wanted.rstrip('s')}s, so use {others} as the x axis.")
     return axis
+
+
+def _refuse_misplaced(labels: Mapping[Run, str], axis: str) -> None:
+    """Raise an `InputError` if a branch would not be drawn where it happened."""
+    runs, starts = list(labels), dict[str, set[float]]()
+    for run, label in labels.items():
+        if axis == ORDER and parent_of(run, runs) in runs:
+            raise InputError("A branch and its parent need steps or tokens as the x axis.")
+        starts.setdefault(label, set()).add(_run_start(run, runs, "step"))
+    if mixed := [label for label, steps in starts.items() if len(steps) > 1]:
+        raise InputError(
+            f"The runs labelled {mixed[0]} start at different steps, so they cannot be averaged. Give them different "
+            "labels, or name the parent of each."
+        )
 
 
 def _run_start(run: Run, runs: list[Run], axis: str) -> float:
@@ -164,12 +186,12 @@ def _mean(lines: list[Line], axis: str) -> Line:
     for place in shared:
         values, x = ([table[place][name] for table in tables] for name in ("value", "x"))
         summary = {"x": fmean(x), "value": fmean(values), "low": min(values), "high": max(values), "n": len(lines)}
-        rows.append(tables[0][place] | summary | {"band": "range over runs"})
+        rows.append(tables[0][place] | summary | {"band": _RUNS})
     return Line(first.name, first.title, rows)
 
 
 def _thinned(line: Line, is_log: bool) -> Line:
-    """Return a long log as its means over equal stretches of the axis. A measured curve keeps every point."""
+    """Return a long log as its mean and range over equal stretches of the axis. A measured curve keeps every point."""
     if len(line.rows) <= _MOST_POINTS or line.rows[0]["checkpoint"]:
         return line
     x = np.array([row["x"] for row in line.rows], dtype=float)
@@ -178,9 +200,10 @@ def _thinned(line: Line, is_log: bool) -> Line:
     rows = []
     for indices in np.split(np.arange(len(x)), np.flatnonzero(np.diff(bins)) + 1):
         part = [line.rows[index] for index in indices]
-        is_range = part[0]["band"] == "range over runs"
         names = [name for name in ("x", "step", "tokens", "value") if all(row[name] is not None for row in part)]
-        means = {name: fmean(row[name] for row in part) for name in [*names, *(("low", "high") if is_range else ())]}
-        no_band = {} if is_range else {"low": None, "high": None, "band": None, "n": len(part)}
-        rows.append(part[0] if len(part) == 1 else part[0] | no_band | means)
+        merged = part[0] | {name: fmean(row[name] for row in part) for name in names}
+        # The band keeps a spike in view, which its mean would hide.
+        ends = [row[name] for row in part for name in (("low", "high") if row["band"] == _RUNS else ("value",))]
+        merged |= {"low": min(ends), "high": max(ends), "band": "range of the values averaged", "n": len(part)}
+        rows.append(merged)
     return Line(line.name, line.title, rows)

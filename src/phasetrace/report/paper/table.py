@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from phasetrace.analysis.metric_curves import MetricCurve, choose_curves
+from phasetrace.analysis.metric_curves import TRAINING, MetricCurve, choose_curves
 from phasetrace.console import Table, amount, printable
+from phasetrace.errors import warn
 from phasetrace.report.formatting import with_interval, without_empty_columns
 from phasetrace.report.labels import curve_label
 from phasetrace.runs.checkpoint_labels import short_names
@@ -12,6 +13,9 @@ from phasetrace.runs.records import Row
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import read_entries
 
+_Line = tuple[Row, dict[MetricCurve, str]]
+
+_MOST_STEPS = 50
 _NAME_COLUMNS = ("Checkpoint", "Stage")
 _LATEX = str.maketrans(
     {
@@ -56,21 +60,40 @@ def checkpoint_table(run: Run, metrics: Sequence[str]) -> Table:
                 rows.setdefault(place := (row["stage"], row["step"], row["step"] is None and row["tokens"]), row)
             cells.setdefault(place, {})[curve] = with_interval({"low": None} | row)
     shown = [(row, cells[place]) for place, row in rows.items() if place in cells]
+    if not checkpoints:
+        shown = _in_order(shown, curves)
+    counts = [row["tokens"] for row, _ in shown]
+    tokens = [amount(count) for count in counts] if None not in counts else [""] * len(counts)
+    if len(set(tokens)) < len(set(counts)) and None not in counts:
+        tokens = [f"{count:,}" for count in counts]
     several_stages = len({row["stage"] for row, _ in shown}) > 1
     lines = [
         [
             row.get("name", ""),
             row["stage"] or "" if several_stages and row["stage"] != row.get("name") else "",
             "" if row["step"] is None else f"{row['step']:,}",
-            "" if row["tokens"] is None else amount(row["tokens"]),
+            count,
             *(values.get(curve, "") for curve in curves),
         ]
-        for row, values in shown
+        for (row, values), count in zip(shown, tokens, strict=True)
     ]
     footnote = (
         "In brackets: 95% intervals." if any("(" in cell for _, values in shown for cell in values.values()) else ""
     )
+    if any(curve.measure == TRAINING for curve in curves):
+        footnote = f"{footnote} A value from the training's log is the one of that very step.".strip()
     return without_empty_columns([*_NAME_COLUMNS, "Step", "Tokens", *map(curve_label, curves)], lines, footnote)
+
+
+def _in_order(shown: list[_Line], curves: Sequence[MetricCurve]) -> list[_Line]:
+    """Sort the steps of a log. Of too many for a page, keep those that have the sparsest metric."""
+    stages = list(dict.fromkeys(row["stage"] for row, _ in shown))
+    shown = sorted(shown, key=lambda line: (stages.index(line[0]["stage"]), line[0]["step"] or line[0]["tokens"] or 0))
+    sparsest = min(curves, key=lambda curve: len(curve.logged))
+    if len(shown) <= _MOST_STEPS or len(kept := [line for line in shown if sparsest in line[1]]) == len(shown):
+        return shown
+    warn(f"Of {len(shown):,} steps, the table has the {len(kept):,} at which {curve_label(sparsest)} was logged.")
+    return kept
 
 
 def as_latex(table: Table) -> str:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, score_title
 from phasetrace.analysis.phases import phases_of_imported
-from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest
+from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest, signs_by_training
 from phasetrace.analysis.rollouts.warning_signs import role_of
 from phasetrace.console import Table, amount, join_and
 from phasetrace.errors import InputError
@@ -48,17 +48,23 @@ def imported_findings(rows: Sequence[Row], from_init: bool | None) -> list[str]:
     return [sentence for stage in stages for sentence in phase_sentences(stage, named=True)]
 
 
-def curve_findings(rows: Sequence[Row]) -> list[str]:
-    """Return for each imported training where its first few curves start and end, and any peak well above the end.
+def curve_findings(rows: Sequence[Row]) -> dict[str, str]:
+    """Return by imported training a sentence on where its first few curves start and end, and any peak between.
 
     A log has no paired intervals, so these say what was logged, and give no verdict.
     """
     by_training: dict[str, list[str]] = {}
+    sources = {}
     for curve in in_order_of_interest(imported_curves(rows)):
-        clauses = by_training.setdefault(curve.name, [])
+        clauses, sources[curve.name] = by_training.setdefault(curve.name, []), curve.rows[0]["run"]
         if len(clauses) < _MOST_CURVES and len(curve.rows) > 1 and not curve.is_metric("rankme"):
             clauses.append(_ends(curve))
-    return [f"{name}: {'; '.join(clauses)}." for name, clauses in by_training.items() if clauses]
+    healthy = [name for name, signs in signs_by_training(rows).items() if not signs]
+    return {
+        name: f"{name}: {'; '.join(clauses)}." + (" No warning sign shows." if sources[name] in healthy else "")
+        for name, clauses in by_training.items()
+        if clauses
+    }
 
 
 def _ends(curve: ImportedCurve) -> str:

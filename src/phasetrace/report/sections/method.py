@@ -65,8 +65,11 @@ def imported_method(rows: Sequence[Row], rollouts: Sequence[Rollouts]) -> list[s
         return []
     sentences = [
         f"The values are read from {join_and(list(dict.fromkeys(row['source'] for row in rows)), 12)}.",
-        "A logged value is given as its tool wrote it, and its interval is 1.96 of that tool's standard errors.",
+        "A logged value is given as its tool wrote it.",
     ]
+    sampled = {each.source for each in rollouts}
+    if any(row["low"] is not None and row["source"] not in sampled for row in rows):
+        sentences.append("Its interval is 1.96 of that tool's standard errors.")
     if scorers := list(dict.fromkeys(each.scored_by for each in rollouts if each.scored_by)):
         sentences += [
             f"Rollouts count as right by {join_and(scorers)}.",
