@@ -30,20 +30,20 @@ class Listing:
 
 CATALOGUE = (
     Listing("toy-phases", "The linear model of the phases, and its controls", 2, "the same"),
-    Listing("compression-causes", "What makes a tiny transformer compress: five controls", 7, "the same"),
+    Listing("compression-causes", "What makes a tiny transformer compress: five controls", 6, "the same"),
     Listing("linear-parity", "Theorems 1 and 2, by SGD on the linear model", 1, "the same"),
-    Listing("parity", "Pretraining against GRPO, at 50 bits", 10, "GPU hours"),
-    Listing("parity-threshold", "The greedy switch over p_long", 10, "GPU hours"),
+    Listing("parity", "Pretraining against GRPO, at 50 bits", 7, "GPU hours"),
+    Listing("parity-threshold", "The greedy switch over p_long", 7, "GPU hours"),
     Listing("parity-protocols", "Methods, rewards, temperature; at paper scale, rare traces", 9, "a GPU day"),
     Listing("multiplication", "RL on a deeper task, and with nothing to amplify", 22, "GPU weeks"),
-    Listing("math-rl", "SFT with rare reasoning, then GRPO", 35, "GPU weeks, 140 GB; 3 TB of disk"),
+    Listing("math-rl", "SFT with rare reasoning, then GRPO", 20, "GPU weeks, 140 GB; 3 TB of disk"),
     Listing(
-        "pretraining-phases", "The three phases, their robustness, and alignment", 25, "GPU days, terabytes to fetch"
+        "pretraining-phases", "The three phases, their robustness, and alignment", 24, "GPU days, terabytes to fetch"
     ),
     Listing("ablation", "SciQ with top directions kept or removed", 2, "GPU hours"),
     Listing("post-training", "Geometry through SFT, DPO and RL; needs paper scale", 1, "GPU days"),
     Listing("noisy-traces", "RL after flawed demonstrations, beside its forecast", 11, "GPU days"),
-    Listing("geometry-intervention", "RankMe held up or driven down, at equal loss", 10, "GPU hours"),
+    Listing("geometry-intervention", "RankMe held up or driven down, at equal loss", 6, "GPU hours"),
 )
 
 
