@@ -42,7 +42,7 @@ class PretrainingLaptopSettings(ValidatedSettings):
     # The defaults of transformers and of torch.
     init_std: Positive = 0.02
     weight_decay: NotNegative = 0.01
-    # Pythia's and OLMo's value. At torch's 0.999, a model of this size hardly compresses.
+    # Pythia's and OLMo's value. No setting of this size is known to compress at torch's 0.999.
     adam_beta2: Share = 0.95
     checkpoints: Count = 30
 
