@@ -69,10 +69,11 @@ def main():
     args, rank = parser.parse_args(), int(os.environ.get("RANK", 0))
 
     data = torch.tensor(list("\n".join(topics.values()).encode()))
-    data, held_out = data[: -1000 * CONTEXT], data[-1000 * CONTEXT :].view(-1, CONTEXT)
+    # The last 1,000 windows are held out, to be measured.
+    data, ids = data[: -1000 * CONTEXT], data[-1000 * CONTEXT :].view(-1, CONTEXT)
     args.save.mkdir(parents=True, exist_ok=True)
     if rank == 0:
-        held_out.numpy().astype(np.uint16).tofile(args.save / "val.bin")
+        ids.numpy().astype(np.uint16).tofile(args.save / "val.bin")
 
     torch.manual_seed(0)
     model, done = GPT(), 0
@@ -95,9 +96,7 @@ def main():
 
     if not done:
         save(0)
-    with Monitor(
-        trained, Geometry(held_out, max_tokens=CONTEXT), every=args.every, out=args.out
-    ) as monitor:  # phasetrace
+    with Monitor(trained, Geometry(ids, max_tokens=CONTEXT), every=args.every, out=args.out) as monitor:  # phasetrace
         for step in range(done + 1, args.steps + 1):
             # Seeded by the step, so that a resumed training takes the same batches.
             torch.manual_seed(1000 * step + rank)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -98,7 +99,7 @@ def test_one_sweep_gives_tasks_losses_and_geometry_and_their_correlations(cli, w
     assert (
         sweep.status == 0
         and "accuracy norm" in sweep.out
-        and "From checkpoint-0 to checkpoint-10000, loss-ood goes" in sweep.out
+        and re.search(r"From checkpoint-0 to checkpoint-10000, loss-ood (rises|falls|shows no clear)", sweep.out)
     )
     rows = Run.open(work.out).rows()
     loss, rankme = (

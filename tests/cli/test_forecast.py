@@ -75,7 +75,7 @@ def test_candidates_and_branches_are_set_side_by_side(pretrained, tmp_path, cli)
     rankme = [next(row["value"] for row in run.rows() if row["metric"] == "rankme") for run in runs]
     header, _, line, *_ = cli("forecast", runs[1].path).out.splitlines()
     assert {"Verdict", "pass@8", "loss", "RankMe"} <= set(header.split()) and "ready" in line
-    assert float(line[header.index("RankMe") :].split()[0]) == pytest.approx(rankme[1], rel=1e-3)
+    assert float(line[header.index("RankMe") :].split()[0]) == round(rankme[1], 1)
     found = {(change.variant, change.metric): change for change in compare_runs(*runs)}
     assert [found["last", "rankme"].before, found["last", "rankme"].after] == rankme
     accuracy = found["sampled", "accuracy"]

@@ -66,7 +66,7 @@ def test_the_english_example_and_a_sweep_that_adds_to_its_run(cli, tmp_path):
         row in [{k: r[k] for k in COLUMNS} for r in Run.open(run).rows(all_series=True)] for row in before
     )
     assert cli("trace", run, "--texts", probe, "--out", tmp_path / "other").status == 0
-    assert '"Score": "loss"' in (tmp_path / "other" / "report.html").read_text()
+    assert '"Score": "training loss"' in (tmp_path / "other" / "report.html").read_text()
 
 
 def test_the_fine_tuning_examples(cli, tmp_path):

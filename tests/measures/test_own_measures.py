@@ -1,5 +1,6 @@
 """Measures that users write: plain functions, declared features, and comparisons with a reference checkpoint."""
 
+import json
 import runpy
 import shutil
 import sys
@@ -26,6 +27,7 @@ from phasetrace import (
 )
 from phasetrace.analysis.behaviour_curves import leading_curves
 from phasetrace.analysis.traces import read_behaviour
+from phasetrace.report.charts.vega_lite import axis_title
 
 from support import tiny
 from support import training as small
@@ -241,7 +243,7 @@ def test_every_row_is_drawn_and_none_is_read_as_a_built_in_one(work, cli):
     curves = leading_curves(read)
     assert [(curve.variant, curve.metric) for curve in curves] == names
     page = (run.path / "report.html").read_text()
-    assert all(f'"title": "own {metric}"' in page for _, metric in names)
+    assert all(json.dumps(axis_title(f"own {metric}", 140)) in page for _, metric in names)
     assert [cli(command, run.path).status for command in ("compare", "phases", "export")] == [0] * 3
 
 

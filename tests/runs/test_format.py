@@ -39,7 +39,7 @@ def test_a_stored_run_opens_whole(stored):
     assert run.arrays(run.checkpoints()[0])["last/eigenvalues"].shape == (32,)
     assert [phase.name for phase in find_phases(run)] == ["warmup", "expansion"]
     assert all(shift.low < shift.after - shift.before < shift.high for shift in compare_stages(run)[:1])
-    assert '"Score": "loss"' in write_report(run).read_text()
+    assert '"Score": "training loss"' in write_report(run).read_text()
 
 
 def test_a_later_format_asks_for_an_upgrade(stored):

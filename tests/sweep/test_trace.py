@@ -196,7 +196,7 @@ def test_the_trainers_loss_is_copied_into_the_run(work):
     history = [{"step": step, "loss": 1000 / step} for step in (10, 100, 250)]
     (work.folders[-1] / "trainer_state.json").write_text(json.dumps({"log_history": history}))
     page = (sweep_of(work).path / "report.html").read_text()
-    assert '"At": "step 250", "Curve": "run", "Score": "loss", "Value": "4.000"' in page
+    assert '"At": "step 250", "Curve": "run", "Score": "training loss", "Value": "4.000"' in page
 
 
 def test_a_dry_run_writes_nothing(work):

@@ -1,6 +1,7 @@
 """A chain of trainings is one experiment: one probe, one test split, one point at each joint."""
 
 import json
+import re
 import shutil
 import warnings
 from dataclasses import dataclass
@@ -299,5 +300,6 @@ def test_each_loss_goes_by_its_own_name(tmp_path, caplog):
     before, after = (number(values(run, step)["ood", "held-out", "loss"]) for step in (0, 4))
     assert f"ood loss {after}" in caplog.text
     page = write_report(run, charts=tmp_path, chart_formats=["svg"]).read_text()
-    assert f"ood loss goes from {before}" in page
+    shown = re.search(r"ood loss (?:rises|falls|shows no clear change) from ([\d.]*\d)", page)[1]
+    assert float(shown) == pytest.approx(float(before), abs=10.0 ** -len(shown.partition(".")[2]))
     assert all(name in (tmp_path / "trajectory.svg").read_text() for name in (">ood loss<", ">held-out loss<"))

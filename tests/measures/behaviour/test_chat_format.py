@@ -54,7 +54,7 @@ def test_a_chat_model_is_asked_in_its_template_unless_told_otherwise(cli, tmp_pa
     folder = letters.save(tmp_path / "model", *model(kind))
     assert cli("evaluate", folder, *questions, *flags, "--out", tmp_path / "run").status == 0
     assert accuracies(tmp_path / "run") == [accuracy]
-    assert ("asked in" in (tmp_path / "run" / "report.html").read_text()) == bool(accuracy)
+    assert ("<th>asked in</th>" in (tmp_path / "run" / "report.html").read_text()) == bool(accuracy)
 
 
 def test_a_stage_keeps_one_format_and_the_next_has_its_own(cli, tmp_path, questions):

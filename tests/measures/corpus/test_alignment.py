@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from phasetrace import (
 from phasetrace.console import number
 from phasetrace.data import http
 from phasetrace.measures.corpus import alignment
+from phasetrace.report.formatting import with_interval
 from phasetrace.tasks.continuations import Continuation, encode_continuations, read_continuations
 
 from support import tiny
@@ -171,7 +173,7 @@ def test_an_untrained_model_leads_with_about_zero(tmp_path, setting, cli):
     assert lead["low"] < 0 < lead["high"] and paper["value"] > 0.4
     assert paper["value"] == pytest.approx(length["value"], abs=0.03)
     page = write_report(run).read_text()
-    assert f"has Mem∞ {number(lead['value'])}" in page and f"length alone gives {number(length['value'])}" in page
+    assert f"has Mem∞ {with_interval(lead)}" in page and f"length alone gives {number(length['value'])}" in page
 
 
 def test_texts_that_the_corpus_holds_are_left_out(tmp_path, setting):
@@ -242,7 +244,8 @@ def test_rows_of_the_earlier_method_stay_apart_and_are_not_called_mem(tmp_path, 
     page, count = write_report(run).read_text(), len(run.rows())
     assert "With zeros last (earlier method)" in page and "Mem∞" not in page
     run = trace(series, measure, tmp_path / "run")
-    assert len(run.rows(all_series=True)) == 2 * count and "Mem∞ goes from" in write_report(run).read_text()
+    assert len(run.rows(all_series=True)) == 2 * count
+    assert re.search("Mem∞ (rises|falls|shows no clear change) from", write_report(run).read_text())
 
 
 def test_a_series_asks_the_index_once_and_a_changed_corpus_is_measured_again(tmp_path, setting, cli, monkeypatch):

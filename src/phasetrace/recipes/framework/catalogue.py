@@ -42,7 +42,7 @@ CATALOGUE = (
     ),
     Listing("ablation", "SciQ with top directions kept or removed", 2, "GPU hours"),
     Listing("post-training", "Geometry through SFT, DPO and RL; needs paper scale", 1, "GPU days"),
-    Listing("noisy-traces", "RL after flawed demonstrations, beside its forecast", 11, "GPU days"),
+    Listing("noisy-traces", "RL after flawed demonstrations, beside its forecast", 10, "GPU days"),
     Listing("geometry-intervention", "RankMe held up or driven down, at equal loss", 6, "GPU hours"),
 )
 
