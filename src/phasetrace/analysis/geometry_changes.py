@@ -1,11 +1,10 @@
 """How a geometry moved between two checkpoints: by stage or by phase, at each layer, and by band of eigenvalues."""
 
-import math
 import os
 import re
 from dataclasses import asdict, dataclass
 
-from phasetrace.analysis.paired_change import excludes_zero, paired_change
+from phasetrace.analysis.paired_change import is_clear_change, paired_change
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.traces import Point, Stage, Trace, find_point, latest_geometry
 from phasetrace.console import join_and
@@ -69,9 +68,7 @@ class Span:
         """Return the change in a metric at a layer, or None if either point lacks it."""
         if not (change := paired_change(self.start, self.end, metric, layer)):
             return None
-        # Identical weights give a margin of nothing, which rounding alone would then exceed.
-        is_equal = math.isclose(change.before, change.after, rel_tol=1e-5)
-        significant, parts = excludes_zero(change.low, change.high) and not is_equal, None
+        significant, parts = is_clear_change(change.before, change.after, change.low, change.high), None
         rules = get_convention(self.trace.series.settings["convention"])
         # The stored eigenvalues are of centred features, and Garrido's RankMe is not.
         if metric == "rankme" and not rules.uncentred_singular_values:

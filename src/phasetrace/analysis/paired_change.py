@@ -68,6 +68,12 @@ def excludes_zero(low: float | None, high: float | None) -> bool | None:
     return None if low is None or high is None else low > 0 or high < 0
 
 
+def is_clear_change(before: float, after: float, low: float | None, high: float | None) -> bool | None:
+    """Return whether a change is beyond its interval, or None if it has none."""
+    # Identical weights give a margin of nothing, which rounding alone would then exceed.
+    return excludes_zero(low, high) and not math.isclose(before, after, rel_tol=1e-5)
+
+
 def problem_scores(start: Point, end: Point, metric: str, variant: str | None) -> list[Any]:
     """Return each problem's accuracy or pass@k at the two points, or an empty list where the run does not hold them.
 

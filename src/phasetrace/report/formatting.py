@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from phasetrace.analysis.paired_change import excludes_zero, is_clear_change
 from phasetrace.analysis.traces import Point
 from phasetrace.console import Table, amount, number
 from phasetrace.runs.records import Row
@@ -60,7 +61,7 @@ def signed_with_interval(value: float, low: float | None, high: float | None, la
     if low is None or high is None:
         return rounded([value], None, None, signed=True)[0]
     texts = rounded([value, low, high], low, high, signed=True)
-    if low > 0 or high < 0:
+    if excludes_zero(low, high):
         # A number that is rounded to 0 would hide on which side of 0 the interval lies.
         texts = [
             text if text.strip("0.") else f"{exact:+.1g}" for text, exact in zip(texts, (value, low, high), strict=True)
@@ -68,18 +69,15 @@ def signed_with_interval(value: float, low: float | None, high: float | None, la
     return "{} ({label}{} to {})".format(*texts, label=label)
 
 
-def is_clear(change: Change) -> bool | None:
-    """Return whether a change is beyond its interval, or None if it has none."""
-    if change.low is None or change.high is None:
-        return None
-    return (change.low > 0 or change.high < 0) and not math.isclose(change.before, change.after, rel_tol=1e-5)
+def _is_clear(change: Change) -> bool | None:
+    return is_clear_change(change.before, change.after, change.low, change.high)
 
 
 def two_levels(change: Change) -> list[str]:
     """Format the values before and after a change. Its paired interval is narrow, but makes neither more exact."""
     levels = [change.before, change.after]
     by_interval, usual = rounded(levels, change.low, change.high), list(map(number, levels))
-    hides_change = is_clear(change) and usual[0] == usual[1]
+    hides_change = _is_clear(change) and usual[0] == usual[1]
     return by_interval if hides_change or len("".join(by_interval)) < len("".join(usual)) else usual
 
 
@@ -89,10 +87,10 @@ def describe_change(name: str, change: Change) -> str:
     Only a change beyond its interval rises or falls. One with no interval gets no verdict either way.
     """
     before, after = two_levels(change)
-    if _decimals(change.low, change.high) is None and not is_clear(change):
+    if _decimals(change.low, change.high) is None and not _is_clear(change):
         return f"{name} stays at {after}" if before == after else f"{name} goes from {before} to {after}"
     difference = signed_with_interval(change.after - change.before, change.low, change.high, "95% interval ")
-    if not is_clear(change):
+    if not _is_clear(change):
         return f"{name} shows no clear change from {before}: {difference}"
     return f"{name} {'rises' if change.after > change.before else 'falls'} from {before} to {after}: {difference}"
 

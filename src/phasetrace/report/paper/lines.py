@@ -14,13 +14,12 @@ from phasetrace.errors import InputError, warn
 from phasetrace.report.charts.count_axes import is_log_spaced
 from phasetrace.report.labels import curve_label
 from phasetrace.runs.lineage import counts_at_branch, parent_of
-from phasetrace.runs.records import Row
+from phasetrace.runs.records import COLUMNS, Row
 from phasetrace.runs.run import Run
 
 ORDER = "checkpoint"
 _RUNS = "range over runs"
 _MOST_POINTS = 300
-_COLUMNS = ("checkpoint", "stage", "step", "tokens", "measure", "variant", "metric", "value", "low", "high", "n")
 
 
 @dataclass
@@ -90,7 +89,7 @@ def _lines_of(curve: MetricCurve) -> list[Line]:
     title, names = curve_label(curve), {"measure": curve.measure, "variant": curve.variant, "metric": curve.metric}
 
     def complete(row: Row, name: str | None) -> Row:
-        full = {column: (row | names).get(column) for column in _COLUMNS}
+        full = {column: (row | names).get(column) for column in COLUMNS}
         return full | {"name": name, "band": None if full["low"] is None else "95% interval"}
 
     lines, names_of = [], {point: point.name for point in curve.trace.measured} if curve.trace else {}
