@@ -18,8 +18,6 @@ from pathlib import Path
 
 import psutil
 
-from phasetrace.console import byte_size
-
 PYTHIA = "EleutherAI/pythia-70m"
 WORDS = ["the", "of", "and", "to", "in", "is", "was", "for", "on", "that", "with", "as", "by", "at", "from", "it"]
 
@@ -86,7 +84,12 @@ def compare(name, scratch, *arguments):
             time.sleep(0.02)
         assert process.returncode == 0, command
     sizes = (plan["memory_bytes"], memory, plan["download_bytes"] + plan["scratch_bytes"], disk)
-    print("|", " | ".join([name, *map(byte_size, sizes), f"{time.monotonic() - started:.0f} s"]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([name, *(f"{size / 1e6:,.0f} MB" for size in sizes), f"{time.monotonic() - started:.0f} s"]),
+        "|",
+        flush=True,
+    )
 
 
 def main(scratch):

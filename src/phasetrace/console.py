@@ -1,6 +1,7 @@
 """Format text and numbers for people, and show progress on standard error."""
 
 import logging
+import math
 import re
 import sys
 import time
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 log = logging.getLogger("phasetrace")
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# An interval that needs more decimals than this is as good as none, as between two copies of one model.
+_MOST_DECIMALS = 6
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,31 @@ def number(value: float) -> str:
     if size >= 1e6 or 0 < size < 1e-3:
         return f"{value:.3g}"
     return f"{value:,.{0 if size >= 1000 else 1 if size >= 100 else 2 if size >= 10 else 3}f}"
+
+
+def three_digits(value: float) -> str:
+    """Format a value that is known to a few percent, such as RankMe, where its interval is not at hand."""
+    if 0 < abs(value) < 0.1:
+        return f"{value:.2g}"
+    return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
+
+
+def rounded(values: Sequence[float], low: float | None, high: float | None, *, signed: bool = False) -> list[str]:
+    """Format values with the digits of an interval: one of its margin, or two if the first is a 1."""
+    decimals = interval_decimals(low, high)
+    if decimals is None:
+        return [f"+{number(value)}" if signed and value > 0 else number(value) for value in values]
+    # Adding 0.0 turns a negative zero into a plain one.
+    shown = [round(value, decimals) + 0.0 for value in values]
+    return [f"{value:{'+' if signed and value else ''},.{max(decimals, 0)}f}" for value in shown]
+
+
+def interval_decimals(low: float | None, high: float | None) -> int | None:
+    """Return the number of decimals that an interval supports, or None if there is no usable interval."""
+    if low is None or high is None or not 0 < high - low < 1e6:
+        return None
+    decimals = -math.floor(math.log10(float(f"{(high - low) / 4:.3g}")))
+    return decimals if decimals <= _MOST_DECIMALS else None
 
 
 def amount(value: float) -> str:

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phasetrace.analysis.paired_change import PairedChange
-from phasetrace.report.formatting import describe_change, rounded, with_interval
+from phasetrace.console import rounded
+from phasetrace.report.formatting import describe_change, with_interval
 from phasetrace.report.key_findings import key_findings
 
 

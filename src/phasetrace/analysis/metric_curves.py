@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
-from phasetrace.analysis.imported_scores import imported_in, leading_scores, score_title
-from phasetrace.analysis.rollouts.warning_signs import ROLES, role_of
+from phasetrace.analysis.imported_scores import ImportedCurve, imported_in, leading_scores, score_title
+from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest
+from phasetrace.analysis.rollouts.warning_signs import role_of
 from phasetrace.analysis.shared_probe_size import common_text_count, row_at_text_count
 from phasetrace.analysis.traces import Point, Stage, Trace, read_behaviour, read_traces, run_names
 from phasetrace.analysis.training.losses import EVALUATION_LOSS, POLICY_GRADIENTS
@@ -166,15 +167,12 @@ def _leading(every: dict[Run, list[MetricCurve]]) -> list[list[MetricCurve]]:
     if not groups:
         raise InputError("Nothing has been measured or imported yet.")
     chosen = [curves for curves in groups.values() if curves[0].trace]
-    imported = [curves for curves in groups.values() if not curves[0].trace]
-    roles = (*ROLES, None)
-    imported.sort(
-        key=lambda curves: (
-            "rankme" not in curves[0].metric,
-            roles.index(role_of(curves[0].metric)),
-            "loss" not in curves[0].metric,
-        )
-    )
+    logs = {
+        ImportedCurve("", curves[0].variant, curves[0].metric, list(curves[0].logged)): curves
+        for curves in groups.values()
+        if not curves[0].trace
+    }
+    imported = [logs[curve] for curve in in_order_of_interest(list(logs))]
     if len(imported) > _MOST_BY_DEFAULT:
         warn(f"These are only {_MOST_BY_DEFAULT} of {len(imported):,} imported metrics. Choose with --metric.")
     return chosen + imported[:_MOST_BY_DEFAULT]

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from phasetrace import keys
 from phasetrace.analysis.traces import Point, Trace
+from phasetrace.analysis.variant_labels import decoding_label, edit_label
 from phasetrace.console import join_and, number, plural
 from phasetrace.grading.truncation import BY_CONTEXT, BY_LIMIT, UNKNOWN, Truncation, count_truncations
 from phasetrace.runs.storage.manifest import training_of
@@ -44,7 +46,7 @@ def truncation_sentence(variant: str, truncation: Truncation, max_new_tokens: in
         effect = f"Accuracy is {accuracy}, and could be at most {number(truncation.accuracy_at_most)}."
     else:
         effect = f"Each had given the right answer by then, so accuracy is at most the {accuracy} shown."
-    answers, verb = plural(truncation.answers, f"{variant} answer"), "was" if truncation.cut == 1 else "were"
+    answers, verb = _answers_of(variant, truncation.answers), "was" if truncation.cut == 1 else "were"
     causes = _describe_causes(counts, max_new_tokens, context)
     return f"{truncation.cut:,} of {answers} {verb} cut off{causes}. {effect} {_advice(counts)}"
 
@@ -91,6 +93,12 @@ def training_truncation_warnings(name: str, steps: Sequence[Step]) -> list[str]:
         accuracy, most = (number(fmean(step[key] for step in graded)) for key in ("accuracy", "accuracy_at_most"))
         warning += f" The samples' accuracy over all steps is {accuracy}, and could be at most {most}."
     return [f"{warning} {_advice(shares)}"]
+
+
+def _answers_of(variant: str, count: int) -> str:
+    if variant in (keys.GREEDY, keys.SAMPLED, keys.GIVEN):
+        return plural(count, f"{variant} answer")
+    return f"{plural(count, 'answer')} ({decoding_label(edit_label(variant))})"
 
 
 def _truncations_at(trace: Trace, point: Point) -> dict[str, Truncation]:

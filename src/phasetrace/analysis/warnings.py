@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from phasetrace import keys
 from phasetrace.analysis.collapse import collapse_warnings
-from phasetrace.analysis.rollouts.run_warnings import training_signs
 from phasetrace.analysis.shared_probe_size import common_text_count
 from phasetrace.analysis.traces import Point, Trace, read_traces
 from phasetrace.analysis.training.seed_groups import Study
 from phasetrace.analysis.truncation_warnings import training_truncation_warnings, truncation_warnings
-from phasetrace.console import join_and, number, plural
+from phasetrace.console import join_and, plural, three_digits
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.duplicate_weights import Copies, copies_in
 from phasetrace.runs.earlier_curves import earlier_rows
@@ -142,7 +141,7 @@ def study_warnings(study: Study) -> list[str]:
             counts = f"{notes.total():,} of {plural(len(training.steps), 'step')}"
             warnings.append(f"{name}: {counts} had nothing to learn from, most often because {reason}")
         warnings += training_truncation_warnings(name, training.steps)
-        warnings += [f"{name}: {message}" for message in training_signs(training.run)]
+        warnings += training.signs
         if training.start.get("run") and training.parent is None:
             warnings.append(f"{name}: its parent {training.start['run']} is gone or replaced. Name it to draw it too.")
     for group in study.groups:
@@ -182,7 +181,7 @@ def _dominant_text_warnings(points: list[Point]) -> list[str]:
         subject = f"the text at {places} holds" if count == 1 else f"{count} texts (at {places}) hold"
         warnings.append(
             f"{point.name}: {subject} {details['dominant_share']:.1%} of the variance. Without "
-            f"{'it' if count == 1 else 'them'} RankMe is {number(without)}, not {number(point.rankme)}."
+            f"{'it' if count == 1 else 'them'} RankMe is {three_digits(without)}, not {three_digits(point.rankme)}."
         )
     if rest := len(dominated[_MOST_NAMED:]):
         warnings.append(f"A few texts dominate the spectrum at {plural(rest, 'more checkpoint')}; see the report.")

@@ -1,6 +1,5 @@
 """How numbers, intervals, checkpoints and tables are written, on the page and in the terminal alike."""
 
-import math
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
@@ -8,15 +7,13 @@ import numpy as np
 
 from phasetrace.analysis.paired_change import excludes_zero, is_clear_change
 from phasetrace.analysis.traces import Point
-from phasetrace.console import Table, amount, number
+from phasetrace.console import Table, amount, interval_decimals, number, rounded
 from phasetrace.runs.records import Row
 
 _Item = TypeVar("_Item")
 
 PHASE_TITLES = {"warmup": "Warm-up", "expansion": "Expansion", "compression": "Compression"}
 METRIC_TITLES = {"rankme": "RankMe", "alpha": "alpha"}
-# An interval that needs more decimals than this is as good as none, as between two copies of one model.
-_MOST_DECIMALS = 6
 
 
 class Change(Protocol):
@@ -30,16 +27,6 @@ class Change(Protocol):
     def low(self) -> float | None: ...
     @property
     def high(self) -> float | None: ...
-
-
-def rounded(values: Sequence[float], low: float | None, high: float | None, *, signed: bool = False) -> list[str]:
-    """Format values with the digits of an interval: one of its margin, or two if the first is a 1."""
-    decimals = _decimals(low, high)
-    if decimals is None:
-        return [f"+{number(value)}" if signed and value > 0 else number(value) for value in values]
-    # Adding 0.0 turns a negative zero into a plain one.
-    shown = [round(value, decimals) + 0.0 for value in values]
-    return [f"{value:{'+' if signed and value else ''},.{max(decimals, 0)}f}" for value in shown]
 
 
 def with_interval(row: Row | None) -> str:
@@ -87,26 +74,12 @@ def describe_change(name: str, change: Change) -> str:
     Only a change beyond its interval rises or falls. One with no interval gets no verdict either way.
     """
     before, after = two_levels(change)
-    if _decimals(change.low, change.high) is None and not _is_clear(change):
+    if interval_decimals(change.low, change.high) is None and not _is_clear(change):
         return f"{name} stays at {after}" if before == after else f"{name} goes from {before} to {after}"
     difference = signed_with_interval(change.after - change.before, change.low, change.high, "95% interval ")
     if not _is_clear(change):
         return f"{name} shows no clear change from {before}: {difference}"
     return f"{name} {'rises' if change.after > change.before else 'falls'} from {before} to {after}: {difference}"
-
-
-def three_digits(value: float) -> str:
-    """Format a value that is known to a few percent, as RankMe and alpha are, where its interval is not at hand."""
-    if 0 < abs(value) < 0.1:
-        return f"{value:.2g}"
-    return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
-
-
-def _decimals(low: float | None, high: float | None) -> int | None:
-    if low is None or high is None or not 0 < high - low < 1e6:
-        return None
-    decimals = -math.floor(math.log10(float(f"{(high - low) / 4:.3g}")))
-    return decimals if decimals <= _MOST_DECIMALS else None
 
 
 def phase_boundary(best: float, low: float, high: float) -> str:

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from phasetrace.analysis.collapse import collapse_warnings
 from phasetrace.analysis.imported_scores import leading_scores
-from phasetrace.analysis.rollouts.run_warnings import signs_by_training, training_signs
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import join_and
+from phasetrace.console import join_and, three_digits
 from phasetrace.report.change.movement import movement_sentences
-from phasetrace.report.formatting import three_digits
 from phasetrace.report.results import Results
 from phasetrace.report.sections import geometry_findings
 from phasetrace.report.sections.behaviour_findings import behaviour_findings
@@ -42,8 +40,7 @@ def subjects_of(results: Results, reproductions: Sequence[str]) -> tuple[list[li
     plain = [group for study in results.studies if study.is_plain_geometry for group in study.groups]
     subjects = [collapses, *failing, *([summary] for summary in reproductions)]
     for group in (group for group in results.groups if group not in plain):
-        signs = [f"{member.name}: {sign}" for member in group.members for sign in training_signs(member.run)]
-        subjects.append(training_findings(group) + signs)
+        subjects.append(training_findings(group) + [sign for member in group.members for sign in member.signs])
     of_geometry, details = _of_geometry(results)
     subjects += of_geometry
     subjects += [[named(text, trace.run) for text in behaviour_findings(trace)] for trace in results.evaluated]
@@ -99,7 +96,7 @@ def _of_imported(results: Results) -> tuple[list[list[str]], list[list[str]]]:
         compared = {each.source for each in results.rollouts.get(run, ()) if results.of_rollouts[run].changes}
         rows = results.imported[run].current
         summaries = curve_findings([row for row in leading_scores(rows) if row["source"] not in compared])
-        for name, signs in signs_by_training(rows).items():
+        for name, signs in results.imported_signs[run].items():
             if signs:
                 texts = [f"{summaries.pop(name, f'{name}:')} {signs[0]}", *(f"{name}: {sign}" for sign in signs[1:])]
                 failing.append([results.with_name(text, run) for text in texts])

@@ -12,10 +12,10 @@ from phasetrace.analysis.training.seed_comparisons import (
     group_by_seed,
     summary_curves,
 )
-from phasetrace.console import Table
+from phasetrace.console import Table, rounded
 from phasetrace.report.charts import vega_lite as vl
 from phasetrace.report.charts.line_figures import figure_chart
-from phasetrace.report.formatting import rounded, signed_with_interval
+from phasetrace.report.formatting import signed_with_interval
 from phasetrace.runs.claims import Figure, Line, Panel
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.manifest import training_of

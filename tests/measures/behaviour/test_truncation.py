@@ -102,7 +102,7 @@ def test_stored_samples_show_their_cause_by_their_lengths(tmp_path):
     forget_causes(run)
     greedy, sampled = cautions_of(run)
     assert "3 of 3 greedy answers were cut off: 1 by max_new_tokens (8) and 2 by the model's context." in greedy
-    assert "3 of 3 sampled-0.5 answers" in sampled
+    assert "3 of 3 answers (sampled at temperature 0.5)" in sampled
     more = trace([tmp_path / "model"], [Accuracy(task_of(2, 12, 14), samples=2, **settings)], out=run.path)
     assert "2 by max_new_tokens (8) and 4 by the model's context of 16 tokens" in cautions_of(more)[1]
 
@@ -110,10 +110,8 @@ def test_stored_samples_show_their_cause_by_their_lengths(tmp_path):
 def test_each_ablation_variant_has_its_own_caution(tmp_path):
     run = traced(tmp_path, Ablation(task_of(14, 15), tiny.texts(40), top=[2], max_new_tokens=8))
     variants = {row["variant"] for row in run.rows() if row["metric"] == "accuracy_at_most"}
-    named = {
-        re.search(r"2 of 2 (\S+) answers were cut off by the model's context", text)[1] for text in cautions_of(run)
-    }
-    assert named == variants >= {"original", "keep-2", "remove-2"}
+    named = {re.search(r"2 of 2 answers \((.+)\) were cut off by the model's", text)[1] for text in cautions_of(run)}
+    assert len(named) == len(variants) and named >= {"unedited", "only the top 2", "without the top 2"}
 
 
 def test_a_forecast_gives_the_advice_that_fits(tmp_path):

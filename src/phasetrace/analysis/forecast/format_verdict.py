@@ -21,7 +21,7 @@ from phasetrace.analysis.forecast.verdict import (
     TOO_FEW,
     Estimate,
 )
-from phasetrace.console import number, plural
+from phasetrace.console import plural, rounded
 from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
 
 # A lead of the first size is worth amplifying, and one that is surely under the second is taken for none.
@@ -115,5 +115,4 @@ def _is_worthwhile(lead: Estimate) -> bool:
 
 
 def _format_lead(lead: Estimate) -> str:
-    value, low, high = (number(round(lead[name], 3)) for name in ("value", "low", "high"))
-    return f"{value} ({low} to {high})"
+    return "{} ({} to {})".format(*rounded([lead["value"], lead["low"], lead["high"]], lead["low"], lead["high"]))

@@ -67,7 +67,7 @@ def in_order_of_interest(curves: Sequence[ImportedCurve]) -> list[ImportedCurve]
 
     def rank(curve: ImportedCurve) -> tuple[bool, bool, int, bool, float]:
         role, is_loss, (first, last) = role_of(curve.metric), "loss" in curve.metric, (curve.rows[0], curve.rows[-1])
-        width = 0 if last["low"] is None else last["high"] - last["low"]
+        width = 0 if last.get("low") is None else last["high"] - last["low"]
         moved = abs(last["value"] - first["value"]) / width if width and role else 0
         return not curve.is_metric("rankme"), is_rl or not is_loss, (*ROLES, None).index(role), not is_loss, -moved
 

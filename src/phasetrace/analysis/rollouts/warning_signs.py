@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from phasetrace.console import number
+from phasetrace.console import three_digits
 
 if TYPE_CHECKING:
     from pandas import Series
@@ -150,15 +150,16 @@ def _entropy(entropy: "Series[float] | None") -> Iterator[WarningSign]:
         yield WarningSign(
             "entropy collapses",
             first[0],
-            f"At step {first[0]:,.0f}, entropy has collapsed: from {number(start)} to {number(recent[first[0]])}. "
-            "Samples are nearly all alike, so RL can find little that is new.",
+            f"At step {first[0]:,.0f}, entropy has collapsed: from {three_digits(start)} to "
+            f"{three_digits(recent[first[0]])}. Samples are nearly all alike, so RL can find little that is new.",
         )
     if first := _first({1: (recent > 3 * usual) & (recent > 2 * start) & (recent > 1.5)}):
         yield WarningSign(
             "entropy explodes",
             first[0],
-            f"At step {first[0]:,.0f}, entropy has exploded: from {number(usual[first[0]])} to "
-            f"{number(recent[first[0]])}. Read some rollouts, which may be gibberish, and try a lower learning rate.",
+            f"At step {first[0]:,.0f}, entropy has exploded: from {three_digits(usual[first[0]])} to "
+            f"{three_digits(recent[first[0]])}. Read some rollouts, which may be gibberish, and try a lower "
+            "learning rate.",
         )
 
 
@@ -239,8 +240,9 @@ def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[floa
         yield WarningSign(
             "reward rises while accuracy falls" if is_hacked else "accuracy falls",
             step,
-            f"At step {step:,.0f}, {name} has fallen to {number(earlier[step])}, from {number(earlier.max())} at step "
-            f"{earlier.idxmax():,.0f}{f', as means of {width} values' if width > 1 else ''}.{advice}",
+            f"At step {step:,.0f}, {name} has fallen to {three_digits(earlier[step])}, from "
+            f"{three_digits(earlier.max())} at step {earlier.idxmax():,.0f}"
+            f"{f', as means of {width} values' if width > 1 else ''}.{advice}",
         )
 
 
@@ -248,7 +250,8 @@ def _falling_reward(name: str, reward: "Series[float]") -> Iterator[WarningSign]
     widths = _falls(reward, _noise(reward), 0.5, 0.1)
     if first := _first({1: widths >= _FEWEST_POINTS}):
         means = reward.loc[: first[0]].rolling(int(widths[first[0]])).mean()
-        message = f"At step {first[0]:,.0f}, {name} has fallen to {number(means.iloc[-1])}, from {number(means.max())}."
+        now, best = three_digits(means.iloc[-1]), three_digits(means.max())
+        message = f"At step {first[0]:,.0f}, {name} has fallen to {now}, from {best}."
         yield WarningSign("reward falls", first[0], message)
 
 

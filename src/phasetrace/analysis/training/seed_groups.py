@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from phasetrace import keys
+from phasetrace.analysis.rollouts.run_warnings import training_signs
 from phasetrace.analysis.traces import Trace, read_traces, run_names
 from phasetrace.analysis.training.headlines import Headline, headlines_in
 from phasetrace.analysis.training.losses import POLICY_GRADIENTS
@@ -76,6 +77,11 @@ class TrainingRun:
     def rows(self) -> list[Row]:
         """The rows of the built-in measures at every measured step."""
         return [row for step in self.measured_steps.values() for row in step.rows]
+
+    @cached_property
+    def signs(self) -> list[str]:
+        """The signs that it is an RL run that goes wrong, each as a sentence after the training's name."""
+        return [f"{self.name}: {sign}" for sign in training_signs(self.run)]
 
     @cached_property
     def geometry(self) -> list[Trace]:

@@ -6,8 +6,8 @@ from typing import Any
 from phasetrace import keys
 from phasetrace.analysis.geometry_changes import Span, StageChange
 from phasetrace.analysis.traces import Point
-from phasetrace.console import Table, join_and, number, plural
-from phasetrace.report.formatting import rounded, signed_with_interval, three_digits, two_levels, without_empty_columns
+from phasetrace.console import Table, join_and, number, plural, rounded, three_digits
+from phasetrace.report.formatting import signed_with_interval, two_levels, without_empty_columns
 
 _BAND_TITLES = {
     "top": "one direction",

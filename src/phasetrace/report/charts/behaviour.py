@@ -7,10 +7,10 @@ import numpy as np
 from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import largest_k
 from phasetrace.analysis.traces import Trace
+from phasetrace.analysis.variant_labels import decoding_label, edit_label
 from phasetrace.report.charts import vega_lite as vl
 from phasetrace.report.charts.paired_changes import change_panel
 from phasetrace.report.formatting import evenly_spaced
-from phasetrace.report.labels import decoding_label, edit_label
 
 _MOST_KS = 40
 # For each kind of measure that edits a model, what its chart shows and what its control is.

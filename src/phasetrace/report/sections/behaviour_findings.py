@@ -5,9 +5,9 @@ from phasetrace.analysis.behaviour_curves import MEM, Curve, leading_curves
 from phasetrace.analysis.comparisons import Comparison, compare_curves, default_pairs
 from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import join_and, plural
-from phasetrace.report.formatting import describe_change, rounded, with_interval
-from phasetrace.report.labels import edit_label
+from phasetrace.analysis.variant_labels import edit_label
+from phasetrace.console import join_and, plural, rounded
+from phasetrace.report.formatting import describe_change, with_interval
 from phasetrace.report.sections.alignment import alignment_findings
 from phasetrace.report.sections.corpus import contamination_findings, copying_findings
 from phasetrace.report.sections.forecasts import forecast_findings

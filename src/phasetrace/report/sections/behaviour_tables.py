@@ -4,9 +4,9 @@ from phasetrace import keys
 from phasetrace.analysis.behaviour_curves import LEADING_METRICS, SOLE_VARIANTS, largest_k
 from phasetrace.analysis.forecast.readiness import readiness_of_trace
 from phasetrace.analysis.traces import Trace
+from phasetrace.analysis.variant_labels import edit_label
 from phasetrace.console import Table
 from phasetrace.report.formatting import marked_name, stale_footnote, supported, with_interval, without_empty_columns
-from phasetrace.report.labels import edit_label
 from phasetrace.report.sections.alignment import alignment_table, suffix_table
 from phasetrace.report.sections.corpus import contamination_tables, copying_tables
 from phasetrace.report.sections.forecasts import forecast_tables

@@ -4,8 +4,8 @@ from typing import Any
 
 from phasetrace.analysis.rollouts import gain
 from phasetrace.analysis.rollouts.gain import GainSplit
-from phasetrace.console import join_and, plural
-from phasetrace.report.formatting import rounded, signed_with_interval, with_interval
+from phasetrace.console import join_and, plural, rounded
+from phasetrace.report.formatting import signed_with_interval, with_interval
 
 _VERDICTS = {
     gain.NO_DIFFERENT: "In accuracy the two are no different, as far as these samples show.",

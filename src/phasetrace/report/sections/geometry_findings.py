@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from phasetrace.analysis.geometry_changes import stage_spans
 from phasetrace.analysis.phases import StagePhases, phases_of_stage
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import amount, join_and, plural
-from phasetrace.report.formatting import METRIC_TITLES, PHASE_TITLES, describe_change, three_digits, with_interval
+from phasetrace.console import amount, join_and, plural, three_digits
+from phasetrace.report.formatting import METRIC_TITLES, PHASE_TITLES, describe_change, with_interval
 from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase
 
 

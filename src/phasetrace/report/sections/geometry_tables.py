@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from phasetrace import keys
 from phasetrace.analysis.robustness import Variation
 from phasetrace.analysis.traces import Point, Trace
-from phasetrace.console import Table, amount
+from phasetrace.console import Table, amount, three_digits
 from phasetrace.report import formatting
 from phasetrace.report.formatting import (
     PHASE_TITLES,
     phase_boundary,
-    three_digits,
     with_interval,
     without_empty_columns,
 )

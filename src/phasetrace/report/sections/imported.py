@@ -7,9 +7,9 @@ from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, 
 from phasetrace.analysis.phases import phases_of_imported
 from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest, signs_by_training
 from phasetrace.analysis.rollouts.warning_signs import role_of
-from phasetrace.console import Table, amount, join_and
+from phasetrace.console import Table, amount, join_and, three_digits
 from phasetrace.errors import InputError
-from phasetrace.report.formatting import supported, three_digits, with_interval, without_empty_columns
+from phasetrace.report.formatting import supported, with_interval, without_empty_columns
 from phasetrace.report.labels import imported_label
 from phasetrace.report.sections.geometry_findings import phase_sentences
 from phasetrace.runs.records import Row
