@@ -32,7 +32,7 @@ def write_wide_model(folder, layers):
     config = transformers.AutoConfig.from_pretrained(PYTHIA, **shape, num_hidden_layers=1)
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
-    noise = (0.01 * torch.randn(2**22 + 1)).bfloat16()
+    noise = (0.01 * torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0))).bfloat16()
     weights = {
         name: noise.repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape.shape) + ("norm.weight" in name)
         for name, shape in shapes.items()
@@ -73,7 +73,7 @@ def compare(name, scratch, *arguments):
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         home = Path(temporary) / "home"
         command = [sys.executable, "-m", "phasetrace", "trace", *map(str, arguments), "--out", f"{temporary}/run"]
-        how = {"env": os.environ | {"HF_HOME": str(home)}, "stderr": subprocess.DEVNULL}
+        how = {"env": os.environ | {"HF_HOME": str(home)}}
         (plan,) = json.loads(subprocess.check_output([*command, "--dry-run", "--json"], **how))
         started, process = time.monotonic(), psutil.Popen(command, stdout=subprocess.DEVNULL, **how)
         memory = disk = 0
@@ -82,14 +82,10 @@ def compare(name, scratch, *arguments):
                 memory = max(memory, (held := process.memory_info()).rss - held.shared)
                 disk = max(disk, on_disk(process, home))
             time.sleep(0.02)
-        assert process.returncode == 0, command
+        assert process.returncode == 0, (process.returncode, command)
     sizes = (plan["memory_bytes"], memory, plan["download_bytes"] + plan["scratch_bytes"], disk)
-    print(
-        "|",
-        " | ".join([name, *(f"{size / 1e6:,.0f} MB" for size in sizes), f"{time.monotonic() - started:.0f} s"]),
-        "|",
-        flush=True,
-    )
+    cells = [name, *(f"{size / 1e6:,.0f} MB" for size in sizes), f"{time.monotonic() - started:.0f} s"]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main(scratch):

@@ -1,6 +1,7 @@
 """Eigendecompose symmetric matrices, computing only the eigenvectors that are needed."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -26,7 +27,9 @@ def leading_eigenvectors(matrix: Array, wanted: Wanted) -> tuple[Floats, Array]:
     The eigenvalues are a NumPy array, largest first. The eigenvectors are columns, on the matrix's device.
     """
     if isinstance(matrix, np.ndarray) and len(matrix) >= _MIN_SIZE_FOR_LAPACK:
-        return _leading_by_lapack(matrix, wanted)
+        # The quick method can fail to part a tight cluster of eigenvalues. Divide and conquer, below, does not.
+        with suppress(np.linalg.LinAlgError):
+            return _leading_by_lapack(matrix, wanted)
     xp = array_namespace(matrix)
     ascending, vectors = xp.linalg.eigh(matrix)
     values = to_host(ascending)[::-1]
