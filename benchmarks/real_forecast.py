@@ -4,6 +4,8 @@ python benchmarks/real_forecast.py DATA
 """
 
 import sys
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from phasetrace.analysis.rollouts.warning_signs import warning_signs
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import real_rl
-from support.simulated_rl import FAULTS, simulated_counts, simulated_run
+from support.simulated_rl import FAULTS, simulated_counts, simulated_run, steady_run
 
 
 def per_problem(runs):
@@ -62,6 +64,12 @@ def simulated():
         sum(bool(warning_signs(simulated_run(seed)[0])) for seed in range(5000, 5500)),
         "of 500",
     )
+    for length in (3000, 30_000):
+        steady = sum(bool(warning_signs(steady_run(seed, length))) for seed in range(5000, 5050))
+        logs = (simulated_run(seed, None, length)[0] for seed in range(5000, 5050))
+        kinds = [{sign.kind for sign in warning_signs(curves)} for curves in logs]
+        print(f"Of 50 runs of {length:,} steps: {steady} steady and {sum(map(bool, kinds))} healthy ones are flagged.")
+        print(" ", dict(Counter(chain(*kinds))))
     for fault in FAULTS:
         runs = [simulated_run(seed, fault) for seed in range(6000, 6050)]
         signs = [{sign.kind for sign in warning_signs(curves) if sign.step > onset} for curves, onset in runs]

@@ -14,10 +14,11 @@ FAULTS = (
 )
 
 
-def simulated_run(seed, fault=None):
-    """Curves by name, and the step at which the fault begins."""
+def simulated_run(seed, fault=None, length=None):
+    """Curves by name, and the step at which the fault begins. `length` replaces the 250 to 1,000 steps."""
     rng = np.random.default_rng(seed)
     total, groups = int(rng.choice([250, 500, 1000])), int(rng.choice([1, 4, 16, 64, 256]))
+    total = length or total
     steps, onset = np.arange(1, total + 1), int(total * rng.uniform(0.3, 0.6))
     learned = 1 - np.exp(-steps / (total * rng.uniform(0.05, 0.6)))
     broken = {name: np.clip((steps - onset) / (0.15 * total), 0, 1) * (name == fault) for name in FAULTS}
@@ -61,6 +62,14 @@ def simulated_run(seed, fault=None):
     held_out, scale = rng.binomial(tests, skill * (1 - failing) * (1 - 0.6 * hacked)) / tests, rng.choice([1, 100])
     between = int(rng.choice([10, 25, 50]))
     return curves | {"eval_accuracy": dict(zip(steps[::between], scale * held_out[::between], strict=True))}, onset
+
+
+def steady_run(seed, length):
+    """A healthy run that logs only its noisy accuracy, which is also its reward, at every step."""
+    rng = np.random.default_rng(seed)
+    samples, first = rng.choice([16, 64, 512]), rng.uniform(0.05, 0.5)
+    curve = dict(enumerate(rng.binomial(samples, np.linspace(first, first + rng.uniform(0, 0.4), length)) / samples))
+    return {"accuracy": curve, "reward": curve}
 
 
 def simulated_counts(seed, log_factor, learned, problems=400, samples=16):

@@ -5,11 +5,22 @@ from phasetrace.analysis.rollouts.run_warnings import imported_signs
 from phasetrace.analysis.rollouts.warning_signs import warning_signs
 from phasetrace.data.logs.sources import read_scores
 
-from support.simulated_rl import FAULTS, simulated_run
+from support.simulated_rl import FAULTS, simulated_run, steady_run
 
 
 def test_at_most_one_healthy_run_in_ten_is_flagged():
     assert sum(bool(warning_signs(simulated_run(seed)[0])) for seed in range(5000, 5100)) <= 10
+
+
+@pytest.mark.parametrize("length", [1000, 10_000])
+def test_a_long_noisy_log_is_flagged_no_more_often(length):
+    assert sum(bool(warning_signs(steady_run(seed, length))) for seed in range(5000, 5020)) <= 1
+
+
+def test_a_late_fall_is_found_and_a_reward_that_falls_with_it_is_not_blamed():
+    curves = steady_run(5000, 3000)
+    curves["accuracy"] |= dict.fromkeys(range(2990, 3000), 0.0)
+    assert [(sign.kind, sign.step >= 2990) for sign in warning_signs(curves)] == [("accuracy falls", True)]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -43,8 +43,8 @@ _NAMES = {
 ROLES = tuple(_NAMES)
 _WINDOWS = (1, 3, 5, 10, 20, 50)
 _FEWEST_POINTS = 5
-# Standard errors. Every step is another chance of a false warning, so two or three would not do.
-_Z = 4
+# Standard errors, up to so many values. Every step is another chance of a false warning, so two or three would not do.
+_Z, _SHORT_LOG = 4, 30
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ def _equal_groups(shares: "Series[float] | None") -> Iterator[WarningSign]:
         return
     # With one group a step, a few equal ones in a row mean nothing.
     is_binary = shares.isin((0, 1)).astype(float).cummin() > 0
-    noise = _noise(shares).mask(is_binary, 0.4)
-    if first := _first({w: (mean >= 0.9) & (mean - _Z * noise / w**0.5 >= 0.7) for w, mean in _means(shares, 5)}):
+    margin = _Z * _noise(shares).mask(is_binary, 0.4)
+    if first := _first({w: (mean >= 0.9) & (mean - margin / w**0.5 >= 0.7) for w, mean in _means(shares, 5)}):
         step, width = first
         yield WarningSign(
             "groups no longer teach",
@@ -174,8 +174,7 @@ def _length_collapse(length: "Series[float] | None", scores: "list[Series[float]
         return test.astype(float).reindex(length.index, method="ffill") > 0
 
     if scores:
-        starts = [score.expanding().mean().where(np.arange(len(score)) < 3).ffill() for score in scores]
-        are_flat = [so_far(score.rolling(3, 1).mean() <= start) for score, start in zip(scores, starts, strict=True)]
+        are_flat = [so_far(_is_no_higher(score)) for score in scores]
         is_short &= so_far(_falls(scores[0], _noise(scores[0]).fillna(0), 0.75, 0) > 0) | np.all(are_flat, axis=0)
     if first := _first({1: is_short}):
         step, no_gain = first[0], "" if not scores else ", and the score is no better for it"
@@ -187,11 +186,20 @@ def _length_collapse(length: "Series[float] | None", scores: "list[Series[float]
         )
 
 
+def _is_no_higher(values: "Series[float]") -> "Series[bool]":
+    """Return at each step whether the latest tenth of the values, or three, has no higher a mean than the first."""
+    sums, ends = np.r_[0, values.cumsum()], np.arange(1, len(values) + 1)
+    counts = np.minimum(ends, np.maximum(3, ends // 10))
+    gain = values.cumsum() - sums[ends - counts] - sums[counts]
+    # The sums round differently, even of a constant.
+    return gain <= 1e-9 * values.abs().cumsum()
+
+
 def _at_the_limit(truncated: "Series[float] | None", length: "Series[float] | None") -> Iterator[WarningSign]:
     if truncated is not None:
         noise, tests = _noise(truncated), {}
         for width, mean in _means(truncated, _FEWEST_POINTS):
-            margin, rise = _Z * noise / width**0.5, mean - mean.cummin()
+            margin, rise = _sure(truncated) * noise / width**0.5, mean - mean.cummin()
             tests[width] = ((mean >= 0.5) & (rise >= np.maximum(0.2, 1.5 * margin))) | (
                 (mean - margin >= 0.9) & (width > 10)
             )
@@ -233,7 +241,7 @@ def _falling_accuracy(name: str, accuracy: "Series[float]", reward: "Series[floa
     if first := _first({1: widths > 0}):
         step, width = first[0], int(widths[first[0]])
         earlier = accuracy.loc[:step].rolling(width).mean()
-        is_hacked = reward is not None and _has_risen(reward.loc[:step], earlier.idxmax())
+        is_hacked = reward is not None and _has_risen(reward.loc[:step], earlier.idxmax(), earlier.index[-width])
         advice = (
             " Reward has risen meanwhile, so it may pay for something other than right answers." if is_hacked else ""
         )
@@ -255,24 +263,32 @@ def _falling_reward(name: str, reward: "Series[float]") -> Iterator[WarningSign]
         yield WarningSign("reward falls", first[0], message)
 
 
-def _has_risen(values: "Series[float]", since: Any) -> bool:
-    """Return whether the mean of the latest tenth of the values is above that of as many up to a step."""
-    count = max(3, len(values) // 10)
-    then = values.iloc[: max(count, len(values.loc[:since]))].iloc[-count:]
-    margin = _noise(values).iloc[-1] * (2 / count) ** 0.5 if len(values) else 0
-    return bool(values.iloc[-count:].mean() > then.mean() + margin)
+def _has_risen(values: "Series[float]", since: Any, fall: Any) -> bool:
+    """Return whether the latest tenth of the values is above as many up to `since`, with no drop from `fall` on."""
+    if values.empty:
+        return False
+    count, noise, latest = max(3, len(values) // 10), _noise(values).iloc[-1], values.loc[fall:]
+    then = values.iloc[: max(count, len(values.loc[:since]))].iloc[-count:].mean()
+    has_dropped = latest.mean() < then - 2 * noise / max(1, len(latest)) ** 0.5
+    return bool(values.iloc[-count:].mean() > then + noise * (2 / count) ** 0.5 and not has_dropped)
 
 
 def _falls(values: "Series[float]", noise: Any, share: float, least: float) -> "Series[int]":
     """Return at each step a window whose mean has surely fallen by `least`, to `share` of its best; or else 0."""
-    widths = (values * 0).astype(int)
+    widths, margin = (values * 0).astype(int), _sure(values) * noise
     for width, mean in _means(values, 1):
         best = mean.cummax().shift(width)
         fall = best - mean
         widths = widths.mask(
-            (fall >= (1 - share) * best.abs()) & (fall > np.maximum(least, _Z * noise * (2 / width) ** 0.5)), width
+            (fall >= (1 - share) * best.abs()) & (fall > np.maximum(least, margin * (2 / width) ** 0.5)), width
         )
     return widths
+
+
+def _sure(values: "Series[float]") -> Any:
+    """Return at each step by how many standard errors a value must differ from the best, or the least, so far."""
+    # Among n values, n² / 2 pairs could be so far apart by chance, and a normal tail shrinks as exp(-z² / 2).
+    return np.sqrt(_Z**2 + 4 * np.log(np.maximum(1, np.arange(1, len(values) + 1) / _SHORT_LOG)))
 
 
 def _problems_behind(shares: "Series[float]") -> Any:
