@@ -69,8 +69,8 @@ def main():
     args, rank = parser.parse_args(), int(os.environ.get("RANK", 0))
 
     data = torch.tensor(list("\n".join(topics.values()).encode()))
-    # The last 1,000 windows are held out, to be measured.
-    data, ids = data[: -1000 * CONTEXT], data[-1000 * CONTEXT :].view(-1, CONTEXT)
+    # The last 1,000 windows are held out, and each different one is measured.
+    data, ids = data[: -1000 * CONTEXT], data[-1000 * CONTEXT :].view(-1, CONTEXT).unique(dim=0)
     args.save.mkdir(parents=True, exist_ok=True)
     if rank == 0:
         ids.numpy().astype(np.uint16).tofile(args.save / "val.bin")

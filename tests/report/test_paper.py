@@ -130,12 +130,8 @@ def test_runs_of_one_label_are_their_mean_and_range(tmp_path):
     last = figure.data[-1]
     assert [last[name] for name in ("value", "low", "high")] == pytest.approx([fmean(ends), min(ends), max(ends)])
     assert [row["x"] for row in figure.data] == STEPS and figure.axes[0].get_xscale() == "symlog"
-    assert [text.get_text() for text in figure.legends[0].texts] == [
-        "Warm-up",
-        "Expansion",
-        "Compression",
-        "Range over runs",
-    ]
+    legend = [text.get_text() for text in figure.legends[0].texts]
+    assert legend[:3] == ["Warm-up", "Expansion", "Compression"] and legend[-1] == "Range over runs"
 
 
 def test_probes_of_two_sizes_are_drawn_at_the_smaller_and_a_stale_copy_not_at_all(tmp_path):
@@ -242,3 +238,73 @@ def test_a_run_in_a_notebook_shows_its_findings_and_its_chart(tmp_path):
     assert "then compression" in html and "&lt;b&gt;" in html and "<script" not in html
     assert b"Alpha-ReQ" in base64.b64decode(re.search('base64,([^"]*)', html)[1])
     assert "Nothing has been measured yet" in open_or_create(tmp_path / "empty")._repr_html_()
+
+
+def test_force_replaces_neither_an_imported_log_nor_a_table_that_was_not_named(cli):
+    log = "step,reward\n1,0.5\n2,0.7\n"
+    dump = "".join(json.dumps({"input": f"q{n // 2}", "output": "x", "score": n % 2}) + "\n" for n in range(8))
+    Path("dump").mkdir()
+    files = {"grpo.csv": log, "theirs.csv": log, "dump/1.jsonl": dump, "dump/2.jsonl": dump}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    import_results(["grpo.csv", "dump"], "run")
+    for words in ("plot grpo.pdf", "plot theirs.pdf", "export grpo.csv", "export dump/2.jsonl"):
+        ended = cli(words.split()[0], "run", "--out", words.split()[1], "--force")
+        assert ended.status == 2 and "--force" not in ended.err
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+def test_force_replaces_a_figures_own_edited_data(trained):
+    trained[0].plot("rankme").save("f.svg")
+    Path("f.csv").write_text((data := Path("f.csv").read_text()) + "a note")
+    trained[0].plot("rankme").save("f.svg", force=True)
+    assert Path("f.csv").read_text() == data
+
+
+def test_a_mean_of_runs_has_no_cell_of_one_run_alone():
+    for name, tokens in (("a", 10), ("b", 30)):
+        import_results([{"step": n, "tokens": n * tokens, "loss": tokens} for n in range(1, 601)], name)
+    data = plot(["a", "b"], "loss", labels=["both"] * 2, x="steps").data
+    assert {(row["tokens"], row["value"], row["low"], row["high"], row["n"]) for row in data} == {(None, 20, 10, 30, 4)}
+    assert data[0]["band"] == "range over runs and nearby steps"
+
+
+def test_a_branch_of_a_branch_goes_on_from_its_nearest_drawn_ancestor(trained):
+    objective, settings = GRPO(Parity(8), prompts=2), {"steps": 1, "save_at": []}
+    third = train(trained[1].checkpoints()[-1], objective, out="third", stage="third", **settings)
+    assert [row["x"] for row in plot([trained[0], third], "rankme", x="steps").data] == [0, 2, 4, 6, 6, 7]
+    other = train(trained[0].checkpoints()[-1], objective, out="other", **settings)
+    with pytest.warns(PhasetraceWarning) as caught:
+        plot([trained[1], other], "rankme", labels=["rl", "rl"], x="steps")
+    assert any("began after 4 and 6 steps" in str(warning.message) for warning in caught)
+
+
+def test_a_short_later_stage_leaves_the_axis_logarithmic(tmp_path):
+    steps = [0, *(2**power for power in range(10)), *range(1000, 30_001, 1000)]
+    early = [(Checkpoint(f"s{step}", step=step, stage="pre"), features(1 + step / 1e5)) for step in steps]
+    late = [(Checkpoint(f"d{step}", step=step, stage="dpo"), features(0.9 - step / 1e3)) for step in (1, 2, 3)]
+    assert simulated_run(tmp_path / "run", early + late).plot("rankme").axes[0].get_xscale() == "symlog"
+
+
+def test_a_table_says_which_values_it_leaves_out(tmp_path, cli):
+    run = simulated_run(tmp_path / "run", pretraining()[:3])
+    import_results([{"step": step, "score": 0.5} for step in (STEPS[1], 77_777)], run.path)
+    ended = cli("export", run.path, "--format", "md", "--metric", "rankme", "--metric", "score")
+    assert re.search(r"has [01] of the 2 values of score", ended.err)
+
+
+def test_latex_has_greek_letters_and_its_footnote_and_names_what_it_cannot_set(tmp_path, cli):
+    run = simulated_run(
+        tmp_path / "run", [(Checkpoint("a", "λ≥1", "pre"), features(1)), (Checkpoint("b", "模", "sft"), features(2))]
+    )
+    ended = cli("export", run.path, "--format", "latex")
+    assert r"$\lambda$$\geq$1" in ended.out and r"{\footnotesize In brackets: 95\% intervals.}" in ended.out
+    assert "pdfLaTeX cannot set 模." in ended.err
+
+
+def test_a_logs_default_panels_move_and_their_names_break_between_words():
+    rows = [{"step": n, "accuracy": 0, "completions/mean_length": n, "reward": -n} for n in range(5)]
+    import_results(rows, "run")
+    figure = plot("run", font_size=10)
+    names = [axes.get_ylabel() for axes in figure.axes]
+    assert names[-1] == "accuracy" and re.fullmatch(r"completions/\n?mean_\n?length", names[1]) and "\n" in names[1]

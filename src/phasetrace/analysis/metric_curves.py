@@ -173,6 +173,8 @@ def _leading(every: dict[Run, list[MetricCurve]]) -> list[list[MetricCurve]]:
         if not curves[0].trace
     }
     imported = [logs[curve] for curve in in_order_of_interest(list(logs))]
+    # A value that never moves is not worth a panel, if others do.
+    imported.sort(key=lambda curves: len({row["value"] for curve in curves for row in curve.logged}) == 1)
     if len(imported) > _MOST_BY_DEFAULT:
         warn(f"These are only {_MOST_BY_DEFAULT} of {len(imported):,} imported metrics. Choose with --metric.")
     return chosen + imported[:_MOST_BY_DEFAULT]

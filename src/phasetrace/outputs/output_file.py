@@ -14,6 +14,8 @@ from phasetrace.runs.records import digest
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.atomic_files import atomic_write, remove_temporary_files, user_cache, write_file
 from phasetrace.runs.storage.manifest import read_manifest
+from phasetrace.runs.storage.rollouts import read_stored_rollouts
+from phasetrace.runs.storage.scores import read_imported
 
 PathLike = str | os.PathLike[str]
 Kind = Literal["rows", "verdicts", "page", "chart", "problems", "problem forecasts", "plotted data", "table"]
@@ -91,8 +93,10 @@ class OutputFile:
 
 
 def input_files_of(run: Run) -> list[Path]:
-    """Return the existing files from which a run's probes and training data were read."""
+    """Return the existing files from which a run's probes, training data, logs and rollouts were read."""
     manifest = read_manifest(run)
     objective = (manifest.get("training") or {}).get("objective") or {}
     paths = [Path(stored["source"]) for stored in [*manifest["inputs"].values(), objective] if stored.get("source")]
+    paths += {Path(imported.source) for imported in read_imported(run)}
+    paths += [Path(name) for rollouts in read_stored_rollouts(run) for name in rollouts.files]
     return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 - it takes any text without raising

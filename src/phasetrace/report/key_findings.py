@@ -79,8 +79,10 @@ def _of_geometry(results: Results) -> tuple[list[list[str]], list[str]]:
             for trace in traces
         ]
         if len(traces) > 2:
-            ends = [f"{three_digits(trace.points[-1].rankme)} in {geometry_label(trace)}" for trace in traces]
-            summary = f"The geometry goes through {phases} in {len(traces)} runs. RankMe ends at {join_and(ends, 8)}."
+            ends = [f"{three_digits(run.stages[0].points[-1].rankme)} in {geometry_label(run)}" for run in traces]
+            ending = "ends the first stage" if any(len(trace.stages) > 1 for trace in traces) else "ends"
+            summary = f"The geometry goes through {phases} in {len(traces)} runs. "
+            summary += f"RankMe {ending} at {join_and(ends, 8)}."
             details += [text for sentences in each for text in sentences]
             between_stages = [(trace, text) for trace in traces for text in geometry_findings.stage_sentences(trace)]
             each = [[summary, *(f"{geometry_label(trace)}: {text}" for trace, text in between_stages)]]

@@ -24,6 +24,15 @@ def mean_estimate(sums: ArrayLike, counts: ArrayLike) -> dict[str, Any]:
     return {"value": value, "low": value - margin, "high": value + margin, "n": n}
 
 
+def nonnegative_mean_estimate(sums: ArrayLike, counts: ArrayLike) -> dict[str, Any]:
+    """Return `mean_estimate` for a length, a loss or the like, whose interval must not reach below 0."""
+    estimate = mean_estimate(sums, counts)
+    if estimate["low"] is not None:
+        # Rounding can leave a divergence of nothing just under 0.
+        estimate["low"] = max(estimate["low"], min(0.0, estimate["value"]))
+    return estimate
+
+
 def share_estimate(hits: ArrayLike, counts: ArrayLike) -> dict[str, Any]:
     """Estimate the share Σ hits / Σ counts with Wilson's interval. Each entry is an independent unit.
 

@@ -9,7 +9,7 @@ from phasetrace import keys
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.records import Checkpoint, Row
 from phasetrace.runs.storage.rollouts import UNKNOWN, Rollouts
-from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
+from phasetrace.stats.mean_intervals import mean_estimate, nonnegative_mean_estimate, share_estimate
 from phasetrace.stats.pass_at_k import pass_estimates
 
 
@@ -30,7 +30,8 @@ def rollout_scores(rollouts: Rollouts) -> list[Row]:
     if rollouts.scored_by and (is_group := rollouts.drawn > 1).mean() > 0.5:
         estimates["groups_equal"] = share_estimate(_are_equal(rollouts)[is_group], np.ones(is_group.sum()))
     if (known := rollouts.length != UNKNOWN).any():
-        estimates["length" if rollouts.length_unit == "tokens" else "characters"] = mean(rollouts.length, known)
+        name = "length" if rollouts.length_unit == "tokens" else "characters"
+        estimates[name] = mean(rollouts.length, known, nonnegative_mean_estimate)
     if (known := rollouts.finished != UNKNOWN).any():
         estimates["truncated"] = mean(rollouts.finished == 0, known, share_estimate)
     return [{"variant": keys.GIVEN, "metric": metric, **estimate} for metric, estimate in estimates.items()]

@@ -22,7 +22,7 @@ from phasetrace.models.tokenization.renderer import RenderedExample, truncate_ex
 from phasetrace.runs.records import BY_TURN, METHOD, TOKEN_IDS, Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, ValidatedSettings
-from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
+from phasetrace.stats.mean_intervals import mean_estimate, nonnegative_mean_estimate, share_estimate
 from phasetrace.tasks.demonstrations import Demonstrations
 from phasetrace.tasks.splits import task_for_measuring
 
@@ -102,9 +102,9 @@ class Loss(ValidatedSettings):
         if not np.isfinite(sums).all():
             raise CheckpointError("Its loss is NaN or infinite. Its weights may have diverged, or its dtype overflow.")
         counts = np.array([sum(len(sequence.scored) for sequence in row.chosen) for row in encoded])
-        estimates = {"loss": mean_estimate(-sums[:, 0], counts)}
+        estimates = {"loss": nonnegative_mean_estimate(-sums[:, 0], counts)}
         if any(self._sizes):
-            estimates["bits_per_byte"] = mean_estimate(-sums[:, 0] / math.log(2), self._sizes)
+            estimates["bits_per_byte"] = nonnegative_mean_estimate(-sums[:, 0] / math.log(2), self._sizes)
         if self.is_paired:
             margins, ones = sums[:, 0] - sums[:, 1], np.ones(len(sums))
             estimates |= {"margin": mean_estimate(margins, ones), "preferred": share_estimate(margins > 0, ones)}

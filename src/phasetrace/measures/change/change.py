@@ -33,7 +33,7 @@ from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.stats.arrays import on_device_of
 from phasetrace.stats.geometry import similarity
 from phasetrace.stats.geometry.conventions import get_convention
-from phasetrace.stats.mean_intervals import mean_estimate
+from phasetrace.stats.mean_intervals import nonnegative_mean_estimate
 
 _NAMED_TEXTS = 10
 
@@ -212,7 +212,7 @@ class Change:
         if (extra := len(old_head.weight) - len(head.weight)) > 0:
             result.notes.append(f"The KL leaves out the last {extra:,} token ids, which only the reference has.")
         found = kl_by_text((old_head, np.load(folder / "head-input.npy")), (head, inputs))
-        estimate, texts = mean_estimate(found["kl"], np.ones(len(inputs))), self._request.token_ids(lm)
+        estimate, texts = nonnegative_mean_estimate(found["kl"], np.ones(len(inputs))), self._request.token_ids(lm)
         result.rows.append({"variant": keys.LAST, "metric": "kl", **estimate, "low": max(0.0, estimate["low"])})
         result.arrays["last/kl"] = found["kl"]
         result.details["largest_kl"] = [

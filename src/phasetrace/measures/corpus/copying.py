@@ -23,7 +23,7 @@ from phasetrace.ngram.text.overlap import Question
 from phasetrace.runs.records import Measurement, digest
 from phasetrace.runs.storage.inputs import Inputs
 from phasetrace.settings import Count, Positive, Seed, ValidatedSettings
-from phasetrace.stats.mean_intervals import mean_estimate, share_estimate
+from phasetrace.stats.mean_intervals import nonnegative_mean_estimate, share_estimate
 
 # A text is cut at this many characters for each token that is needed of it, which is more than any token has.
 _CHARACTERS_PER_TOKEN = 32
@@ -138,7 +138,7 @@ class Copying(ValidatedSettings):
         recited, ones = (right >= self.continuation_tokens).astype(float), np.ones(len(right))
         result.rows += [
             {"variant": variant, "metric": "recited", **share_estimate(recited, ones)},
-            {"variant": variant, "metric": "recited_tokens", **mean_estimate(right, ones)},
+            {"variant": variant, "metric": "recited_tokens", **nonnegative_mean_estimate(right, ones)},
         ]
         result.arrays[f"{variant}/recited_tokens"] = right
 

@@ -31,7 +31,15 @@ _DASHES: list[Any] = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2))]
 # An average letter is this much of the font size wide.
 _LETTER_WIDTH = 0.58
 _MOST_MARKERS = 40
+_UNCERTAIN = "Boundary uncertain"
+_BAND_COLOURS = PHASE_COLOURS | {_UNCERTAIN: "#d9c36a"}
 _LEGEND: Any = {"frameon": False, "handlelength": 1.5, "handletextpad": 0.4, "columnspacing": 1, "borderpad": 0}
+
+
+class _NameWrapper(textwrap.TextWrapper):
+    """Also ends a line after a slash or an underscore, as in `completions/mean_length`."""
+
+    wordsep_re = re.compile(r"(\s+|(?<=\w[/_-]))")
 
 
 def draw_panels(
@@ -60,7 +68,7 @@ def draw_panels(
     for index, panel in enumerate(lines.panels):
         axes = figure.add_subplot(rows, columns, index + 1, sharex=figure.axes[0] if index else None)
         for name, start, end in bands:
-            axes.axvspan(start, end, color=PHASE_COLOURS[name], alpha=0.22, linewidth=0)
+            axes.axvspan(start, end, color=_BAND_COLOURS[name], alpha=0.22, linewidth=0)
         if kinds := _draw_lines(axes, panel, colours, lines.axis == ORDER):
             extra += _add_panel_legend(axes, kinds, font_size, int(panel_width / letter) - 8) / columns
         axes.set_ylabel(_text(_panel_title(panel), int(panel_height / letter) - 2), fontsize=font_size)
@@ -73,7 +81,7 @@ def draw_panels(
         if index >= count - columns and lines.axis != ORDER:
             axes.set_xlabel("Training tokens" if lines.axis == "tokens" else "Training steps", fontsize=font_size)
     _set_x_axis(figure.axes, lines, letters=panel_width / letter - 9)
-    handles |= {name: Patch(color=PHASE_COLOURS[name], alpha=0.35, linewidth=0) for name, _, _ in bands}
+    handles |= {name: Patch(color=_BAND_COLOURS[name], alpha=0.35, linewidth=0) for name, _, _ in bands}
     shadings = dict.fromkeys(
         row["band"] for panel in lines.panels for line in panel for row in line.rows if row["band"]
     )
@@ -156,12 +164,12 @@ def _set_x_axis(panels: Sequence[Axes], lines: Lines, letters: float) -> None:
         axes.set_xticks([*([0] if has_zero else []), *(sorted(ticks) if ticks[1:] else (smallest, max(positive)))])
         axes.minorticks_off()
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short_count(count, digits=6)))
 
 
 def _phase_bands(run: Run, lines: Lines) -> list[tuple[str, float, float]]:
-    """Return the title, the start and the end of each phase of a run's first stage."""
+    """Return the title, the start and the end of each phase of a run's first stage, and of each uncertain boundary."""
     traces = read_traces([run])
     if not traces or lines.axis == ORDER:
         raise InputError("Phases need a first run with RankMe, and an x axis of steps or tokens.")
@@ -169,8 +177,10 @@ def _phase_bands(run: Run, lines: Lines) -> list[tuple[str, float, float]]:
     phases = phases_of_stage(traces[0], stage, axis=lines.axis).phases
     if not phases:
         warn(f"{traces[0].label} has no phases to shade. `phasetrace phases` says why.")
-    start = lines.starts[run]
-    return [(PHASE_TITLES[phase.name], start + phase.start, start + phase.end) for phase in phases]
+    bands = [(PHASE_TITLES[phase.name], phase.start_high, phase.end_low) for phase in phases]
+    ranges = {(each.start_low, each.start_high) for each in phases} | {(each.end_low, each.end_high) for each in phases}
+    bands += [(_UNCERTAIN, *pair) for pair in sorted(ranges)]
+    return [(name, lines.starts[run] + start, lines.starts[run] + end) for name, start, end in bands if start < end]
 
 
 def _add_legend(figure: Figure, handles: dict[str, Any], font_size: float, letters: int) -> float:
@@ -202,6 +212,6 @@ def _text(text: str, letters: int | None = None) -> str:
     if letters and len(text) > letters:
         # Lines of about equal length leave no word alone on the last.
         even = math.ceil(len(text) / math.ceil(len(text) / letters)) + 3
-        text = textwrap.fill(text, max(min(even, letters), 8))
+        text = _NameWrapper(max(min(even, letters), 8)).fill(text)
     # A legend skips a label that starts with an underscore, and two dollar signs would enclose a formula.
     return (f" {text}" if text.startswith("_") else text).replace("$", r"\$")

@@ -4,6 +4,7 @@ import io
 import math
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 
 from phasetrace.analysis.metric_curves import choose_curves
 from phasetrace.analysis.traces import run_names
+from phasetrace.data.formats.text_files import start_of
 from phasetrace.errors import InputError
 from phasetrace.outputs.output_file import OutputFile, input_files_of
 from phasetrace.outputs.tables import write_table
@@ -47,13 +49,17 @@ class PaperFigure(Figure):
 
         Args:
             path: The file, which ends in `.pdf`, `.svg` or `.png`.
-            force: Whether to replace files that are not earlier, unedited figures and their data.
+            force: Whether to replace a file that is not an earlier, unedited figure. No other table is ever replaced.
         """
         path = Path(path).expanduser()
         if (extension := path.suffix.lower().lstrip(".")) not in _FORMATS:
             raise InputError(f"A figure is saved as .pdf, .svg or .png, so {path} must end in one of those.")
         image = OutputFile(path, "chart", inputs=self.inputs, force=force)
-        table = OutputFile(path.with_suffix(".csv"), "plotted data", inputs=self.inputs, force=force)
+        beside = path.with_suffix(".csv")
+        # The user has not named this file, so even `force` must not replace one of theirs.
+        if beside.is_file() and not start_of(beside, 64).removeprefix(BOM_UTF8).startswith(b"label,curve,x,"):
+            raise InputError(f"{beside} exists, and the figure's data would go there. Give the figure another name.")
+        table = OutputFile(beside, "plotted data", inputs=self.inputs, force=force)
         undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}.get(extension)
         self.savefig(content := io.BytesIO(), format=extension, dpi=300, metadata=undated)
         write_table(self.data, table)

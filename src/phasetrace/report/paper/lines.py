@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from statistics import fmean
 
 import numpy as np
 
 from phasetrace.analysis.metric_curves import MetricCurve
 from phasetrace.analysis.traces import Stage, run_names
+from phasetrace.console import join_and
 from phasetrace.errors import InputError, warn
 from phasetrace.report.charts.count_axes import is_log_spaced
 from phasetrace.report.labels import curve_label
@@ -30,11 +31,13 @@ class Line:
         name: What its colour stands for: the run's label, the stage, or both.
         title: What it measures.
         rows: Its points, each with its place `x`, and with `band` saying what `low` and `high` are.
+        is_measured: Whether they are checkpoints, and not the steps of a log.
     """
 
     name: str
     title: str
     rows: list[Row]
+    is_measured: bool = False
 
 
 @dataclass
@@ -76,8 +79,9 @@ def figure_lines(
         names_stage = axis != ORDER and len(stages[curve.run]) > 1
         parts = [labels[curve.run]] if is_labelled or len(set(labels.values())) > 1 or not names_stage else []
         line.name = ": ".join([*parts, line.name] if names_stage else parts)
-    measured = [row["x"] for pairs in found for _, line in pairs for row in line.rows if row["checkpoint"]]
-    is_log = axis != ORDER and (is_log_spaced(measured) if log_x is None else log_x)
+    # Each line counts by itself too, since a short later stage would hide how its parent's checkpoints are spaced.
+    measured = [[row["x"] for row in line.rows] for pairs in found for _, line in pairs if line.is_measured]
+    is_log = axis != ORDER and (any(map(is_log_spaced, [*measured, chain(*measured)])) if log_x is None else log_x)
     panels = [[_thinned(line, is_log) for line in _merged(pairs, axis)] for pairs in found]
     if not all(panels):
         raise InputError("A metric that was logged by step has no place on an axis of checkpoints. Plot it by itself.")
@@ -101,7 +105,7 @@ def _lines_of(curve: MetricCurve) -> list[Line]:
             if row := curve.row(point):
                 place = {name: getattr(point.checkpoint, name) for name in ("stage", "step", "tokens")}
                 rows.append(complete(row | place | {"checkpoint": point.name}, names_of[point.continues or point]))
-        lines.append(Line(stage.name, title, rows))
+        lines.append(Line(stage.name, title, rows, is_measured=True))
     by_stage: dict[str, list[Row]] = {}
     for row in (row for row in curve.logged if math.isfinite(row["value"])):
         has_place = row["step"] is not None or row["tokens"] is not None
@@ -132,7 +136,7 @@ def _refuse_misplaced(labels: Mapping[Run, str], axis: str) -> None:
     """Raise an `InputError` if a branch would not be drawn where it happened."""
     runs, starts = list(labels), dict[str, set[float]]()
     for run, label in labels.items():
-        if axis == ORDER and parent_of(run, runs) in runs:
+        if axis == ORDER and _drawn_ancestor(run, runs):
             raise InputError("A branch and its parent need steps or tokens as the x axis.")
         starts.setdefault(label, set()).add(_run_start(run, runs, "step"))
     if mixed := [label for label, steps in starts.items() if len(steps) > 1]:
@@ -140,12 +144,22 @@ def _refuse_misplaced(labels: Mapping[Run, str], axis: str) -> None:
             f"The runs labelled {mixed[0]} start at different steps, so they cannot be averaged. Give them different "
             "labels, or name the parent of each."
         )
+    for label in starts:
+        if len(steps := sorted({counts_at_branch(run)["step"] for run in runs if labels[run] == label})) > 1:
+            after = join_and([f"{step:,}" for step in steps])
+            warn(f"The runs labelled {label} began after {after} steps of training. Each is counted from its own 0.")
+
+
+def _drawn_ancestor(run: Run, runs: list[Run]) -> Run | None:
+    """Return the nearest of a run's ancestors that is among these runs."""
+    parent = parent_of(run, runs)
+    return parent if parent is None or parent in runs else _drawn_ancestor(parent, runs)
 
 
 def _run_start(run: Run, runs: list[Run], axis: str) -> float:
-    if not (parent := parent_of(run, runs)) or parent not in runs:
+    if not (ancestor := _drawn_ancestor(run, runs)):
         return 0
-    return _run_start(parent, runs, axis) + counts_at_branch(run)[axis] - counts_at_branch(parent)[axis]
+    return _run_start(ancestor, runs, axis) + counts_at_branch(run)[axis] - counts_at_branch(ancestor)[axis]
 
 
 def _stage_start(stages: Sequence[Stage], stage_name: str, axis: str) -> float:
@@ -185,24 +199,30 @@ def _mean(lines: list[Line], axis: str) -> Line:
     for place in shared:
         values, x = ([table[place][name] for table in tables] for name in ("value", "x"))
         summary = {"x": fmean(x), "value": fmean(values), "low": min(values), "high": max(values), "n": len(lines)}
-        rows.append(tables[0][place] | summary | {"band": _RUNS})
-    return Line(first.name, first.title, rows)
+        rows.append(_in_common([table[place] for table in tables]) | summary | {"band": _RUNS})
+    return replace(first, rows=rows)
+
+
+def _in_common(rows: Sequence[Row]) -> Row:
+    """Return a row with the cells in which these agree, and None in the others."""
+    return {name: cell if all(row[name] == cell for row in rows) else None for name, cell in rows[0].items()}
 
 
 def _thinned(line: Line, is_log: bool) -> Line:
     """Return a long log as its mean and range over equal stretches of the axis. A measured curve keeps every point."""
-    if len(line.rows) <= _MOST_POINTS or line.rows[0]["checkpoint"]:
+    if len(line.rows) <= _MOST_POINTS or line.is_measured:
         return line
     x = np.array([row["x"] for row in line.rows], dtype=float)
     x = np.log1p(x) if is_log else x
     bins = np.minimum((x - x[0]) / ((x[-1] - x[0]) or 1) * _MOST_POINTS, _MOST_POINTS - 1).astype(int)
-    rows = []
+    rows, is_of_runs = [], line.rows[0]["band"] == _RUNS
+    band = f"{_RUNS} and nearby steps" if is_of_runs else "range of the values averaged"
     for indices in np.split(np.arange(len(x)), np.flatnonzero(np.diff(bins)) + 1):
         part = [line.rows[index] for index in indices]
         names = [name for name in ("x", "step", "tokens", "value") if all(row[name] is not None for row in part)]
-        merged = part[0] | {name: fmean(row[name] for row in part) for name in names}
+        merged = _in_common(part) | {name: fmean(row[name] for row in part) for name in names}
         # The band keeps a spike in view, which its mean would hide.
-        ends = [row[name] for row in part for name in (("low", "high") if row["band"] == _RUNS else ("value",))]
-        merged |= {"low": min(ends), "high": max(ends), "band": "range of the values averaged", "n": len(part)}
-        rows.append(merged)
-    return Line(line.name, line.title, rows)
+        ends = [row[name] for row in part for name in (("low", "high") if is_of_runs else ("value",))]
+        count = sum(row["n"] for row in part) if is_of_runs else len(part)
+        rows.append(merged | {"low": min(ends), "high": max(ends), "band": band, "n": count})
+    return replace(line, rows=rows)

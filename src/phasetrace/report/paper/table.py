@@ -1,10 +1,11 @@
 """A table for a paper, with a row for each checkpoint and a column for each metric, as LaTeX or Markdown."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from phasetrace.analysis.metric_curves import TRAINING, MetricCurve, choose_curves
-from phasetrace.console import Table, amount, printable
+from phasetrace.console import Table, amount, join_and, plural, printable
 from phasetrace.errors import warn
 from phasetrace.report.formatting import with_interval, without_empty_columns
 from phasetrace.report.labels import curve_label
@@ -17,6 +18,16 @@ _Line = tuple[Row, dict[MetricCurve, str]]
 
 _MOST_STEPS = 50
 _NAME_COLUMNS = ("Checkpoint", "Stage")
+# About as many letters as fit across a page.
+_MOST_LETTERS = 110
+_BEYOND_PDFLATEX = re.compile("[^\\0-\\u017f–—‘’“”…†→]")
+
+
+def _greek_name(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].replace("LAMDA", "LAMBDA")
+    return name.title() if letter.isupper() else name.lower()
+
+
 _LATEX = str.maketrans(
     {
         **{sign: f"\\{sign}" for sign in "#$%&_{}"},
@@ -28,8 +39,11 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
-        "∞": r"$\infty$",
-        "²": r"$^2$",
+        # pdfLaTeX reads accented Latin letters as they are, but not these.
+        **{sign: f"$\\{name}$" for sign, name in zip("∞≥≤≈", ("infty", "geq", "leq", "approx"), strict=True)},
+        **{letter: f"$\\{_greek_name(letter)}$" for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"},
+        "²": "$^2$",
+        "−": "$-$",
     }
 )
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|~&$]")
@@ -62,6 +76,14 @@ def checkpoint_table(run: Run, metrics: Sequence[str]) -> Table:
     shown = [(row, cells[place]) for place, row in rows.items() if place in cells]
     if not checkpoints:
         shown = _in_order(shown, curves)
+    for curve in (curve for curve in curves if checkpoints and curve.logged):
+        kept = sum(curve in values for _, values in shown)
+        # A training logs far more steps than it saves, as the footnote says.
+        if kept < len(curve.logged) and (curve.measure != TRAINING or not kept):
+            warn(
+                f"The table has {kept:,} of the {plural(len(curve.logged), 'value')} of {curve_label(curve)}, since no "
+                "checkpoint goes with the others. `import --stage` names their stage, and CSV has them all."
+            )
     counts = [row["tokens"] for row, _ in shown]
     tokens = [amount(count) for count in counts] if None not in counts else [""] * len(counts)
     if len(set(tokens)) < len(set(counts)) and None not in counts:
@@ -104,8 +126,14 @@ def as_latex(table: Table) -> str:
         return " & ".join(escaped).replace("--", "-{}-") + r" \\"
 
     columns = "".join("l" if name in _NAME_COLUMNS else "r" for name in table.header)
-    opening = [rf"% Needs \usepackage{{booktabs}}. {table.footnote}".rstrip(), rf"\begin{{tabular}}{{{columns}}}"]
+    opening = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}"]
     body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
+    notes = [note.translate(_LATEX) for note in re.split(r"(?<=\.) ", table.footnote) if note]
+    body += [rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {note}}} \\" for note in notes]
+    if signs := list(dict.fromkeys(_BEYOND_PDFLATEX.findall("".join(body)))):
+        warn(f"pdfLaTeX cannot set {join_and(signs)}. Use LuaLaTeX with a font that has them, or edit those names.")
+    if sum(max(map(len, column)) + 2 for column in zip(table.header, *table.rows, strict=True)) > _MOST_LETTERS:
+        warn("The table is likely to be wider than a page. Choose fewer columns with --metric.")
     return "\n".join([*opening, *body, r"\end{tabular}", ""])
 
 

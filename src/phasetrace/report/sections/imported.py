@@ -73,7 +73,7 @@ def _ends(curve: ImportedCurve) -> str:
     # One step of a long log is mostly noise.
     if (count := len(rows) // 20) > 1:
         first, last = (three_digits(fmean(row["value"] for row in end)) for end in (rows[:count], rows[-count:]))
-        return f"{title} averages {first} over its first {count:,} values, and {last} over its last"
+        return f"{title} averages {first} over its first {count:,} values, and {last} over its last {count:,}"
     best = max(rows, key=lambda row: row["value"])
     is_peak = "accuracy" in (role_of(curve.metric) or "") and best not in (rows[0], rows[-1])
     shown = [rows[0], *([best] if is_peak and best["value"] > 1.1 * rows[-1]["value"] else []), rows[-1]]
