@@ -43,6 +43,7 @@ def measured(*arguments):
 
 
 def main(scratch):
+    Path(scratch).mkdir(parents=True, exist_ok=True)
     path = Path(scratch) / "rollouts.jsonl"
     print("| Rollouts | Problems | Characters | Steps | Parsing | Forecast | Times as long | Peak memory |")
     for case in (
