@@ -10,7 +10,7 @@ from typing import Any
 
 from phasetrace import keys
 from phasetrace.analysis.imported_scores import import_scores, imported_in
-from phasetrace.analysis.rollouts.run_warnings import imported_signs
+from phasetrace.analysis.rollouts.run_warnings import named_signs, signs_by_training
 from phasetrace.analysis.rollouts.scores import rollout_scores
 from phasetrace.console import join_and
 from phasetrace.data.logs.score import Score, ScoreFile
@@ -109,7 +109,7 @@ def store_results(results: Results, out: str | os.PathLike[str]) -> Run:
         store_rollouts(run, rollouts)
     import_scores(run, results.files)
     new = {score.run for file in results.files for score in file.scores}
-    for message in imported_signs([row for row in imported_in(run).current if row["source"] in new]):
+    for message in named_signs(signs_by_training([row for row in imported_in(run).current if row["source"] in new])):
         warn(message)
     if not read_manifest(run)["commands"] and run.status != "finished":
         manifest_updates.end_command(run, "finished")

@@ -8,7 +8,7 @@ from phasetrace.analysis.behaviour_curves import largest_k
 from phasetrace.analysis.correlations import Correlation, correlations_of, correlations_of_imported
 from phasetrace.analysis.imported_scores import imported_in, leading_scores
 from phasetrace.analysis.phases import phases_of_stage
-from phasetrace.analysis.rollouts.run_warnings import signs_by_training
+from phasetrace.analysis.rollouts.run_warnings import named_signs, signs_by_training
 from phasetrace.analysis.traces import Trace, read_behaviour, read_traces
 from phasetrace.analysis.training.seed_groups import read_studies
 from phasetrace.report.rollout_content import rollout_content
@@ -100,7 +100,7 @@ class Results:
             if run.status in ("running", "interrupted"):
                 texts.append("The last command on this run has not finished, so checkpoints may be missing.")
             texts += self.imported[run].warnings
-            texts += [f"{name}: {sign}" for name, signs in self.imported_signs[run].items() for sign in signs]
+            texts += named_signs(self.imported_signs[run])
             warnings += [self.with_name(text, run) for text in texts]
         notes = ((trace.label, text) for trace in self.all_geometry for text in checks.geometry_warnings(trace))
         warnings += checks.merge_notes(notes, len(self.all_geometry)) + checks.overlay_warnings(self.geometry)

@@ -1,7 +1,7 @@
 import pytest
 
 from phasetrace.analysis.imported_scores import imported_in
-from phasetrace.analysis.rollouts.run_warnings import imported_signs
+from phasetrace.analysis.rollouts.run_warnings import named_signs, signs_by_training
 from phasetrace.analysis.rollouts.warning_signs import warning_signs
 from phasetrace.data.logs.sources import read_scores
 
@@ -50,7 +50,7 @@ def test_held_out_scores_are_known_by_their_usual_names(name):
 
 
 def flagged(folder):
-    return imported_signs(imported_in(None, read_scores(folder)).current)
+    return named_signs(signs_by_training(imported_in(None, read_scores(folder)).current))
 
 
 @pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")

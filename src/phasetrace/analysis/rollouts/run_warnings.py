@@ -33,9 +33,9 @@ def training_signs(run: Run) -> list[str]:
     return [sign.message for sign in warning_signs(curves)]
 
 
-def imported_signs(rows: Sequence[Row]) -> list[str]:
-    """Return the warnings about each imported training, after its name."""
-    return [f"{name}: {sign}" for name, signs in signs_by_training(rows).items() for sign in signs]
+def named_signs(by_training: dict[str, list[str]]) -> list[str]:
+    """Return the warnings from `signs_by_training` as one list, each after its training's name."""
+    return [f"{name}: {sign}" for name, signs in by_training.items() for sign in signs]
 
 
 def signs_by_training(rows: Sequence[Row]) -> dict[str, list[str]]:

@@ -213,7 +213,7 @@ class Change:
             result.notes.append(f"The KL leaves out the last {extra:,} token ids, which only the reference has.")
         found = kl_by_text((old_head, np.load(folder / "head-input.npy")), (head, inputs))
         estimate, texts = nonnegative_mean_estimate(found["kl"], np.ones(len(inputs))), self._request.token_ids(lm)
-        result.rows.append({"variant": keys.LAST, "metric": "kl", **estimate, "low": max(0.0, estimate["low"])})
+        result.rows.append({"variant": keys.LAST, "metric": "kl", **estimate})
         result.arrays["last/kl"] = found["kl"]
         result.details["largest_kl"] = [
             {"place": self._probe.places[index], "text": ending_of(lm, texts[index]), "kl": float(found["kl"][index])}
