@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from phasetrace import LM, PhasetraceError
 from phasetrace.models.features.extractor import Shortcut, batches_by_length
+from phasetrace.models.features.hidden_states import FeatureSpec
 
 from support import tiny
 
@@ -58,6 +59,18 @@ def test_long_texts_two_batches_at_once_equal_the_plain_forward_pass(architectur
     close(lm.features(texts), last(expected))
     close(lm.features(texts, pooling="tokens"), np.vstack(expected))
     assert (lm.extractor.shortcut, seen, torch.get_num_threads()) == (Shortcut.TRIMMED, {1}, 2)
+
+
+@pytest.mark.parametrize("pooling", ["last", "tokens"])
+def test_one_pass_reads_every_layer_and_cut_though_the_heads_input_is_narrower(pooling):
+    built = tiny.model("opt")
+    specs = [FeatureSpec(layer, cut) for layer in (0, 1, -1) for cut in (None, 3)]
+    ids = tiny.tokenizer()(TEXTS)["input_ids"]
+    found = dict(LM(built, tiny.tokenizer()).extract_features(ids, specs, pooling))
+    assert len({rows.shape[-1] for rows in found[0].values()}) == 2
+    for spec in specs:
+        for index, states in enumerate(plain(built, layer=spec.layer, max_tokens=spec.cut)):
+            close(found[index][spec], states[-1] if pooling == "last" else states)
 
 
 def test_eager_attention_takes_the_fast_path_too():

@@ -104,6 +104,7 @@ class _RunningBatch:
         trimming: The mode in which the deepest block runs, if it is trimmed.
         in_deepest_block: Holds that mode while the block runs.
         features: What has been read.
+        buffers: Where each spec's vectors go.
     """
 
     shape: tuple[int, int]
@@ -112,6 +113,7 @@ class _RunningBatch:
     trimming: TrimmedBlock | None
     in_deepest_block: ExitStack = field(default_factory=ExitStack)
     features: Features = field(default_factory=dict)
+    buffers: Features = field(default_factory=dict)
 
     def pool(self, states: Tensor, cut: int | None, pooling: str) -> Tensor:
         """Pool states of shape (rows, tokens, width) into vectors, in float32 at least, on the model's main device."""
@@ -121,6 +123,17 @@ class _RunningBatch:
         rows = [row[:length] for row, length in zip(states, self.lengths[cut], strict=True)]
         vectors = torch.stack([row.mean(dim=0, dtype=dtype) for row in rows]) if pooling == "mean" else torch.cat(rows)
         return vectors.to(last_indices.device, dtype)
+
+    def keep(self, spec: FeatureSpec, vectors: Tensor, specs: Sequence[FeatureSpec]) -> None:
+        """Keep one spec's vectors, in memory that is allocated at once for all the `specs` of that cut.
+
+        A tensor for each layer would lodge among the freed activations and fragment the heap, by 2 GB in a 12B model.
+        """
+        buffer = self.buffers.get(spec)
+        if buffer is None or (buffer.shape, buffer.dtype) != (vectors.shape, vectors.dtype):
+            unread = {spec, *(other for other in specs if other.cut == spec.cut and other not in self.features)}
+            self.buffers |= zip(unread, vectors.new_empty(len(unread), *vectors.shape), strict=True)
+        self.features[spec] = self.buffers[spec].copy_(vectors)
 
 
 class HiddenStateReader:
@@ -189,6 +202,6 @@ class HiddenStateReader:
             raise CheckpointError(f"Its hidden states have the shape {tuple(states.shape)}, not one vector a token.")
         for spec in self._specs:
             if spec.layer == layer:
-                batch.features[spec] = batch.pool(states, spec.cut, self._pooling)
+                batch.keep(spec, batch.pool(states, spec.cut, self._pooling), self._specs)
         if layer == self._deepest:
             raise StopForward
