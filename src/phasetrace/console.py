@@ -5,10 +5,11 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 log = logging.getLogger("phasetrace")
 
@@ -44,6 +45,12 @@ def three_digits(value: float) -> str:
     if 0 < abs(value) < 0.1:
         return f"{value:.2g}"
     return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
+
+
+def digits_like(value: float, row: Mapping[str, Any] | None) -> str:
+    """Format a value with the digits that a row's interval supports, or with three if there is no interval."""
+    low, high = (row.get("low"), row.get("high")) if row else (None, None)
+    return three_digits(value) if interval_decimals(low, high) is None else rounded([value], low, high)[0]
 
 
 def rounded(values: Sequence[float], low: float | None, high: float | None, *, signed: bool = False) -> list[str]:

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 from phasetrace import Checkpoint, PhasetraceError, Run, compare_stages, find_phases, import_results
+from phasetrace.analysis.phases import phases_by_stage
 from phasetrace.analysis.traces import read_traces
 from phasetrace.data.logs.score import Score, ScoreFile
 from phasetrace.report.page_content import page_content
 from phasetrace.report.sections.geometry_findings import findings
+from phasetrace.report.sections.geometry_tables import checkpoint_table, phase_table
 from phasetrace.runs.storage.scores import store_imported
 
 from support.runs import NOISE, STEPS, features, pretraining, simulated_run
@@ -28,6 +30,20 @@ def test_a_runs_phases_and_their_sentences(tmp_path):
     sentences = findings(read_traces([run])[0])
     assert sentences[0] == "Over 9 checkpoints, the geometry goes through warm-up, then expansion, then compression."
     assert sentences[2].endswith("Its end is uncertain, anywhere from step 1,000 to step 4,000.")
+
+
+def test_a_phases_levels_have_the_digits_of_the_checkpoints_table(tmp_path):
+    (trace,) = read_traces([simulated_run(tmp_path, pretraining())])
+    (found,) = phases_by_stage(trace.run, None, None)
+    shown = {
+        point.checkpoint.step: [cell.split()[0] for cell in row[-2:]]
+        for point, row in zip(trace.points, checkpoint_table(trace.points, brief=True).rows, strict=True)
+    }
+    for phase, sentence, row in zip(found.phases, findings(trace)[1:], phase_table([("", found)]).rows, strict=False):
+        rankme, alpha = zip(shown[phase.start], shown[phase.end], strict=True)
+        assert row[-2:] == [" → ".join(rankme), " → ".join(alpha)]
+        assert "from {} to {}, and alpha goes from {} to {}.".format(*rankme, *alpha) in sentence
+    assert len(found.phases) == 3
 
 
 @pytest.mark.parametrize(

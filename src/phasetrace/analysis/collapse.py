@@ -2,7 +2,6 @@
 
 from phasetrace.analysis.phases import starts_from_init
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import three_digits
 from phasetrace.stats.curves.collapse import find_collapses
 
 # A series that starts later than this is past warm-up. Unlike the phases' rule, it ignores where the series ends.
@@ -18,8 +17,8 @@ def collapse_warnings(trace: Trace) -> list[str]:
         from_init = starts_from_init(trace, stage, is_early=steps[0] <= _LAST_EARLY_STEP)
         name = f" of {stage.name}" if len(trace.stages) > 1 else ""
         warnings += [
-            f"RankMe has collapsed at step {steps[index]:,}{name}: it is {three_digits(values[index])}, and was "
-            f"{three_digits(values[peak])} at step {steps[peak]:,}. That is too late for warm-up and too fast for "
+            f"RankMe has collapsed at step {steps[index]:,}{name}: it is {points[index].rankme_text()}, and was "
+            f"{points[peak].rankme_text()} at step {steps[peak]:,}. That is too late for warm-up and too fast for "
             "compression, so look for a loss spike or a change of data."
             for peak, index in find_collapses(steps, values, from_init=from_init)
         ]

@@ -8,13 +8,14 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 import numpy as np
 
 from phasetrace import keys
 from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, imported_in, runs_and_others
 from phasetrace.analysis.traces import Stage, Trace, read_traces
-from phasetrace.console import join_and
+from phasetrace.console import digits_like, join_and
 from phasetrace.data.logs.sources import ScoreSources, read_scores
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import Row
@@ -37,6 +38,7 @@ class StagePhases:
         spikes: The positions of checkpoints that lie far off the trend, and were set aside.
         too_few: Whether no phase was found in a series that is too short for that to mean that it has none.
         plateaus: The first and last position of each level stretch before, between or after the phases.
+        rows: The rows of `rankme` and `alpha` that were used, by that name and their position.
     """
 
     stage: str | None
@@ -46,6 +48,12 @@ class StagePhases:
     spikes: list[float]
     too_few: bool = False
     plateaus: list[tuple[float, float]] = field(default_factory=list)
+    rows: dict[tuple[str, float], Row] = field(default_factory=dict)
+
+    def levels(self, phase: Phase, metric: str) -> list[str]:
+        """Return `rankme` or `alpha` at a phase's start and end, with the digits that their intervals support."""
+        ends = [self.rows.get((metric, position)) for position in (phase.start, phase.end)]
+        return [digits_like(row["value"], row) for row in ends if row]
 
 
 def find_phases(source: ScoreSources, *, from_init: bool | None = None, axis: str | None = None) -> list[Phase]:
@@ -133,8 +141,8 @@ def phases_of_stage(
         stage.name,
         axis,
         [getattr(point.checkpoint, axis) for point in points],
-        [row["value"] for row in rows],
-        [row["value"] for point in points if same_window and (row := point.row(alpha, variant))],
+        rows,
+        [row for point in points if same_window and (row := point.row(alpha, variant))],
         from_init=from_init if from_init is not None and stage is trace.stages[0] else starts_from_init(trace, stage),
         uncertainty=float(np.median(errors)) if errors else 0.0,
         first_is_sound=stage.from_init is not None and points[0].checkpoint.step == 0,
@@ -145,16 +153,16 @@ def _apply_rule(
     stage: str | None,
     axis: str,
     positions: list[float],
-    rankmes: list[float],
-    alphas: list[float],
+    rankmes: list[Row],
+    alphas: list[Row],
     *,
     from_init: bool,
     uncertainty: float = 0.0,
     first_is_sound: bool = False,
 ) -> StagePhases:
     """Apply the rule for phases to one curve. Alpha is used only if every checkpoint has one."""
-    x, rankme = np.array(positions, dtype=float), np.array(rankmes)
-    alpha = np.array(alphas) if len(alphas) == len(x) else None
+    x, rankme = np.array(positions, dtype=float), np.array([row["value"] for row in rankmes])
+    alpha = np.array([row["value"] for row in alphas]) if len(alphas) == len(x) else None
     phases, spikes = detect_phases(
         x, rankme, alpha, from_init=from_init, uncertainty=uncertainty, first_is_sound=first_is_sound
     )
@@ -162,7 +170,9 @@ def _apply_rule(
     labelled = [replace(phase, stage=stage, axis=axis) for phase in phases]
     on_trend = ~np.isin(x, spikes)
     plateaus = find_plateaus(x[on_trend], rankme[on_trend], phases)
-    return StagePhases(stage, axis, len(x), labelled, spikes, too_few, plateaus)
+    used = {"rankme": rankmes} if alpha is None else {"rankme": rankmes, "alpha": alphas}
+    rows = {(name, place): row for name in used for place, row in zip(x.tolist(), used[name], strict=True)}
+    return StagePhases(stage, axis, len(x), labelled, spikes, too_few, plateaus, rows)
 
 
 def _is_near_init(positions: list[float], axis: str) -> bool:
@@ -205,10 +215,10 @@ def phases_of_curve(
     axis = axis or axes[0]
     for row in (row for row in rows if row["value"] <= 0):
         raise InputError(f"{name}, {axis} {row[axis]:,}: RankMe is always positive, but this is {row['value']:g}.")
-    values = dict(sorted((row[axis], row["value"]) for row in rows))
+    values = {row[axis]: row for row in sorted(rows, key=itemgetter(axis))}
     if len(values) < MIN_CHECKPOINTS:
         return StagePhases(name, None, len(values), [], [], too_few=True)
-    by_position = {row[axis]: row["value"] for row in (alpha.rows if alpha else ())}
+    by_position = {row[axis]: row for row in (alpha.rows if alpha else ())}
     alphas = [by_position[position] for position in values if position in by_position]
     if 0 < len(alphas) < len(values):
         warn(f"{name}: only {len(alphas)} of {len(values)} rows have an alpha, so the phases come from RankMe alone.")

@@ -7,6 +7,7 @@ import numpy as np
 from phasetrace import keys
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.traces import Trace
+from phasetrace.console import digits_like
 from phasetrace.stats.curves.phases import Phase
 
 
@@ -17,14 +18,14 @@ class Variation:
     Attributes:
         changed: What was changed: `nothing`, `text count`, `layer`, `text length` or `probe`.
         setting: What it was changed to, in words.
-        rankme: RankMe at the last checkpoint.
+        rankme: RankMe at the last checkpoint, written with the digits that the variant's interval supports.
         correlation: Spearman's correlation with the unchanged curve over checkpoints, where that is defined.
         phases: The phases of the changed curve.
     """
 
     changed: str
     setting: str
-    rankme: float
+    rankme: str
     correlation: float | None
     phases: list[Phase]
 
@@ -43,7 +44,8 @@ def robustness_variations(trace: Trace, from_init: bool | None = None) -> list[V
         for stage in trace.stages:
             phases += phases_of_stage(trace, stage, from_init=from_init, variant=variant, text_count=text_count).phases
         pairs = [(point.rankme, value) for point in trace.points if (value := point.value(metric, variant))]
-        return Variation(changed, setting, last.rows[variant, metric]["value"], _spearman(pairs), phases)
+        rankme = digits_like(last.rows[variant, metric]["value"], last.row("rankme", variant))
+        return Variation(changed, setting, rankme, _spearman(pairs), phases)
 
     results = [vary("nothing", last.headline, last.headline)]
     results += [vary("text count", f"{n:,} texts", last.headline, n) for n in last.rows_by_text_count("rankme")]

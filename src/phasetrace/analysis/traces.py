@@ -13,6 +13,7 @@ from typing import Any
 from phasetrace import keys
 from phasetrace.analysis.imported_scores import imported_in, leading_scores, score_title
 from phasetrace.analysis.training.losses import training_losses
+from phasetrace.console import digits_like
 from phasetrace.errors import InputError
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.duplicate_weights import Copies, copies_in
@@ -96,6 +97,10 @@ class Point:
     def value(self, metric: str, variant: str | None = None) -> float | None:
         """Return the value of a metric and variant, if there is one. A geometry's variant defaults to its headline."""
         return row["value"] if (row := self.row(metric, variant)) else None
+
+    def rankme_text(self, value: float | None = None) -> str:
+        """Return a geometry's RankMe, or a `value` from the same texts, with the digits that its interval supports."""
+        return digits_like(value or self.rankme, self.row("rankme"))
 
     def rows_by_variant(self, metric: str) -> dict[str, Row]:
         """Return the rows of a metric, by their variant."""

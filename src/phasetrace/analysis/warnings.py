@@ -9,7 +9,7 @@ from phasetrace.analysis.shared_probe_size import common_text_count
 from phasetrace.analysis.traces import Point, Trace, read_traces
 from phasetrace.analysis.training.seed_groups import Study
 from phasetrace.analysis.truncation_warnings import training_truncation_warnings, truncation_warnings
-from phasetrace.console import join_and, plural, three_digits
+from phasetrace.console import join_and, plural
 from phasetrace.runs.checkpoint_labels import short_names
 from phasetrace.runs.duplicate_weights import Copies, copies_in
 from phasetrace.runs.earlier_curves import earlier_rows
@@ -181,7 +181,7 @@ def _dominant_text_warnings(points: list[Point]) -> list[str]:
         subject = f"the text at {places} holds" if count == 1 else f"{count} texts (at {places}) hold"
         warnings.append(
             f"{point.name}: {subject} {details['dominant_share']:.1%} of the variance. Without "
-            f"{'it' if count == 1 else 'them'} RankMe is {three_digits(without)}, not {three_digits(point.rankme)}."
+            f"{'it' if count == 1 else 'them'} RankMe is {point.rankme_text(without)}, not {point.rankme_text()}."
         )
     if rest := len(dominated[_MOST_NAMED:]):
         warnings.append(f"A few texts dominate the spectrum at {plural(rest, 'more checkpoint')}; see the report.")

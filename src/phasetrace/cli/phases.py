@@ -45,5 +45,5 @@ def phases(
         for sentence in [] if all_phases else sentences:
             log.info("%s", sentence)
     else:
-        print_table(phase_table([((phase.stage or "") if name_stages else "", phase) for phase in all_phases]))
+        print_table(phase_table([((stage.stage or "") if name_stages else "", stage) for stage in stages]))
         print_lines(sentences)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from phasetrace.analysis.collapse import collapse_warnings
 from phasetrace.analysis.imported_scores import leading_scores
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import join_and, three_digits
+from phasetrace.console import join_and
 from phasetrace.report.change.movement import movement_sentences
 from phasetrace.report.results import Results
 from phasetrace.report.sections import geometry_findings
@@ -67,7 +67,7 @@ def _of_geometry(results: Results) -> tuple[list[list[str]], list[str]]:
     several = len(results.geometry) > 1 or len(results.runs) > 1
     alike: dict[object, list[Trace]] = {}
     for trace in results.geometry:
-        found = results.phases[trace.stages[0]] if trace.stages else []
+        found = results.phases[trace.stages[0]].phases if trace.stages else []
         alike.setdefault(geometry_findings.in_turn(found) or trace, []).append(trace)
     subjects, details = [], []
     for phases, traces in alike.items():
@@ -79,7 +79,7 @@ def _of_geometry(results: Results) -> tuple[list[list[str]], list[str]]:
             for trace in traces
         ]
         if len(traces) > 2:
-            ends = [f"{three_digits(run.stages[0].points[-1].rankme)} in {geometry_label(run)}" for run in traces]
+            ends = [f"{run.stages[0].points[-1].rankme_text()} in {geometry_label(run)}" for run in traces]
             ending = "ends the first stage" if any(len(trace.stages) > 1 for trace in traces) else "ends"
             summary = f"The geometry goes through {phases} in {len(traces)} runs. "
             summary += f"RankMe {ending} at {join_and(ends, 8)}."

@@ -28,7 +28,8 @@ def page_charts(results: Results, axis: str | None) -> tuple[dict[str, list[Char
     """Return the charts of each section, warnings about what is not drawn, and the names of the stages' curves."""
     warnings, overview, curve_names = [], [], {}
     if results.geometry or results.evaluated:
-        trajectories = Trajectories(results.geometry, results.phases, results.behaviour)
+        phases = {stage: found.phases for stage, found in results.phases.items()}
+        trajectories = Trajectories(results.geometry, phases, results.behaviour)
         warnings, overview = trajectories.warnings(), trajectories.charts()
         curve_names = trajectories.names if len(results.phases) > 1 else {}
     # Scores that are joined to checkpoints are drawn among the trajectories, if there are any.

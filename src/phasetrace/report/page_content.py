@@ -40,7 +40,7 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         "all_findings": list(dict.fromkeys(sentence for subject in [*subjects, details] for sentence in subject)),
         "geometries": [_geometry_content(trace, from_init, labelled, with_texts) for trace in results.geometry],
         "phases": geometry_tables.phase_table(
-            [(curve_names.get(stage, ""), phase) for stage, phases in results.phases.items() for phase in phases]
+            [(curve_names.get(stage, ""), phases) for stage, phases in results.phases.items()]
         ),
         "behaviour_tables": [
             *(table for trace in results.tabled for table in behaviour_tables(trace, with_texts=with_texts)),

@@ -51,7 +51,7 @@ class Results:
             if trace.kind != "change" and (trace.run not in summarised or trace.kind is None)
         ]
         self.phases = {
-            stage: phases_of_stage(trace, stage, from_init=from_init).phases
+            stage: phases_of_stage(trace, stage, from_init=from_init)
             for trace in self.geometry
             for stage in trace.stages
         }

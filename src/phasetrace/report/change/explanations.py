@@ -6,7 +6,7 @@ from typing import Any
 from phasetrace import keys
 from phasetrace.analysis.geometry_changes import Span, StageChange
 from phasetrace.analysis.traces import Point
-from phasetrace.console import Table, join_and, number, plural, rounded, three_digits
+from phasetrace.console import Table, join_and, number, plural, rounded
 from phasetrace.report.formatting import signed_with_interval, two_levels, without_empty_columns
 
 _BAND_TITLES = {
@@ -74,7 +74,7 @@ def activation_sentence(point: Point) -> list[str]:
     coordinates = join_and([str(each["coordinate"]) for each in activations], 6)
     sentence = f"{point.name} has massive activations in coordinate{'s' * (len(activations) > 1)} {coordinates}."
     if without := point.value(keys.without_massive("rankme")):
-        sentence += f" Without them RankMe is {three_digits(without)}, and with them {three_digits(point.rankme)}."
+        sentence += f" Without them RankMe is {point.rankme_text(without)}, and with them {point.rankme_text()}."
     return [f"{sentence} The one that stands out most is {largest}."]
 
 
@@ -139,9 +139,7 @@ def _without_massive(span: Span) -> list[str]:
     values = [point.value(keys.without_massive("rankme")) for point in (span.start, span.end)]
     if not any(values) or not all("activations" in point.details for point in (span.start, span.end)):
         return []
-    before, after = (
-        three_digits(value or point.rankme) for value, point in zip(values, (span.start, span.end), strict=True)
-    )
+    before, after = (point.rankme_text(value) for value, point in zip(values, (span.start, span.end), strict=True))
     return [f"Without the coordinates of massive activations, it goes from {before} to {after}."]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from phasetrace.analysis.geometry_changes import stage_spans
 from phasetrace.analysis.phases import StagePhases, phases_of_stage
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import amount, join_and, plural, three_digits
+from phasetrace.console import amount, join_and, plural
 from phasetrace.report.formatting import METRIC_TITLES, PHASE_TITLES, describe_change, with_interval
 from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase
 
@@ -43,7 +43,8 @@ def phase_sentences(result: StagePhases, *, named: bool = False) -> list[str]:
     if axis is None:
         return [f"{subject}, no phases can be found: that needs a different step for each checkpoint."]
     if result.phases:
-        sentences = [f"{subject}, the geometry goes through {in_turn(result.phases)}.", *map(_describe, result.phases)]
+        sentences = [f"{subject}, the geometry goes through {in_turn(result.phases)}."]
+        sentences += [_describe(result, phase) for phase in result.phases]
     else:
         sentences = [f"{subject}, RankMe shows no phase: it moves by no more than noise, or by under 5%."]
     if spans := [_span(start, end, axis) for start, end in result.plateaus]:
@@ -58,11 +59,12 @@ def in_turn(phases: Sequence[Phase]) -> str:
     return ", then ".join(PHASE_TITLES[phase.name].lower() for phase in phases)
 
 
-def _describe(phase: Phase) -> str:
-    movements = _movement("RankMe", phase.rankme_start, phase.rankme_end)
-    if phase.alpha_start is not None and phase.alpha_end is not None:
+def _describe(result: StagePhases, phase: Phase) -> str:
+    verb = "rises" if phase.rankme_end > phase.rankme_start else "falls"
+    movements = f"RankMe {_movement(verb, *result.levels(phase, 'rankme'))}"
+    if alphas := result.levels(phase, "alpha"):
         # The rule for phases tests RankMe's move alone, so alpha's gets no verdict.
-        alpha = f"goes from {three_digits(phase.alpha_start)} to {three_digits(phase.alpha_end)}"
+        alpha = _movement("goes", *alphas)
         movements += f", and alpha {alpha}" if phase.alpha_agrees else f", but alpha does not confirm it: it {alpha}"
     sentence = f"{PHASE_TITLES[phase.name]}, {_span(phase.start, phase.end, phase.axis)}: {movements}."
     if phase.end_low != phase.end_high:
@@ -78,8 +80,5 @@ def _span(start: float, end: float, axis: str) -> str:
     return f"from {_position(start, axis)} to {_position(end, axis)}"
 
 
-def _movement(name: str, before: float, after: float) -> str:
-    start, end = three_digits(before), three_digits(after)
-    if start == end:
-        return f"{name} stays at {end}"
-    return f"{name} {'rises' if after > before else 'falls'} from {start} to {end}"
+def _movement(verb: str, start: str, end: str) -> str:
+    return f"stays at {end}" if start == end else f"{verb} from {start} to {end}"

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 from phasetrace import keys
+from phasetrace.analysis.phases import StagePhases
 from phasetrace.analysis.robustness import Variation
 from phasetrace.analysis.traces import Point, Trace
-from phasetrace.console import Table, amount, three_digits
+from phasetrace.console import Table, amount
 from phasetrace.report import formatting
 from phasetrace.report.formatting import (
     PHASE_TITLES,
     phase_boundary,
+    supported,
     with_interval,
     without_empty_columns,
 )
-from phasetrace.stats.curves.phases import Phase
 from phasetrace.stats.geometry.metrics import SPECTRUM_METRICS
 
 
@@ -37,16 +38,16 @@ def checkpoint_table(points: Sequence[Point], *, every_layer: bool = False, brie
     return without_empty_columns(header, rows, formatting.stale_footnote(points))
 
 
-def phase_table(phases: Sequence[tuple[str, Phase]]) -> Table:
-    """Return the boundaries of phases. Each is given with the name of its curve, which may be empty."""
-    rows = []
-    for curve, phase in phases:
+def phase_table(stages: Sequence[tuple[str, StagePhases]]) -> Table:
+    """Return the boundaries of each stage's phases. A stage is given with the name of its curve, which may be empty."""
+    rows, phases = [], [(curve, stage, phase) for curve, stage in stages for phase in stage.phases]
+    for curve, stage, phase in phases:
         start = phase_boundary(phase.start, phase.start_low, phase.start_high)
         end = phase_boundary(phase.end, phase.end_low, phase.end_high)
-        alpha = _arrow(phase.alpha_start, phase.alpha_end) + (" (disagrees)" if phase.alpha_agrees is False else "")
-        rankme = _arrow(phase.rankme_start, phase.rankme_end)
+        rankme, alpha = (" → ".join(stage.levels(phase, metric)) for metric in ("rankme", "alpha"))
+        alpha += " (disagrees)" if phase.alpha_agrees is False else ""
         rows.append([curve, PHASE_TITLES[phase.name], phase.axis, start, end, rankme, alpha])
-    uncertain = any(phase.start_low != phase.start_high or phase.end_low != phase.end_high for _, phase in phases)
+    uncertain = any(phase.start_low != phase.start_high or phase.end_low != phase.end_high for *_, phase in phases)
     footnote = "In brackets: the checkpoints at which an uncertain boundary could lie." if uncertain else ""
     return without_empty_columns(["Curve", "Phase", "Axis", "Start", "End", "RankMe", "Alpha"], rows, footnote)
 
@@ -58,7 +59,13 @@ def robustness_table(variations: Sequence[Variation]) -> Table:
         correlation = "" if variation.correlation is None else f"{variation.correlation:.2f}"
         phases = ", ".join(f"{PHASE_TITLES[phase.name].lower()} to {amount(phase.end)}" for phase in variation.phases)
         rows.append(
-            [variation.changed, variation.setting, three_digits(variation.rankme), correlation, phases or no_phases]
+            [
+                variation.changed,
+                variation.setting,
+                variation.rankme,
+                correlation,
+                phases or no_phases,
+            ]
         )
     return without_empty_columns(["Changed", "Setting", "Last RankMe", "Rank correlation", "Phases"], rows)
 
@@ -69,13 +76,9 @@ def dominant_table(trace: Trace, *, with_texts: bool) -> Table:
     for point in trace.points:
         for variant, details in point.details["variants"].items():
             without = with_interval(point.row(keys.without_dominant("rankme"), variant))
-            effect = f"{without}, not {three_digits(point.value('rankme', variant) or 0)}"
+            effect = f"{without}, not {supported(point.row('rankme', variant))}"
             for index, text in enumerate(details["dominant"][: 5 if variant == point.headline else 1]):
                 share, excerpt = f"{text['share']:.1%}", text["text"] if with_texts else ""
                 rows.append([point.name, variant, text["place"], share, "" if index else effect, excerpt])
     header = ["Checkpoint", "Layer", "Place", "Share of variance", "RankMe without all such texts", "Text begins"]
     return without_empty_columns(header, rows)
-
-
-def _arrow(before: float | None, after: float | None) -> str:
-    return "" if before is None or after is None else f"{three_digits(before)} → {three_digits(after)}"
