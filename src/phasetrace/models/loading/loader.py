@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.console import log
 from phasetrace.errors import CheckpointError, first_line, is_disk_full
+from phasetrace.machine import return_freed_pages
 from phasetrace.models.device_memory import is_out_of_memory
 from phasetrace.models.loading.adapters import apply_adapter, declare_untied, merge_adapter
 from phasetrace.models.loading.dequantize import dequantize
@@ -53,6 +54,11 @@ def load_model(
             log.info("  It does not fit on %s. %s", device, placement)
             device_map = placement.device_map(empty)
         model, weight_notes = _load_weights(stored, empty.base_model_prefix, scratch, options, device_map)
+        if device_map and device.type == "cpu":
+            # Offloading leaves small objects among each block's freed activations, which glibc then cannot reuse. That
+            # would add 2 GB to a 12B model, just where memory is short.
+            for name in placement.devices:
+                model.get_submodule(name).register_forward_hook(lambda *_: return_freed_pages())
         model, adapter_notes = apply_adapter(model, adapter, to_train) if adapter else (model, [])
         if is_wrapped and to_train:
             # Its base is in no folder that a new adapter could name.
