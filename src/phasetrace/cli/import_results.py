@@ -38,6 +38,7 @@ def import_results(
         phasetrace import evals.csv --out runs/mine
     """
     from phasetrace.analysis.imported_scores import imported_in, leading_scores
+    from phasetrace.analysis.rollouts.run_warnings import signs_by_training
     from phasetrace.ingest.import_results import read_results, store_results
     from phasetrace.report.sections.imported import curve_findings, import_summary
     from phasetrace.runs.records import COLUMNS
@@ -52,6 +53,6 @@ def import_results(
         print_json({column: row[column] for column in COLUMNS} for row in rows)
     else:
         print_table(import_summary(rows))
-        print_lines(curve_findings(leading_scores(rows)).values())
+        print_lines(curve_findings(leading_scores(rows), signs_by_training(imported.current)).values())
     print_scoring(results.rollouts, json, examples=False)
     log.info("Report: %s", run.path / "report.html")

@@ -109,7 +109,10 @@ def store_results(results: Results, out: str | os.PathLike[str]) -> Run:
         store_rollouts(run, rollouts)
     import_scores(run, results.files)
     new = {score.run for file in results.files for score in file.scores}
-    for message in named_signs(signs_by_training([row for row in imported_in(run).current if row["source"] in new])):
+    rows = imported_in(run).current
+    # A sign may rest on an earlier import too, as when a validation's accuracy falls under a training's reward.
+    signs, names = signs_by_training(rows), {row["run"] for row in rows if row["source"] in new}
+    for message in named_signs({name: found for name, found in signs.items() if name in names}):
         warn(message)
     if not read_manifest(run)["commands"] and run.status != "finished":
         manifest_updates.end_command(run, "finished")

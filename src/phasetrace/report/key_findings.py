@@ -96,8 +96,8 @@ def _of_imported(results: Results) -> tuple[list[list[str]], list[list[str]]]:
     for run in results.runs:
         # The comparison of their rollouts says more about these.
         compared = {each.source for each in results.rollouts.get(run, ()) if results.of_rollouts[run].changes}
-        rows = results.imported[run].current
-        summaries = curve_findings([row for row in leading_scores(rows) if row["source"] not in compared])
+        rows = [row for row in leading_scores(results.imported[run].current) if row["source"] not in compared]
+        summaries = curve_findings(rows, results.imported_signs[run])
         for name, signs in results.imported_signs[run].items():
             if signs:
                 texts = [f"{summaries.pop(name, f'{name}:')} {signs[0]}", *(f"{name}: {sign}" for sign in signs[1:])]

@@ -93,3 +93,21 @@ def test_rollouts_of_other_problems_at_each_step_get_an_unpaired_test_and_warnin
 def test_a_wrong_call_is_refused(dump, cli, arguments, message):
     result = cli(*(argument.replace("DUMP", str(dump)) for argument in arguments))
     assert result.status == 2 and message in result.err
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_validation_is_judged_by_the_reward_of_its_training_however_they_were_imported(tmp_path, cli, together):
+    # The fall is too small to count unless reward rises meanwhile.
+    shares = {"rollouts": np.linspace(0.2, 0.9, 12), "validation": [0.6] * 8 + [0.48] * 4}
+    for name, by_step in shares.items():
+        (tmp_path / name).mkdir()
+        for step, share in enumerate(by_step, 1):
+            rows = [{"input": f"q{p}", "output": "a", "score": int(p <= share * 997), "step": step} for p in range(997)]
+            (tmp_path / name / f"{step}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    folders = [tmp_path / name for name in shares]
+    if not together:
+        assert "has fallen" not in cli("import", folders.pop(0), "--out", tmp_path / "run").err
+    result = cli("import", *folders, "--out", tmp_path / "run")
+    assert "Reward has risen meanwhile" in result.err
+    (line,) = [line for line in result.out.splitlines() if line.startswith("validation:") and "at step 12" in line]
+    assert "No warning sign" not in line

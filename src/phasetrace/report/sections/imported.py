@@ -1,15 +1,15 @@
 """The tables and sentences about scores that were imported from other tools."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, score_title
 from phasetrace.analysis.phases import phases_of_imported
-from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest, signs_by_training
+from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest
 from phasetrace.analysis.rollouts.warning_signs import role_of
-from phasetrace.console import Table, amount, join_and, three_digits
+from phasetrace.console import Table, amount, digits_like, join_and, three_digits
 from phasetrace.errors import InputError
-from phasetrace.report.formatting import supported, with_interval, without_empty_columns
+from phasetrace.report.formatting import with_interval, without_empty_columns
 from phasetrace.report.labels import imported_label
 from phasetrace.report.sections.geometry_findings import phase_sentences
 from phasetrace.runs.records import Row
@@ -48,10 +48,11 @@ def imported_findings(rows: Sequence[Row], from_init: bool | None) -> list[str]:
     return [sentence for stage in stages for sentence in phase_sentences(stage, named=True)]
 
 
-def curve_findings(rows: Sequence[Row]) -> dict[str, str]:
+def curve_findings(rows: Sequence[Row], signs: Mapping[str, list[str]]) -> dict[str, str]:
     """Return by imported training a sentence on where its first few curves start and end, and any peak between.
 
-    A log has no paired intervals, so these say what was logged, and give no verdict.
+    A log has no paired intervals, so these say what was logged, and give no verdict. `signs` is what
+    `signs_by_training` finds in all of the run's rows, since a sign may rest on curves that are not among these.
     """
     by_training: dict[str, list[str]] = {}
     sources = {}
@@ -59,7 +60,7 @@ def curve_findings(rows: Sequence[Row]) -> dict[str, str]:
         clauses, sources[curve.name] = by_training.setdefault(curve.name, []), curve.rows[0]["run"]
         if len(clauses) < _MOST_CURVES and len(curve.rows) > 1 and not curve.is_metric("rankme"):
             clauses.append(_ends(curve))
-    healthy = [name for name, signs in signs_by_training(rows).items() if not signs]
+    healthy = [name for name, found in signs.items() if not found]
     return {
         name: f"{name}: {'; '.join(clauses)}." + (" No warning sign shows." if sources[name] in healthy else "")
         for name, clauses in by_training.items()
@@ -77,6 +78,6 @@ def _ends(curve: ImportedCurve) -> str:
     best = max(rows, key=lambda row: row["value"])
     is_peak = "accuracy" in (role_of(curve.metric) or "") and best not in (rows[0], rows[-1])
     shown = [rows[0], *([best] if is_peak and best["value"] > 1.1 * rows[-1]["value"] else []), rows[-1]]
-    values = [three_digits(row["value"]) if row["low"] is None else supported(row) for row in shown]
+    values = [digits_like(row["value"], row) for row in shown]
     values = [f"{value} at {curve.axis} {amount(row[curve.axis])}" for value, row in zip(values, shown, strict=True)]
     return f"{title} is {join_and(values)}"
