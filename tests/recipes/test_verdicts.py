@@ -190,7 +190,7 @@ def made_up_series(agreeing, shift=0):
     )
     choices = ("layer", "text count", "text length", "probe")
     return PretrainingSeries(
-        run, phases, [Variation(choice, "", "1", 0.9, phases if agreeing else []) for choice in choices]
+        run, phases, [Variation(choice, "", 1.0, 0.9, phases if agreeing else []) for choice in choices]
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from phasetrace import keys
 from phasetrace.analysis.phases import phases_of_stage
 from phasetrace.analysis.traces import Trace
-from phasetrace.console import digits_like
+from phasetrace.runs.records import Row
 from phasetrace.stats.curves.phases import Phase
 
 
@@ -18,16 +18,18 @@ class Variation:
     Attributes:
         changed: What was changed: `nothing`, `text count`, `layer`, `text length` or `probe`.
         setting: What it was changed to, in words.
-        rankme: RankMe at the last checkpoint, written with the digits that the variant's interval supports.
+        rankme: RankMe at the last checkpoint.
         correlation: Spearman's correlation with the unchanged curve over checkpoints, where that is defined.
         phases: The phases of the changed curve.
+        all_texts: RankMe's row there over all of the variant's texts. Only that one has an interval.
     """
 
     changed: str
     setting: str
-    rankme: str
+    rankme: float
     correlation: float | None
     phases: list[Phase]
+    all_texts: Row | None = None
 
 
 def robustness_variations(trace: Trace, from_init: bool | None = None) -> list[Variation]:
@@ -44,8 +46,8 @@ def robustness_variations(trace: Trace, from_init: bool | None = None) -> list[V
         for stage in trace.stages:
             phases += phases_of_stage(trace, stage, from_init=from_init, variant=variant, text_count=text_count).phases
         pairs = [(point.rankme, value) for point in trace.points if (value := point.value(metric, variant))]
-        rankme = digits_like(last.rows[variant, metric]["value"], last.row("rankme", variant))
-        return Variation(changed, setting, rankme, _spearman(pairs), phases)
+        rankme = last.rows[variant, metric]["value"]
+        return Variation(changed, setting, rankme, _spearman(pairs), phases, last.row("rankme", variant))
 
     results = [vary("nothing", last.headline, last.headline)]
     results += [vary("text count", f"{n:,} texts", last.headline, n) for n in last.rows_by_text_count("rankme")]

@@ -176,7 +176,7 @@ def _dominant_text_warnings(points: list[Point]) -> list[str]:
     dominated.sort(key=lambda point: -point.headline_details["dominant_share"])
     warnings = []
     for point in dominated[:_MOST_NAMED]:
-        details, without = point.headline_details, point.value(keys.without_dominant("rankme")) or 0
+        details, without = point.headline_details, point.value(keys.without_dominant("rankme"))
         places, count = join_and([text["place"] for text in details["dominant"]], 5), details["dominant_count"]
         subject = f"the text at {places} holds" if count == 1 else f"{count} texts (at {places}) hold"
         warnings.append(

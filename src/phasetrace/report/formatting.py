@@ -39,7 +39,10 @@ def with_interval(row: Row | None) -> str:
 
 
 def supported(row: Row | None) -> str:
-    """Return a row's value alone, with the digits that its interval supports, or an empty text for no row."""
+    """Return a row's value alone, with the digits that its interval supports, or an empty text for no row.
+
+    With no interval it keeps four digits, which a loss or a CKA near 1 needs. For RankMe, see `digits_like`.
+    """
     return rounded([row["value"]], row["low"], row["high"])[0] if row else ""
 
 

@@ -6,7 +6,7 @@ from phasetrace import keys
 from phasetrace.analysis.phases import StagePhases
 from phasetrace.analysis.robustness import Variation
 from phasetrace.analysis.traces import Point, Trace
-from phasetrace.console import Table, amount
+from phasetrace.console import Table, amount, digits_like
 from phasetrace.report import formatting
 from phasetrace.report.formatting import (
     PHASE_TITLES,
@@ -58,15 +58,8 @@ def robustness_table(variations: Sequence[Variation]) -> Table:
     for variation in variations:
         correlation = "" if variation.correlation is None else f"{variation.correlation:.2f}"
         phases = ", ".join(f"{PHASE_TITLES[phase.name].lower()} to {amount(phase.end)}" for phase in variation.phases)
-        rows.append(
-            [
-                variation.changed,
-                variation.setting,
-                variation.rankme,
-                correlation,
-                phases or no_phases,
-            ]
-        )
+        rankme = digits_like(variation.rankme, variation.all_texts)
+        rows.append([variation.changed, variation.setting, rankme, correlation, phases or no_phases])
     return without_empty_columns(["Changed", "Setting", "Last RankMe", "Rank correlation", "Phases"], rows)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phasetrace import keys
-from phasetrace.console import join_and, number
+from phasetrace.console import join_and, three_digits
 from phasetrace.errors import InputError, warn
 from phasetrace.stats.arrays import Array, Floats, as_matrix, to_host
 from phasetrace.stats.geometry.conventions import get_convention
@@ -93,7 +93,7 @@ def spectrum_rows(
     if summary.dominant:
         noun = "rows" if len(summary.dominant) > 1 else "row"
         rows = join_and([str(index + 1) for index in summary.dominant], 10)
-        without, whole = (number(summary.value(metric)) for metric in ("rankme_without_dominant", "rankme"))
+        without, whole = (three_digits(summary.value(metric)) for metric in ("rankme_without_dominant", "rankme"))
         share = sum(summary.dominant.values())
         warn(f"{share:.1%} of the variance is in {noun} {rows}. Without that, RankMe is {without}, not {whole}.")
     return [asdict(estimate) for estimate in summary.estimates]
