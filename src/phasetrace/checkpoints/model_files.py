@@ -84,6 +84,11 @@ class ModelFiles:
         """Return the files that are on the hub, with one entry for each distinct content."""
         return list({file.digest: file for file in self.files.values() if isinstance(file, HubFile)}.values())
 
+    def require_unchanged(self) -> None:
+        """Raise a `CheckpointError` if one of the local files has changed since it was listed."""
+        if changed := [file.name for file in self.files.values() if isinstance(file, LocalFile) and file.has_changed()]:
+            raise CheckpointError(f"Its {changed[0]} changed while it was being read. Run again once it is saved.")
+
     def weights(self) -> Weights:
         """Return the fingerprint of all the files and any loader's code, with the digest of each weight file.
 

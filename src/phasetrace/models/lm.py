@@ -7,24 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
-from phasetrace.checkpoints.model_files import ModelFiles, locate
-from phasetrace.checkpoints.series import ModelSource, one_checkpoint
+from phasetrace.checkpoints.model_files import ModelFiles
+from phasetrace.checkpoints.series import ModelSource
 from phasetrace.data.chat_messages import Prompt, text_or_messages
 from phasetrace.data.probes.probe_texts import as_token_ids
 from phasetrace.data.seeded_random import seed_of
 from phasetrace.distributed import process_group
-from phasetrace.errors import CheckpointError, InputError, warn
+from phasetrace.errors import CheckpointError, InputError
 from phasetrace.models.activation_edits import Edit
 from phasetrace.models.context_length import context_length
 from phasetrace.models.features.extractor import Extractor
 from phasetrace.models.features.hidden_states import HEAD_INPUT, FeatureSpec, check_pooling
-from phasetrace.models.from_files import read_model, require_unchanged
 from phasetrace.models.generation.sampler import Completion, Sampler, SampleRequest, SamplingBackend, SamplingParams
 from phasetrace.models.loading import device_map
 from phasetrace.models.loading.device_map import OVERHEAD_BYTES, ModelShape, is_offloaded, spare_memory
-from phasetrace.models.loading.loader import load_weightless
 from phasetrace.models.loading.user_loader import with_imported_loader
 from phasetrace.models.long_inputs import LongInputs
 from phasetrace.models.plain.adapter import as_language_model
@@ -133,6 +130,9 @@ class LM:
             lm_head: The name of that module's output head, if it is not found by structure.
             blocks: The name of its list of blocks, likewise.
         """
+        # That module builds an `LM`, so it cannot be imported before this class exists.
+        from phasetrace.models.from_files import load_checkpoint
+
         options = (device, dtype, tokenizer, base, weights, trust_remote_code, allow_pickle, batch_tokens, memory)
         require_dtype(dtype, main_device := device_map.choose_device(device))
         lm = load_checkpoint(source, with_imported_loader(LoadOptions(*options, loader, lm_head, blocks)))
@@ -461,7 +461,7 @@ class LM:
     def require_unchanged_files(self) -> None:
         """Raise a `CheckpointError` if the model is offloaded, and the files that it keeps reading have changed."""
         if self.offloaded_files:
-            require_unchanged(self.offloaded_files)
+            self.offloaded_files.require_unchanged()
 
     def _score(self, sequences: Sequence[Tokens], **options: Any) -> list[list[NDArray[Any]]]:
         self.require_in_context([sequence.inputs for sequence in sequences])
@@ -486,40 +486,3 @@ def _checked_list(items: Any, name: str) -> list[Prompt]:
     if isinstance(items, str) or not (items := list(items)):
         raise InputError(f"The {name}s must be a list, with at least one in it.")
     return [text_or_messages(item, f"Item {number}", f"the {name}") for number, item in enumerate(items, 1)]
-
-
-def load_checkpoint(source: ModelSource, options: LoadOptions, *, to_train: bool = False) -> LM:
-    """Find one checkpoint, download it to the hub's cache if need be, and load it. Errors and warnings name it."""
-    checkpoint = one_checkpoint(source)
-    try:
-        files = locate(checkpoint, options)
-        with Downloads(keep=True) as downloads:
-            downloads.fetch(files)
-            lm, notes = load_from_files(files, downloads, options, to_train=to_train)
-    except CheckpointError as error:
-        raise CheckpointError(f"{checkpoint.address}: {error}") from error
-    for note in [*files.notes, *notes]:
-        warn(f"{checkpoint.address}: {note}")
-    if not files.adapted:
-        # Instead of the temporary folder that it was loaded from, since an adapter names its base by this.
-        lm.model.name_or_path = lm.model.config.name_or_path = checkpoint.source
-    return lm
-
-
-def load_from_files(
-    files: ModelFiles, downloads: Downloads, options: LoadOptions, *, to_train: bool = False
-) -> tuple[LM, list[str]]:
-    """Load a checkpoint whose files have been fetched. Return it with the loader's warnings."""
-    model, tokenizer, notes = read_model(files, downloads, options, to_train=to_train)
-    lm = LM(model, tokenizer, batch_tokens=options.batch_tokens)
-    lm.memory_limit, lm.offloaded_files = options.memory_bytes, files if is_offloaded(model) else None
-    # So that the sampler knows of the memory limit.
-    lm.replace_model(lm.model)
-    return lm, notes
-
-
-def load_without_weights(files: ModelFiles, options: LoadOptions, downloads: Downloads) -> LM:
-    """Load only a checkpoint's tokenizer and config. The result can encode text, but not run."""
-    downloads.fetch(small_files := files.without_weights())
-    with downloads.linked_folder(small_files) as folder:
-        return LM(*load_weightless(folder, options))

@@ -12,7 +12,8 @@ from phasetrace.errors import CheckpointError
 from phasetrace.measures.base import Measure
 from phasetrace.measures.behaviour import answers
 from phasetrace.measures.behaviour.loss import Loss
-from phasetrace.models.lm import LM, load_without_weights
+from phasetrace.models.from_files import load_without_weights
+from phasetrace.models.lm import LM
 from phasetrace.models.tokenization.tokens import Tokens
 from phasetrace.runs.run import Run
 from phasetrace.sweep.plan import Plan

@@ -15,7 +15,8 @@ from phasetrace.errors import CheckpointError
 from phasetrace.measures.base import Measure, requested_features, requested_reference
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.device_memory import release_memory
-from phasetrace.models.lm import LM, load_from_files
+from phasetrace.models.from_files import load_from_files
+from phasetrace.models.lm import LM
 from phasetrace.models.remote.served_model import served_model
 from phasetrace.models.remote.server import Server
 from phasetrace.models.remote.server_command import ServerCommand

@@ -14,7 +14,8 @@ from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import ModelFiles, locate
 from phasetrace.errors import CheckpointError, InputError
-from phasetrace.models.lm import LM, load_without_weights
+from phasetrace.models.from_files import load_without_weights
+from phasetrace.models.lm import LM
 from phasetrace.models.tokenization.tokenizer_settings import TokenizerSettings, has_base_model_name
 from phasetrace.runs.records import Checkpoint, Weights, digest
 from phasetrace.runs.run import Run

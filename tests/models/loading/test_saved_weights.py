@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from phasetrace import LM, Judge, PhasetraceError, PhasetraceWarning
 from phasetrace.checkpoints.load_options import LoadOptions
 from phasetrace.checkpoints.model_files import locate
-from phasetrace.models.lm import load_checkpoint
+from phasetrace.models.from_files import load_checkpoint
 from phasetrace.models.loading.device_map import is_offloaded
 from phasetrace.runs.records import Checkpoint, digest
 

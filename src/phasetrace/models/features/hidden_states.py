@@ -127,7 +127,7 @@ class _RunningBatch:
     def keep(self, spec: FeatureSpec, vectors: Tensor, specs: Sequence[FeatureSpec]) -> None:
         """Keep one spec's vectors, in memory that is allocated at once for all the `specs` of that cut.
 
-        A tensor for each layer would lodge among the freed activations and fragment the heap, by 600 MB in a 12B model.
+        A tensor for each layer would lodge among the freed activations and fragment the heap.
         """
         buffer = self.buffers.get(spec)
         if buffer is None or (buffer.shape, buffer.dtype) != (vectors.shape, vectors.dtype):

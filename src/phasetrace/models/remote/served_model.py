@@ -12,8 +12,9 @@ from phasetrace.checkpoints.model_files import ModelFiles
 from phasetrace.console import report_progress
 from phasetrace.distributed import process_group
 from phasetrace.grading.reasoning import reasoning_end
+from phasetrace.models.from_files import load_from_files
 from phasetrace.models.generation.sampler import Completion, SampleRequest, SamplingParams
-from phasetrace.models.lm import LM, load_from_files
+from phasetrace.models.lm import LM
 from phasetrace.models.loading import loader
 from phasetrace.models.loading.adapters import merge_adapter
 from phasetrace.models.loading.peft_wrapped_weights import lora_factor_names

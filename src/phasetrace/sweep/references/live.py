@@ -12,7 +12,7 @@ from phasetrace.errors import CheckpointError, InputError
 from phasetrace.measures.base import Measure, requested_reference
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.device_memory import release_memory
-from phasetrace.models.lm import load_checkpoint
+from phasetrace.models.from_files import load_checkpoint
 from phasetrace.runs.records import Entry, Series, Weights
 from phasetrace.runs.run import Run, finished_keys
 from phasetrace.runs.storage.manifest import read_entries

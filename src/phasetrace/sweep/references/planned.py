@@ -14,7 +14,7 @@ from phasetrace.measures.base import Measure, SavesReference, requested_features
 from phasetrace.measures.feature_request import FeatureRequest
 from phasetrace.measures.feature_store import SharedFeatures
 from phasetrace.models.device_memory import release_memory
-from phasetrace.models.lm import load_from_files
+from phasetrace.models.from_files import load_from_files
 from phasetrace.runs.records import Series
 from phasetrace.sweep.failures import failure_reason
 from phasetrace.sweep.plan import Plan

@@ -2,8 +2,8 @@
 
 from phasetrace.checkpoints.downloads import Downloads
 from phasetrace.checkpoints.model_files import locate
+from phasetrace.models.from_files import load_without_weights
 from phasetrace.models.from_scratch import Scratch
-from phasetrace.models.lm import load_without_weights
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.tokenization.tokenizer_settings import declares_chat_model
 from phasetrace.sweep.prompt_preview import UNDECIDED, Preview

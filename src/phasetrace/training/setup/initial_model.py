@@ -12,8 +12,9 @@ from phasetrace.checkpoints.model_files import locate
 from phasetrace.checkpoints.series import ModelSource, checkpoints, one_checkpoint
 from phasetrace.console import log
 from phasetrace.errors import CheckpointError, InputError
+from phasetrace.models.from_files import load_checkpoint
 from phasetrace.models.from_scratch import Scratch, new_model, new_tokenizer
-from phasetrace.models.lm import LM, load_checkpoint
+from phasetrace.models.lm import LM
 from phasetrace.models.loading.device_map import choose_device
 from phasetrace.models.tokenization import tokens
 from phasetrace.models.weight_fingerprint import fingerprint_weights
