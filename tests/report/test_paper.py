@@ -187,6 +187,45 @@ def test_two_files_of_rollouts_share_a_panel(tmp_path):
     assert places == {"before": 0.25, "after": 0.75} and {row["curve"] for row in figure.data} == {"accuracy"}
 
 
+def rollout_files(*names):
+    for right, name in enumerate(names, 1):
+        rows = [{"question": f"q{n // 4}", "completion": name, "reward": int(n % 4 < right)} for n in range(40)]
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return [f"{name}.jsonl" for name in names]
+
+
+def tick_names(figure):
+    return [label.get_text().replace("\n", "") for label in figure.axes[0].get_xticklabels()]
+
+
+def test_results_with_no_step_stand_as_they_were_given_and_are_not_joined():
+    before, after, again = rollout_files("before", "after", "again")
+    import_results([before, after], "run")
+    import_results(again, "run")
+    import_results(before, "run")
+    figure = plot("run", "accuracy")
+    assert tick_names(figure) == ["before", "after", "again"]
+    ((x, y),) = [line.get_data() for line in figure.axes[0].lines]
+    assert (list(x), list(y), figure.axes[0].lines[0].get_linestyle()) == ([0, 1, 2], [0.25, 0.5, 0.75], "None")
+    import_results([again, before, after], "run")
+    assert tick_names(plot("run", "accuracy")) == ["again", "before", "after"]
+
+
+def test_long_names_on_the_axis_are_whole_or_warned_of():
+    names = [f"{word}_qwen_3b_500_to_algebra" for word in ("algorithmic", "games", "original")]
+    import_results(rollout_files(*names), "run")
+    assert tick_names(plot("run", "accuracy")) == names
+    with pytest.warns(PhasetraceWarning, match="names on the x axis are shortened"):
+        plot("run", "accuracy", width="2in")
+
+
+def test_ranges_over_runs_and_over_steps_share_one_entry_of_the_legend():
+    for name in "abc":
+        import_results([{"step": step, "reward": step % 7 + ord(name)} for step in range(1, 400)], name)
+    (legend,) = plot(list("abc"), "reward", labels=["one", "two", "two"]).legends
+    assert [text.get_text() for text in legend.get_texts()] == ["one", "two", "Range of the values averaged"]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -100,10 +101,23 @@ def imported_curves(rows: Sequence[Row]) -> list[ImportedCurve]:
 
 def import_scores(run: Run, files: Sequence[ScoreFile]) -> None:
     """Store scores in a run, in place of an earlier import of the same sources, and warn of what is unclear."""
-    for file in files:
+    for file in _numbered(files, run):
         store_imported(run, file)
     for message in imported_in(run).warnings if files else ():
         warn(message)
+
+
+def _numbered(files: Sequence[ScoreFile], run: Run) -> list[ScoreFile]:
+    """Return the files with an `order` for those that have no steps, so that they are shown as they were given.
+
+    Those that the run has already share out the places that they held, and new ones add places at the end.
+    """
+    unplaced = [(file.source, file.part) for file in files if any(s.step is s.tokens is None for s in file.scores)]
+    held = {(file.source, file.part): file.order for file in read_imported(run)} if unplaced else {}
+    free = count(max(held.values(), default=0) + 1)
+    unplaced = list(dict.fromkeys(unplaced))
+    order = dict(zip(unplaced, sorted(held.get(key) or next(free) for key in unplaced), strict=True))
+    return [file._replace(order=order.get((file.source, file.part), 0)) for file in files]
 
 
 def import_trainer_logs(run: Run) -> None:

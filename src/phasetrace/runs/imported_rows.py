@@ -115,7 +115,8 @@ def _merge(files: Sequence[ScoreFile]) -> tuple[list[Score], list[Score], dict[s
                     repeats.setdefault(score.run, set()).add(old[-1])
             latest[key] = score, file
         copies.add(content)
-    order = {run: index for index, run in enumerate(dict.fromkeys(key[:2] for key in latest))}
+    runs = dict.fromkeys(key[:2] for key in sorted(latest, key=lambda key: latest[key][1].order))
+    order = {run: index for index, run in enumerate(runs)}
     ordered = sorted(latest, key=lambda key: (order[key[:2]], key[-1] or 0))
     return [latest[key][0] for key in ordered], replaced, repeats
 

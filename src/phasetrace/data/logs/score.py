@@ -44,12 +44,14 @@ class ScoreFile(NamedTuple):
     Attributes:
         time: When they were logged, if the source says so.
         part: What tells them from other scores that the same path has held, such as the step of an evaluation.
+        order: For results with no step, their place among those that a run has imported, from 1.
     """
 
     source: str
     scores: list[Score]
     time: float = 0.0
     part: str = ""
+    order: int = 0
 
 
 def is_finite(value: Any) -> bool:

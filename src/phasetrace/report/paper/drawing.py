@@ -24,13 +24,15 @@ from phasetrace.report.charts.count_axes import short_count
 from phasetrace.report.charts.phases import PHASE_COLOURS
 from phasetrace.report.charts.vega_lite import CURVE_COLOURS
 from phasetrace.report.formatting import PHASE_TITLES, evenly_spaced, shortened
-from phasetrace.report.paper.lines import ORDER, Line, Lines
+from phasetrace.report.paper.lines import AVERAGED, ORDER, Line, Lines
 from phasetrace.runs.run import Run
 
 _DASHES: list[Any] = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2))]
+_MARKERS = "os^D"
 # An average letter is this much of the font size wide.
 _LETTER_WIDTH = 0.58
 _MOST_MARKERS = 40
+_MOST_NAME_LINES = 6
 _UNCERTAIN = "Boundary uncertain"
 _BAND_COLOURS = PHASE_COLOURS | {_UNCERTAIN: "#d9c36a"}
 _LEGEND: Any = {"frameon": False, "handlelength": 1.5, "handletextpad": 0.4, "columnspacing": 1, "borderpad": 0}
@@ -80,11 +82,17 @@ def draw_panels(
         axes.spines[["left", "bottom"]].set_linewidth(0.6)
         if index >= count - columns and lines.axis != ORDER:
             axes.set_xlabel("Training tokens" if lines.axis == "tokens" else "Training steps", fontsize=font_size)
-    _set_x_axis(figure.axes, lines, letters=panel_width / letter - 9)
+    if lines.axis == ORDER:
+        extra += _name_ticks(figure.axes, lines.checkpoints, panel_width / letter - 9) * 1.2 * font_size / 72
+    else:
+        _set_x_axis(figure.axes[0], lines, letters=panel_width / letter - 9)
     handles |= {name: Patch(color=_BAND_COLOURS[name], alpha=0.35, linewidth=0) for name, _, _ in bands}
     shadings = dict.fromkeys(
         row["band"] for panel in lines.panels for line in panel for row in line.rows if row["band"]
     )
+    if len(ranges := [name for name in shadings if name.startswith("range")]) > 1:
+        # Whether over runs or over steps, each is that.
+        shadings = dict.fromkeys(AVERAGED if name in ranges else name for name in shadings)
     if shadings:
         bar = Line2D([], [], color="#555555", linestyle="", marker="|", markersize=font_size)
         handles[upper_first(", or ".join(shadings))] = (
@@ -107,23 +115,27 @@ def _colours(names: Sequence[str]) -> dict[str, Any]:
 def _draw_lines(axes: Axes, lines: Sequence[Line], colours: dict[str, Any], is_by_order: bool) -> dict[str, Any]:
     """Draw one panel's lines. If it has several metrics, return the legend's entries for their kinds of line."""
     titles = list(dict.fromkeys(line.title for line in lines))
-    dashes = dict(zip(titles, cycle(_DASHES)))
+    styles = {title: {"linestyle": dash} for title, dash in zip(titles, cycle(_DASHES))}
+    # Imported results with no step need not follow from one another, so a line between them would invent a trend.
+    apart = {line.title for line in lines if is_by_order and not line.is_measured}
+    for title, marker in zip(titles, cycle(_MARKERS)):
+        styles[title] |= {"linestyle": "", "marker": marker, "markersize": 3} if title in apart else {}
     # With only one run, colour is free to tell the metrics apart too.
     own = _colours(titles) if len(colours) == 1 else {}
     if len(titles) > len(_DASHES) and not own:
         warn(f"{len(titles)} metrics share one panel, and only {len(_DASHES)} can be told apart. Narrow their name.")
     for line in lines:
         colour, rows = own.get(line.title, colours[line.name]), line.rows
-        marker = "o" if len(rows) <= _MOST_MARKERS else ""
+        style: Any = {"marker": "o" if len(rows) <= _MOST_MARKERS else "", "markersize": 2.2} | styles[line.title]
         x, y = ([row[name] for row in rows] for name in ("x", "value"))
-        axes.plot(x, y, color=colour, linestyle=dashes[line.title], linewidth=1.1, marker=marker, markersize=2.2)
+        axes.plot(x, y, color=colour, linewidth=1.1, **style)
         if bounded := [row for row in rows if row["low"] is not None and row["high"] is not None]:
             x, low, high = ([row[name] for row in bounded] for name in ("x", "low", "high"))
             if is_by_order or len(bounded) == 1:
                 axes.vlines(x, low, high, color=colour, linewidth=0.8)
             else:
                 axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
-    handles = {title: Line2D([], [], color=own.get(title, "black"), linestyle=dashes[title]) for title in titles}
+    handles = {title: Line2D([], [], color=own.get(title, "black"), **styles[title]) for title in titles}
     return handles if len(titles) > 1 else {}
 
 
@@ -135,22 +147,27 @@ def _panel_title(lines: Sequence[Line]) -> str:
     return titles[0] if len(titles) == 1 else upper_first(" ".join(shared) or "value")
 
 
-def _set_x_axis(panels: Sequence[Axes], lines: Lines, letters: float) -> None:
-    """Give the shared x axis as many ticks as fit in a width of so many letters."""
-    axes, most = panels[0], max(2, int(letters / 6))
+def _name_ticks(panels: Sequence[Axes], checkpoints: Sequence[str], letters: float) -> int:
+    """Name as many checkpoints as fit in a width of so many letters. Return how many lines beyond two that takes."""
+    shown = evenly_spaced(range(len(checkpoints)), 2 * max(2, int(letters / 6)))
+    names, room = [checkpoints[index] for index in shown], int(letters / len(shown)) - 1
+    # Few names have room to stand level, each on several lines.
+    is_level = room >= 10 or max(map(len, names)) <= room
+    fitted = [shortened(name, _MOST_NAME_LINES * room if is_level else 24) for name in names]
+    if fitted != names:
+        warn("Some names on the x axis are shortened. Make the figure wider, or give the checkpoints shorter names.")
+    labels = [_text(name, room if is_level else None) for name in fitted]
+    panels[0].set_xticks(shown, labels)
+    panels[0].set_xlim(-0.4, len(checkpoints) - 0.6)
+    for label in () if is_level else (label for axes in panels for label in axes.get_xticklabels()):
+        label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
+    return max(0, *(label.count("\n") - 1 for label in labels))
+
+
+def _set_x_axis(axes: Axes, lines: Lines, letters: float) -> None:
+    """Give the shared axis of steps or tokens as many ticks as fit in a width of so many letters."""
+    most = max(2, int(letters / 6))
     positions = [row["x"] for panel in lines.panels for line in panel for row in line.rows]
-    if lines.axis == ORDER:
-        names = [shortened(name, 24) for name in lines.checkpoints]
-        shown = evenly_spaced(range(len(names)), 2 * most)
-        room = int(letters / len(shown)) - 1
-        # Few names have room to stand level, each on several lines.
-        is_level = room >= 10 or max(map(len, names)) <= room
-        axes.set_xticks(shown, [_text(names[index], room if is_level else None) for index in shown])
-        axes.set_xlim(-0.4, len(names) - 0.6)
-        for each in () if is_level else panels:
-            for label in each.get_xticklabels():
-                label.set(rotation=45, horizontalalignment="right", rotation_mode="anchor")
-        return
     if lines.is_log and (positive := list(filter(None, positions))):
         smallest, has_zero = min(positive), len(positive) < len(positions)
         if has_zero:

@@ -19,6 +19,7 @@ from phasetrace.runs.records import COLUMNS, Row
 from phasetrace.runs.run import Run
 
 ORDER = "checkpoint"
+AVERAGED = "range of the values averaged"
 _RUNS = "range over runs"
 _MOST_POINTS = 300
 
@@ -216,7 +217,7 @@ def _thinned(line: Line, is_log: bool) -> Line:
     x = np.log1p(x) if is_log else x
     bins = np.minimum((x - x[0]) / ((x[-1] - x[0]) or 1) * _MOST_POINTS, _MOST_POINTS - 1).astype(int)
     rows, is_of_runs = [], line.rows[0]["band"] == _RUNS
-    band = f"{_RUNS} and nearby steps" if is_of_runs else "range of the values averaged"
+    band = f"{_RUNS} and nearby steps" if is_of_runs else AVERAGED
     for indices in np.split(np.arange(len(x)), np.flatnonzero(np.diff(bins)) + 1):
         part = [line.rows[index] for index in indices]
         names = [name for name in ("x", "step", "tokens", "value") if all(row[name] is not None for row in part)]

@@ -13,7 +13,8 @@ from phasetrace.runs.storage.manifest import RunFolder
 def store_imported(run: RunFolder, file: ScoreFile) -> None:
     """Store the scores that a user has imported. Importing the same source again replaces them."""
     rows = [{name: cell for name, cell in score._asdict().items() if cell is not None} for score in file.scores]
-    _store(run, {"source": file.source, "part": file.part, "time": file.time, "rows": rows})
+    order = {"order": file.order} if file.order else {}
+    _store(run, {"source": file.source, "part": file.part, "time": file.time, **order, "rows": rows})
 
 
 def store_training_log(run: RunFolder, origin: str, rows: Sequence[Row]) -> None:
@@ -40,7 +41,8 @@ def read_imported(run: RunFolder, *, as_rows: bool = False) -> list[ScoreFile]:
         rows = ({name: cell for name, cell in row.items() if name != "origin"} for row in content["rows"])
         if "time" in content or not as_rows:
             scores = [Score(**unnamed | row) for row in rows]
-            files.append(ScoreFile(content["source"], scores, content.get("time", 0.0), content.get("part", "")))
+            known = {name: content[name] for name in ("time", "part", "order") if name in content}
+            files.append(ScoreFile(content["source"], scores, **known))
     return files
 
 
