@@ -6,7 +6,7 @@ near initialisation.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
@@ -14,11 +14,12 @@ import numpy as np
 
 from phasetrace import keys
 from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, imported_in, runs_and_others
-from phasetrace.analysis.traces import Stage, Trace, read_traces
+from phasetrace.analysis.traces import Point, Stage, Trace, read_traces
 from phasetrace.console import digits_like, join_and
 from phasetrace.data.logs.sources import ScoreSources, read_scores
 from phasetrace.errors import InputError, warn
 from phasetrace.runs.records import Row
+from phasetrace.stats.curves.collapse import find_collapses
 from phasetrace.stats.curves.phases import MIN_CHECKPOINTS, Phase, detect_phases, find_plateaus, too_few_to_tell
 
 _LATER_STAGE = re.compile(
@@ -26,6 +27,8 @@ _LATER_STAGE = re.compile(
 )
 # A series starts near initialisation if it starts by the first number, or within its first 2% and by the second.
 _NEAR_INIT = {"step": (10, 1000), "tokens": (1e4, 2.2e9)}
+# For a collapse, a series that starts later than this is past warm-up, wherever it ends.
+_LAST_EARLY_STEP = 1000
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class StagePhases:
         too_few: Whether no phase was found in a series that is too short for that to mean that it has none.
         plateaus: The first and last position of each level stretch before, between or after the phases.
         rows: The rows of `rankme` and `alpha` that were used, by that name and their position.
+        collapses: The positions at which RankMe collapses.
     """
 
     stage: str | None
@@ -49,6 +53,7 @@ class StagePhases:
     too_few: bool = False
     plateaus: list[tuple[float, float]] = field(default_factory=list)
     rows: dict[tuple[str, float], Row] = field(default_factory=dict)
+    collapses: list[float] = field(default_factory=list)
 
     def levels(self, phase: Phase, metric: str) -> list[str]:
         """Return `rankme` or `alpha` at a phase's start and end, with the digits that their intervals support."""
@@ -137,16 +142,29 @@ def phases_of_stage(
     rows = [point.row(rankme, variant) or {} for point in points]
     same_window = len({point.alpha_window for point in points}) == 1
     errors = [math.log(row["value"] / row["low"]) / 2 for row in rows if row["low"]]
+    collapses = collapses_of_stage(trace, stage, {point: row["value"] for point, row in zip(points, rows, strict=True)})
     return _apply_rule(
         stage.name,
         axis,
         [getattr(point.checkpoint, axis) for point in points],
         rows,
         [row for point in points if same_window and (row := point.row(alpha, variant))],
+        [getattr(point.checkpoint, axis) for _, point in collapses],
         from_init=from_init if from_init is not None and stage is trace.stages[0] else starts_from_init(trace, stage),
         uncertainty=float(np.median(errors)) if errors else 0.0,
         first_is_sound=stage.from_init is not None and points[0].checkpoint.step == 0,
     )
+
+
+def collapses_of_stage(trace: Trace, stage: Stage, rankmes: Mapping[Point, float]) -> list[tuple[Point, Point]]:
+    """Return each of a stage's checkpoints at which RankMe collapses, after the one that it fell from."""
+    if not (rankmes and stage.has_axis("step")):
+        return []
+    points = sorted(rankmes, key=lambda point: point.checkpoint.step or 0)
+    steps = [point.checkpoint.step or 0 for point in points]
+    from_init = starts_from_init(trace, stage, is_early=steps[0] <= _LAST_EARLY_STEP)
+    found = find_collapses(steps, [rankmes[point] for point in points], from_init=from_init)
+    return [(points[peak], points[index]) for peak, index in found]
 
 
 def _apply_rule(
@@ -155,6 +173,7 @@ def _apply_rule(
     positions: list[float],
     rankmes: list[Row],
     alphas: list[Row],
+    collapses: list[float],
     *,
     from_init: bool,
     uncertainty: float = 0.0,
@@ -166,13 +185,18 @@ def _apply_rule(
     phases, spikes = detect_phases(
         x, rankme, alpha, from_init=from_init, uncertainty=uncertainty, first_is_sound=first_is_sound
     )
+    if [phase.name for phase in phases] == ["warmup"] and any(
+        phases[0].start < at <= phases[0].end for at in collapses
+    ):
+        # RankMe had settled before it fell, and no expansion follows to show that this was the warm-up after all.
+        phases = [replace(phases[0], name="compression")]
     too_few = not phases and too_few_to_tell(x, rankme, uncertainty=uncertainty)
     labelled = [replace(phase, stage=stage, axis=axis) for phase in phases]
     on_trend = ~np.isin(x, spikes)
     plateaus = find_plateaus(x[on_trend], rankme[on_trend], phases)
     used = {"rankme": rankmes} if alpha is None else {"rankme": rankmes, "alpha": alphas}
     rows = {(name, place): row for name in used for place, row in zip(x.tolist(), used[name], strict=True)}
-    return StagePhases(stage, axis, len(x), labelled, spikes, too_few, plateaus, rows)
+    return StagePhases(stage, axis, len(x), labelled, spikes, too_few, plateaus, rows, collapses)
 
 
 def _is_near_init(positions: list[float], axis: str) -> bool:
@@ -224,4 +248,8 @@ def phases_of_curve(
         warn(f"{name}: only {len(alphas)} of {len(values)} rows have an alpha, so the phases come from RankMe alone.")
     if from_init is None:
         from_init = _is_near_init([row[axes[-1]] for row in rows], axes[-1]) and not _LATER_STAGE.search(rankme.name)
-    return _apply_rule(name, axis, list(values), list(values.values()), alphas, from_init=from_init)
+    positions, rankmes = list(values), list(values.values())
+    steps = [row["step"] for row in rankmes] if "step" in axes else []
+    found = find_collapses(steps, [row["value"] for row in rankmes], from_init=from_init) if steps else []
+    collapses = [positions[index] for _, index in found]
+    return _apply_rule(name, axis, positions, rankmes, alphas, collapses, from_init=from_init)

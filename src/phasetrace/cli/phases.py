@@ -7,6 +7,7 @@ from typing import Annotated
 from phasetrace.cli.options import FromInit, Json, argument, option
 from phasetrace.cli.output import print_json, print_lines, print_table
 from phasetrace.console import log
+from phasetrace.errors import warn
 
 
 def phases(
@@ -27,6 +28,7 @@ def phases(
         phasetrace phases runs/mine
         phasetrace phases curve.csv
     """
+    from phasetrace.analysis.collapse import collapse_warnings
     from phasetrace.analysis.imported_scores import runs_and_others
     from phasetrace.analysis.phases import phases_by_stage
     from phasetrace.analysis.traces import read_traces
@@ -37,6 +39,8 @@ def phases(
     all_phases, name_stages = [phase for stage in stages for phase in stage.phases], len(stages) > 1
     if traces := read_traces(runs_and_others(source)[0]):
         sentences = findings(traces[0], from_init, axis)
+        for message in collapse_warnings(traces[0]):
+            warn(message)
     else:
         sentences = [sentence for stage in stages for sentence in phase_sentences(stage, named=name_stages)]
     if json:

@@ -67,6 +67,8 @@ def _describe(result: StagePhases, phase: Phase) -> str:
         alpha = _movement("goes", *alphas)
         movements += f", and alpha {alpha}" if phase.alpha_agrees else f", but alpha does not confirm it: it {alpha}"
     sentence = f"{PHASE_TITLES[phase.name]}, {_span(phase.start, phase.end, phase.axis)}: {movements}."
+    if collapses := [_position(at, phase.axis) for at in result.collapses if phase.start < at <= phase.end]:
+        sentence += f" It includes a collapse at {join_and(collapses)}, which is not ordinary."
     if phase.end_low != phase.end_high:
         sentence += f" Its end is uncertain, anywhere {_span(phase.end_low, phase.end_high, phase.axis)}."
     return sentence
