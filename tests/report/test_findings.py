@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -122,3 +124,56 @@ def test_a_failing_training_leads_the_findings_and_a_healthy_one_says_so(tmp_pat
     import_results(rows, tmp_path / "run")
     first, second, *_ = page_content([Run.open(tmp_path / "run")], None, None, with_texts=False)["findings"]
     assert "broken: reward averages 1.00" in first and "At step" in first and second.endswith("No warning sign shows.")
+
+
+def findings_of(run):
+    return page_content([run], None, None, with_texts=False)
+
+
+@pytest.mark.filterwarnings("ignore::phasetrace.PhasetraceWarning")
+def test_the_findings_point_to_the_warnings_only_if_there_are_others(tmp_path):
+    rows = [{"step": step, "reward": float(step < 30)} for step in range(60)]
+    content = findings_of(import_results(rows, tmp_path / "one"))
+    assert len(content["warnings"]) == 1 and not content["has_other_warnings"]
+    assert findings_of(import_results([*rows, {"step": 59, "reward": 0.01}], tmp_path / "two"))["has_other_warnings"]
+
+
+def test_a_short_log_of_rl_is_not_summed_up_by_its_two_ends(tmp_path):
+    rows = [
+        {"step": step, "reward": 0.2 * (step % 2), "completion_length": 200 if step else 450, "rewards/right": 0}
+        for step in range(39)
+    ]
+    (finding,) = findings_of(import_results(rows, tmp_path / "run"))["findings"]
+    assert "reward averages 0.10 over its first 10 values, and 0.10 over its last 10" in finding
+    assert "averages 225 over its first 10 values, and 200 over" in finding
+    assert "rewards/right is 0 at every step" in finding
+
+
+def test_rollouts_with_no_step_have_their_accuracy_first(tmp_path, cli):
+    for name, right in (("base", 20), ("tuned", 70)):
+        rows = [{"question": f"q{n}", "completion": name, "reward": int(n < right)} for n in range(100)]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    printed = cli("import", tmp_path / "base.jsonl", tmp_path / "tuned.jsonl", "--out", tmp_path / "run").out
+    first = findings_of(Run.open(tmp_path / "run"))["findings"][0]
+    # Wilson's intervals.
+    assert "0.20 (0.13 to 0.29) for base and 0.70 (0.60 to 0.78) for tuned" in first and first in printed
+
+
+def test_a_late_collapse_is_not_called_warm_up(tmp_path, cli):
+    rankmes = [16.6, 13.9, 19.7, 18.5, 5.1, 1.58]
+    (curve := tmp_path / "curve.csv").write_text(
+        "step,rankme\n" + "".join(f"{10 * number},{value}\n" for number, value in enumerate(rankmes, 1))
+    )
+    assert [phase.name for phase in find_phases(curve)] == ["compression"]
+    assert "It includes a collapse at step 50" in cli("phases", curve).out
+
+
+def test_a_runs_collapse_is_in_its_phase_and_in_a_warning(tmp_path, cli):
+    alphas = [0.8, 0.83, 0.78, 0.82, 0.79, 1.8, 2.6, 3.2]
+    entries = [
+        (Checkpoint("lab/model", f"step{step}", stage="pretrain", step=step), features(alpha))
+        for step, alpha in zip(range(0, 400, 50), alphas, strict=True)
+    ]
+    result = cli("phases", simulated_run(tmp_path, entries).path)
+    assert "RankMe has collapsed at step 250" in result.err and "It includes a collapse at step 250" in result.out
+    assert "arm-up" not in result.out

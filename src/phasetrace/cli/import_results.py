@@ -41,6 +41,7 @@ def import_results(
     from phasetrace.analysis.rollouts.run_warnings import signs_by_training
     from phasetrace.ingest.import_results import read_results, store_results
     from phasetrace.report.sections.imported import curve_findings, import_summary
+    from phasetrace.report.sections.rollouts import accuracy_sentences
     from phasetrace.runs.records import COLUMNS
 
     results = read_results(sources, only, stage, step, scoring.parse(task, columns))
@@ -53,6 +54,7 @@ def import_results(
         print_json({column: row[column] for column in COLUMNS} for row in rows)
     else:
         print_table(import_summary(rows))
-        print_lines(curve_findings(leading_scores(rows), signs_by_training(imported.current)).values())
+        summaries = curve_findings(leading_scores(rows), signs_by_training(imported.current))
+        print_lines([*summaries.values(), *accuracy_sentences(results.rollouts)])
     print_scoring(results.rollouts, json, examples=False)
     log.info("Report: %s", run.path / "report.html")

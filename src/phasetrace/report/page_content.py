@@ -59,6 +59,9 @@ def page_content(runs: list[Run], from_init: bool | None, axis: str | None, *, w
         "methods": _methods(results),
         "warnings": warnings if with_texts else list(map(without_quotations, warnings)),
     }
+    # A finding may put a training's summary between its name and its warning.
+    shown = " ".join(content["findings"])
+    content["has_other_warnings"] = any((text.partition(": ")[2] or text) not in shown for text in warnings)
     parts = [*reproductions, *content["changes"], content["seeds"]]
     content["main_chart"] = main_chart(results, charts, [chart for part in parts for chart in part["charts"]])
     every_run = dict.fromkeys([*runs, *(member.run for member in results.trainings)])

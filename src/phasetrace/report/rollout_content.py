@@ -12,7 +12,7 @@ from phasetrace.console import Table
 from phasetrace.report.charts.forecast import forecast_figure, interval_line
 from phasetrace.report.sections.behaviour_findings import comparison_sentences
 from phasetrace.report.sections.forecasts import forecast_findings, forecast_tables
-from phasetrace.report.sections.rollouts import scoring_sentences
+from phasetrace.report.sections.rollouts import accuracy_sentences, scoring_sentences
 from phasetrace.runs.claims import Figure, Panel
 from phasetrace.runs.run import Run
 from phasetrace.runs.storage.rollouts import Rollouts
@@ -39,6 +39,7 @@ def rollout_content(run: Run, many: list[Rollouts]) -> RolloutContent:
         for comparison in compare_rollouts(before, after, (names[before], names[after])):
             content.changes.append(comparison)
             content.findings.append(comparison_sentences(comparison, comparison.metric))
+    content.findings.append(accuracy_sentences(many))
     results = [result for result in readiness_of_rollouts(many, ForecastSettings()) if result.details["samples"] > 1]
     if not results:
         return content

@@ -111,3 +111,9 @@ def test_a_validation_is_judged_by_the_reward_of_its_training_however_they_were_
     assert "Reward has risen meanwhile" in result.err
     (line,) = [line for line in result.out.splitlines() if line.startswith("validation:") and "at step 12" in line]
     assert "No warning sign" not in line
+
+
+def test_a_disagreement_shows_the_decimals_that_the_model_wrote(tmp_path, cli):
+    rows = [{"input": f"q{p}", "output": r"\boxed{14.036}", "gts": "14.04", "score": p % 2} for p in range(10)]
+    (tmp_path / "dump.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert "3509/250 (14.036)" in cli("grade", tmp_path / "dump.jsonl", "--task", "math-answer").out

@@ -133,8 +133,9 @@ def _by_public_runs(result: Readiness) -> str:
     if not (forecast and same_gain and (now := result.row("accuracy", result.variant))):
         return ""
     return (
-        f" What {len(PUBLIC_RUNS)} public results of RL did to their problems would take its sampled accuracy to "
-        f"{with_interval(forecast)}, depending on the budget. That range is no limit. The baselines are "
+        f" What {len(PUBLIC_RUNS)} public results of RL did to their problems would take the sampled accuracy of "
+        f"{result.name} to {with_interval(forecast)}, depending on the budget. That range is no limit. "
+        "The baselines are "
         f"{supported(now)} for no change, and {same_gain['value']:.2f} for their mean gain on every "
         "problem, which did nearly as well on runs that were left out."
     )

@@ -1,12 +1,14 @@
 """The tables and sentences about scores that were imported from other tools."""
 
+import re
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from phasetrace import keys
 from phasetrace.analysis.imported_scores import ImportedCurve, imported_curves, score_title
 from phasetrace.analysis.phases import phases_of_imported
 from phasetrace.analysis.rollouts.run_warnings import in_order_of_interest
-from phasetrace.analysis.rollouts.warning_signs import role_of
+from phasetrace.analysis.rollouts.warning_signs import is_held_out, role_of
 from phasetrace.console import Table, amount, digits_like, join_and, three_digits
 from phasetrace.errors import InputError
 from phasetrace.report.formatting import with_interval, without_empty_columns
@@ -15,6 +17,8 @@ from phasetrace.report.sections.geometry_findings import phase_sentences
 from phasetrace.runs.records import Row
 
 _MOST_CURVES = 2
+# TRL logs each reward function by itself too.
+_PART_OF_REWARD = re.compile(r"(?:\w+/)?rewards/\w+(?:/mean)?")
 
 
 def import_summary(rows: Sequence[Row]) -> Table:
@@ -58,7 +62,9 @@ def curve_findings(rows: Sequence[Row], signs: Mapping[str, list[str]]) -> dict[
     sources = {}
     for curve in in_order_of_interest(imported_curves(rows)):
         clauses, sources[curve.name] = by_training.setdefault(curve.name, []), curve.rows[0]["run"]
-        if len(clauses) < _MOST_CURVES and len(curve.rows) > 1 and not curve.is_metric("rankme"):
+        if _PART_OF_REWARD.fullmatch(curve.metric) and curve.rows[1:] and not any(row["value"] for row in curve.rows):
+            clauses.append(f"{curve.metric} is 0 at every step")
+        elif len(clauses) < _MOST_CURVES and len(curve.rows) > 1 and not curve.is_metric("rankme"):
             clauses.append(_ends(curve))
     healthy = [name for name, found in signs.items() if not found]
     return {
@@ -71,8 +77,9 @@ def curve_findings(rows: Sequence[Row], signs: Mapping[str, list[str]]) -> dict[
 def _ends(curve: ImportedCurve) -> str:
     rows = sorted((row for row in curve.rows if row[curve.axis] is not None), key=lambda row: row[curve.axis])
     title = imported_label(curve)
-    # One step of a long log is mostly noise.
-    if (count := len(rows) // 20) > 1:
+    # One step of a long log is mostly noise, as is one batch of RL however short its log.
+    is_of_batches = role_of(curve.metric) and not is_held_out(curve.metric) and curve.variant == keys.ALL
+    if (count := max(len(rows) // 20, min(10, len(rows) // 3) if is_of_batches and len(rows) >= 10 else 0)) > 1:
         first, last = (three_digits(fmean(row["value"] for row in end)) for end in (rows[:count], rows[-count:]))
         return f"{title} averages {first} over its first {count:,} values, and {last} over its last {count:,}"
     best = max(rows, key=lambda row: row["value"])

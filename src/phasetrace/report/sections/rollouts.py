@@ -1,13 +1,15 @@
 """The sentences and tables about other tools' rollouts: what scored them, and the audit of their reward."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from phasetrace.analysis.rollouts.reward_audit import RewardAudit, audit_reward
 from phasetrace.analysis.rollouts.scores import by_training
-from phasetrace.console import Table, plural
+from phasetrace.console import Table, join_and, plural
 from phasetrace.report.formatting import shortened, with_interval
 from phasetrace.runs.storage.rollouts import Rollouts
+from phasetrace.stats.mean_intervals import share_estimate
 
 _LONGEST_EXAMPLE = 90
 
@@ -27,12 +29,20 @@ def scoring_sentences(many: Sequence[Rollouts]) -> list[str]:
     return sentences
 
 
+def accuracy_sentences(many: Sequence[Rollouts]) -> list[str]:
+    """Return a sentence with the accuracy of each training that has rollouts of one step only, and so no curve."""
+    lone = {name: steps[0] for name, steps in by_training(many).items() if len(steps) == 1 and steps[0].scored_by}
+    values = [f"{with_interval(share_estimate(each.right, each.drawn))} for {name}" for name, each in lone.items()]
+    advice = " For the paired change between two, give their files to `phasetrace compare`." if len(lone) > 1 else ""
+    return [f"Accuracy, with its 95% interval, is {join_and(values, 8)}.{advice}"] if lone else []
+
+
 def disagreement_table(many: Sequence[Rollouts]) -> Table:
     """Return examples of the rollouts on which a source's own scores and the grader disagree."""
     lines, trainings = [], by_training(many)
     for name, steps in trainings.items():
         for sample in audit.examples if (audit := audit_reward(steps)) else ():
-            texts = [str(sample["answer"]), sample["given"] or "none", sample["completion"][-_LONGEST_EXAMPLE:]]
+            texts = [str(sample["answer"]), _with_decimals(sample["given"]), sample["completion"][-_LONGEST_EXAMPLE:]]
             place = f"{name}, {sample['place']}" if len(trainings) > 1 else sample["place"]
             cells = [
                 shortened(" ".join(text.split()), size)
@@ -40,6 +50,13 @@ def disagreement_table(many: Sequence[Rollouts]) -> Table:
             ]
             lines.append([place, "the file" if sample["stored"] else "the grader", *cells])
     return Table(["Disagreement at", "Right only for", "Reference", "Answer found", "The completion's end"], lines)
+
+
+def _with_decimals(answer: str | None) -> str:
+    """Return an answer as the grader spells it. That makes a fraction of 14.036, so its decimals are given too."""
+    if parts := re.fullmatch(r"(-?\d{1,15})/([1-9]\d{0,14})", answer or ""):
+        return f"{answer} ({int(parts[1]) / int(parts[2]):.8g})"
+    return answer or "none"
 
 
 def _audit(audit: RewardAudit) -> list[str]:
