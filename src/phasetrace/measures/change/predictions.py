@@ -80,11 +80,19 @@ def kl_by_text(reference: tuple[LinearHead, NDArray[Any]], model: tuple[LinearHe
     # MPS has no float64.
     device = torch.device("cpu") if device.type == "mps" else device
     size = max(_ROWS_AT_ONCE, (_LOGITS_AT_ONCE if device.type == "cpu" else _LOGITS_AT_ONCE_ON_GPU) // shared)
-    values, tokens = [], []
-    for start in range(0, len(model[1]), size):
-        old, new = (head.logits(to_device(device, rows[start : start + size])) for head, rows in (reference, model))
-        old, new = old[:, :shared].double().log_softmax(dim=1), new.double().log_softmax(dim=1)[:, :shared]
-        moved = new.exp() - old.exp()
-        values.append((old.exp() * (old - new)).sum(dim=1))
-        tokens.append(torch.stack([moved.argmin(dim=1), moved.argmax(dim=1)], dim=1))
-    return {"kl": np.maximum(torch.cat(values).cpu().numpy(), 0), "tokens": torch.cat(tokens).cpu().numpy()}
+    # Small results that were allocated between the logits of two batches would fragment the heap.
+    values = torch.empty(len(model[1]), dtype=torch.float64, device=device)
+    tokens = torch.empty(len(model[1]), 2, dtype=torch.int64, device=device)
+    for batch in (slice(start, start + size) for start in range(0, len(values), size)):
+        old, new = (head.logits(to_device(device, rows[batch])) for head, rows in (reference, model))
+        values[batch], tokens[batch] = _kl_and_tokens(old, new, shared)
+    return {"kl": np.maximum(values.cpu().numpy(), 0), "tokens": tokens.cpu().numpy()}
+
+
+def _kl_and_tokens(old: Tensor, new: Tensor, shared: int) -> tuple[Tensor, Tensor]:
+    """Return what `kl_by_text` does for one batch of logits, of which the first `shared` are of the same tokens."""
+    old, new = old[:, :shared].double().log_softmax(dim=1), new.double().log_softmax(dim=1)[:, :shared]
+    probabilities = old.exp()
+    # In place, since each of these is as large as the logits.
+    kl, moved = old.sub_(new).mul_(probabilities).sum(dim=1), new.exp_().sub_(probabilities)
+    return kl, torch.stack([moved.argmin(dim=1), moved.argmax(dim=1)], dim=1)
