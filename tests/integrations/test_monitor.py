@@ -1,5 +1,6 @@
 import random
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -193,6 +194,30 @@ def test_the_pace_keeps_under_two_percent_and_uses_its_share(cost, steps):
     assert pacer.share < 0.02 and (pacer.share > 0.01 or len(measured) > 400)
     if steps and cost == 2:
         assert measured[1] < 20
+
+
+@pytest.mark.parametrize("steps", range(5000, 16_000, 1000))
+def test_the_pace_leaves_time_for_the_reports_of_a_short_training(steps):
+    now = [0.0]
+    pacer = Pacer(None, lambda: now[0])
+
+    def take(seconds, *blocks):
+        with ExitStack() as stack:
+            for block in (pacer.timing(), *blocks):
+                stack.enter_context(block)
+            now[0] += seconds
+
+    take(0.14, pacer.measuring(0))
+    take(0.1, pacer.finishing_measurement())
+    for step in range(1, steps):
+        now[0] += 0.015
+        take(0.00013)
+        if pacer.is_due(step):
+            # Its report has a longer log to draw than the first one.
+            take(0.48, pacer.measuring(step))
+    take(0.2, pacer.measuring(steps))
+    take(0.23)
+    assert pacer.share < 0.02
 
 
 def test_with_no_every_it_paces_itself_and_reports_its_share(tmp_path, monkeypatch, capsys):

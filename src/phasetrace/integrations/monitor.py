@@ -37,10 +37,9 @@ from phasetrace.sweep.recorder import Recorder
 from phasetrace.sweep.setup import dtype_in_training, existing_run, prepare_measures
 from phasetrace.sweep.step_schedule import scheduled_steps
 
-# Reading a value from a GPU waits for it, so such values are logged only this often.
-_SECONDS_BETWEEN_READS = 1.0
-# A monitor that paces itself writes fast steps together, or the log alone would use up its time.
-_SECONDS_BETWEEN_WRITES = 0.1
+# Steps are logged together where that would take too long for each: reading a value from a GPU waits for it, and a
+# monitor that paces itself would use up its time on the log alone.
+_SECONDS_BETWEEN_WRITES = 1.0
 # With `every`, the report is drawn again once this many times as long has passed as drawing it took.
 _REPORT_PATIENCE = 20
 # Likewise for reading the whole log in search of a failing RL run.
@@ -136,7 +135,8 @@ class Monitor:
         with self._pacer.timing():
             self._begin(self._pacer)
             self._weights_then = self._model.sample_weights()
-            self._after_measuring()
+            with self._pacer.finishing_measurement():
+                self._after_measuring()
         return self
 
     def step(self, step: int, *, tokens: int | None = None, **values: Any) -> None:
@@ -162,8 +162,8 @@ class Monitor:
                 self._reported[2:] = []
                 self._reported.append(step)
             self._weights_then = self._model.sample_weights()
-        self.log(step, {**values, "tokens": tokens})
-        self.measure(step, tokens, only_if_due=True)
+            self._log(step, {**values, "tokens": tokens})
+            self._measure(step, tokens, only_if_due=True)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         """Log more values for a step, such as a validation loss, without measuring.
@@ -172,18 +172,9 @@ class Monitor:
             step: The step that they belong to.
             values: Numbers or tensors with one element, by name.
         """
-        if not (self._recorder and self._pacer):
-            return
-        with self._pacer.timing(), self._never_failing("The log lacks some steps"):
-            # Copied, since a loop may add to the same tensor at its next step.
-            held = {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in values.items()}
-            self._unread.append((int(step), held))
-            is_on_cpu = all(getattr(value, "is_cpu", True) for value in held.values())
-            pause = _SECONDS_BETWEEN_READS if not is_on_cpu else 0 if self._has_schedule else _SECONDS_BETWEEN_WRITES
-            if time.monotonic() >= self._last_write + pause:
-                self._write_log()
-                if time.monotonic() >= self._next_check and any(map(is_watched, held)):
-                    self._warn_of_failing_rl()
+        if self._pacer:
+            with self._pacer.timing():
+                self._log(step, values)
 
     def measure(self, step: int, tokens: int | None = None, *, only_if_due: bool = False) -> list[Row]:
         """Measure the model now, and return the rows. A step is measured once. Under FSDP, every process must call it.
@@ -194,18 +185,8 @@ class Monitor:
             only_if_due: Whether to leave it to `every`, or to the pace.
         """
         assert self._pacer
-        self._tokens, rows = self._count(tokens), list[Row]()
         with self._pacer.timing():
-            if step == self._measured_step or (only_if_due and not self._is_due(step)):
-                return rows
-            self._measured_step = step
-            with self._pacer.measuring(step):
-                with self._never_failing(f"Step {step:,} was not measured"), self._model.as_lm(self._is_main) as lm:
-                    if lm and self._recorder:
-                        entry = self._recorder.enter(lm, step, None, self._tokens, saved=False)
-                        rows = self._recorder.measure(lm, entry)
-                self._after_measuring()
-        return rows
+            return self._measure(step, tokens, only_if_due=only_if_due)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         assert self._pacer
@@ -271,6 +252,34 @@ class Monitor:
                     entry = recorder.enter(lm, self._began_at, None, tokens, saved=False)
                     self.first_rows = recorder.measure(lm, entry)
             self._recorder = recorder
+
+    def _log(self, step: int, values: Mapping[str, Any]) -> None:
+        if not self._recorder:
+            return
+        with self._never_failing("The log lacks some steps"):
+            # Copied, since a loop may add to the same tensor at its next step.
+            held = {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in values.items()}
+            self._unread.append((int(step), held))
+            is_on_cpu = all(getattr(value, "is_cpu", True) for value in held.values())
+            pause = 0 if is_on_cpu and self._has_schedule else _SECONDS_BETWEEN_WRITES
+            if time.monotonic() >= self._last_write + pause:
+                self._write_log()
+                if time.monotonic() >= self._next_check and any(map(is_watched, held)):
+                    self._warn_of_failing_rl()
+
+    def _measure(self, step: int, tokens: int | None, *, only_if_due: bool) -> list[Row]:
+        assert self._pacer
+        self._tokens, rows = self._count(tokens), list[Row]()
+        if step == self._measured_step or (only_if_due and not self._is_due(step)):
+            return rows
+        self._measured_step = step
+        with self._pacer.measuring(step):
+            with self._never_failing(f"Step {step:,} was not measured"), self._model.as_lm(self._is_main) as lm:
+                if lm and self._recorder:
+                    entry = self._recorder.enter(lm, step, None, self._tokens, saved=False)
+                    rows = self._recorder.measure(lm, entry)
+            self._after_measuring()
+        return rows
 
     def _place(self, step: int) -> None:
         """Bring the run into line with a step that the loop reports: where it began, or where it has gone back to."""

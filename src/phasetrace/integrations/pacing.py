@@ -37,7 +37,7 @@ class Pacer:
         return self.spent / max(self._clock() - self._started, 1e-9)
 
     def is_due(self, step: int) -> bool:
-        """Return whether there is time for a measurement now, and for one more when the training ends."""
+        """Return whether there is time for a measurement now, and for one more and the report at the end."""
         trained = self._clock() - self._started - self.spent
         if not self._first:
             self._spent_measuring = self.spent
@@ -49,7 +49,7 @@ class Pacer:
         if self._steps and since + _STEPS_TO_TIME <= step < self._steps:
             whole = trained + _CAUTION * (trained - then) / (step - since) * (self._steps - step)
             trained = max(trained, whole * math.log(step / max(since, 1)) / math.log(self._steps / max(since, 1)))
-        has_time = self._spent_measuring + 2 * self._cost <= share * trained
+        has_time = self._spent_measuring + 3 * self._cost <= share * trained
         return has_time and not self._last_step <= step <= _LEAST_GROWTH * self._last_step
 
     @contextmanager
@@ -64,9 +64,17 @@ class Pacer:
     @contextmanager
     def measuring(self, step: int) -> Iterator[None]:
         """Take the time inside the block as the cost of a measurement. It must lie within `timing`."""
+        self._cost, self._last_step = 0.0, step
+        with self.finishing_measurement():
+            yield
+
+    @contextmanager
+    def finishing_measurement(self) -> Iterator[None]:
+        """Add the time inside the block to the cost of the last measurement. It must lie within `timing`."""
         began = self._clock()
         try:
             yield
         finally:
-            self._cost, self._last_step = self._clock() - began, step
-            self._spent_measuring += self._cost
+            taken = self._clock() - began
+            self._cost += taken
+            self._spent_measuring += taken
