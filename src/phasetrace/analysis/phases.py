@@ -249,7 +249,7 @@ def phases_of_curve(
     if from_init is None:
         from_init = _is_near_init([row[axes[-1]] for row in rows], axes[-1]) and not _LATER_STAGE.search(rankme.name)
     positions, rankmes = list(values), list(values.values())
-    steps = [row["step"] for row in rankmes] if "step" in axes else []
-    found = find_collapses(steps, [row["value"] for row in rankmes], from_init=from_init) if steps else []
+    steps, levels = ([row[column] for row in rankmes] for column in ("step", "value"))
+    found = find_collapses(steps, levels, from_init=from_init) if "step" in axes else []
     collapses = [positions[index] for _, index in found]
     return _apply_rule(name, axis, positions, rankmes, alphas, collapses, from_init=from_init)

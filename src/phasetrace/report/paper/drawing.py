@@ -115,18 +115,19 @@ def _colours(names: Sequence[str]) -> dict[str, Any]:
 def _draw_lines(axes: Axes, lines: Sequence[Line], colours: dict[str, Any], is_by_order: bool) -> dict[str, Any]:
     """Draw one panel's lines. If it has several metrics, return the legend's entries for their kinds of line."""
     titles = list(dict.fromkeys(line.title for line in lines))
-    styles = {title: {"linestyle": dash} for title, dash in zip(titles, cycle(_DASHES))}
     # Imported results with no step need not follow from one another, so a line between them would invent a trend.
     apart = {line.title for line in lines if is_by_order and not line.is_measured}
-    for title, marker in zip(titles, cycle(_MARKERS)):
-        styles[title] |= {"linestyle": "", "marker": marker, "markersize": 3} if title in apart else {}
+    styles: dict[str, Any] = {
+        title: {"linestyle": "", "marker": marker, "markersize": 3} if title in apart else {"linestyle": dash}
+        for title, dash, marker in zip(titles, cycle(_DASHES), cycle(_MARKERS))
+    }
     # With only one run, colour is free to tell the metrics apart too.
     own = _colours(titles) if len(colours) == 1 else {}
     if len(titles) > len(_DASHES) and not own:
         warn(f"{len(titles)} metrics share one panel, and only {len(_DASHES)} can be told apart. Narrow their name.")
     for line in lines:
         colour, rows = own.get(line.title, colours[line.name]), line.rows
-        style: Any = {"marker": "o" if len(rows) <= _MOST_MARKERS else "", "markersize": 2.2} | styles[line.title]
+        style = {"marker": "o" if len(rows) <= _MOST_MARKERS else "", "markersize": 2.2} | styles[line.title]
         x, y = ([row[name] for row in rows] for name in ("x", "value"))
         axes.plot(x, y, color=colour, linewidth=1.1, **style)
         if bounded := [row for row in rows if row["low"] is not None and row["high"] is not None]:
